@@ -1,0 +1,37 @@
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo test lint pins
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml scripts/install.py $(wildcard requirements/*.txt)
+	@python3 scripts/install.py $(VENV)
+	@touch $@
+
+demo: install
+	@$(BIN)/bertline run examples/support.yaml
+	@printf '\nA few predictions:\n'
+	@$(BIN)/bertline predict out/support \
+		"I was charged twice for March" \
+		"The app closes whenever I open a photo" \
+		"Where is my parcel? It was due on Monday"
+	@printf '\nNext:\n  %s\n  %s\n' \
+		'$(BIN)/bertline predict out/support "a message of your own"' \
+		'$(BIN)/bertline run --data YOUR_FILE.csv --out out/mine'
+
+test: install
+	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the exact pins after a change to the dependencies in pyproject.toml.
+COMPILE := .tools/bin/uv pip compile --quiet pyproject.toml --extra test --no-header --no-annotate
+pins:
+	$(COMPILE) --python-version 3.10 --python-platform x86_64-manylinux_2_31 -o requirements/tfx-1.16.txt
+	$(COMPILE) --python-version 3.11 --python-platform x86_64-manylinux_2_39 -o requirements/tfx-1.21.txt

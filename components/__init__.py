@@ -1,0 +1,1 @@
+"""TFX components: artifacts in, plain calls, artifacts out."""

@@ -1,0 +1,1 @@
+"""The encoder, tasks, training and export. Nothing here imports TFX."""

@@ -1,0 +1,1 @@
+"""Settings, the one DAG and the command line."""
