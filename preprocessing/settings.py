@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 
 def _as_list(value: Any) -> Any:
@@ -14,6 +14,10 @@ def _as_list(value: Any) -> Any:
 # A YAML file may give one value where several are allowed.
 OneOrMore = BeforeValidator(_as_list)
 
+SEPARATOR_NAMES = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ","}
+
+Quoting = Literal["double", "single", "backslash", "none"]
+
 
 class Section(BaseModel):
     """The settings that one step reads."""
@@ -22,18 +26,42 @@ class Section(BaseModel):
 
 
 class FormatSettings(Section):
-    """How a file is written. Whatever is left unset is worked out for each file."""
+    """How a file is written. Whatever is left unset is worked out for each file, except the encoding."""
 
     separator: str | None = None
-    quoting: Literal["double", "single", "none"] | None = None
+    quoting: Quoting | None = None
     header: bool | None = None
     encoding: str | None = None
+    sheet: str | None = None
+
+    @field_validator("separator")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        character = {**SEPARATOR_NAMES, "\\t": "\t"}.get(value.lower(), value)
+        if len(character) != 1 or character in "\0\r\n\"'\\ ":
+            raise ValueError(f"give one character that is no quote or space, or {', '.join(SEPARATOR_NAMES)}")
+        return character
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        try:
+            "a".encode(value or "utf-8")
+        except LookupError:
+            raise ValueError("give an encoding that Python knows, such as cp1252 or utf-16") from None
+        return value
 
 
 class DataSettings(FormatSettings):
     data: str | None = None
+    query: str | None = None
     validation_data: str | None = None
     test_data: str | None = None
     text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
     label: Annotated[tuple[str, ...], OneOrMore] = ()
     group: str | None = None
+    max_skipped_share: Annotated[float, Field(ge=0, le=1)] = 0.02
+    max_classes: Annotated[int, Field(ge=2)] = 5000
+    allow_leaks: bool = False

@@ -1,0 +1,56 @@
+"""What became of every row that was read."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from preprocessing.reading.rows import Skipped
+from preprocessing.sheets import Columns
+
+
+@dataclass(frozen=True)
+class FileAccount:
+    path: str
+    role: str
+    digest: str
+    dialect: str
+    # Skipped rows included.
+    rows: int
+
+
+@dataclass(frozen=True)
+class Account:
+    files: Sequence[FileAccount]
+    columns: Columns
+    split_rows: dict[str, int]
+    labels: dict[str, int]
+    skipped: Sequence[Skipped]
+    notes: Sequence[str]
+
+    @property
+    def rows(self) -> dict[str, int]:
+        return {
+            "read": sum(file.rows for file in self.files),
+            "skipped": len(self.skipped),
+            **self.split_rows,
+        }
+
+    @property
+    def digest(self) -> str:
+        """Changes with the files' bytes and roles, and not with their names or times."""
+        contents = sorted(f"{file.role} {file.digest}" for file in self.files)
+        return hashlib.sha256("\n".join(contents).encode()).hexdigest()
+
+    def to_json(self) -> dict[str, Any]:
+        """This ships with the model, so it holds names, counts and line numbers, and none of the texts."""
+        return {
+            "rows": self.rows,
+            "labels": dict(self.labels),
+            "columns": {**vars(self.columns), "text": list(self.columns.text)},
+            "files": [dict(vars(file)) for file in self.files],
+            "digest": self.digest,
+            "notes": list(self.notes),
+        }

@@ -1,0 +1,229 @@
+"""From files to three splits and an account of every row."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from preprocessing.account import Account, FileAccount
+from preprocessing.classes import Classes, can_spare, check_coverage, find_classes, train_every_class
+from preprocessing.errors import InputError
+from preprocessing.leaks import check_fragments, separate
+from preprocessing.reading.files import MAX_BYTES
+from preprocessing.reading.names import name_key
+from preprocessing.reading.rows import Skipped, counted
+from preprocessing.reading.sources import Role, find_sources
+from preprocessing.settings import DataSettings
+from preprocessing.sheets import Sheet, read_source
+from preprocessing.splits import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign
+
+__all__ = ["Account", "Dataset", "Sheet", "Skipped", "build_dataset", "read_dataset", "read_source"]
+
+_SPLIT_OF_ROLE: dict[Role, int] = {"data": TRAIN, "validation": VALIDATION, "test": TEST}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    splits: dict[str, pa.Table]
+    account: Account
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return list(self.account.skipped)
+
+
+class _Rows:
+    """The rows of all sheets, end to end."""
+
+    def __init__(self, sheets: Sequence[Sheet]) -> None:
+        _check_compatible(sheets)
+        sizes = [sheet.rows.num_rows for sheet in sheets]
+        self.table = pa.concat_tables([sheet.rows for sheet in sheets]).combine_chunks()
+        self.paths = [sheet.source.path for sheet in sheets]
+        self.files = np.repeat(np.arange(len(sheets)), sizes)
+        self.lines = self.table["line"].to_numpy()
+        self.given = np.repeat([_SPLIT_OF_ROLE[sheet.source.role] for sheet in sheets], sizes)
+        self.text_keys = np.concatenate([sheet.text_keys for sheet in sheets])
+        self.group_keys = np.concatenate([sheet.group_keys for sheet in sheets])
+        self.group_candidates = {
+            name: np.concatenate(
+                [sheet.group_candidates.get(name, np.full_like(sheet.text_keys, BLANK)) for sheet in sheets]
+            )
+            for name in sheets[0].group_candidates
+        }
+
+    def place(self, row: int) -> str:
+        return f"{self.paths[self.files[row]]}, line {self.lines[row]}"
+
+    def skip(self, rows: np.ndarray, reason: str) -> list[Skipped]:
+        return [Skipped(self.paths[self.files[row]], int(self.lines[row]), reason) for row in rows]
+
+    def select(self, rows: np.ndarray, classes: Classes) -> pa.Table:
+        texts = self.table.drop(["label", "line"]).filter(pa.array(rows))
+        return (
+            texts.append_column("label", pa.array(classes.names).take(classes.codes[rows]))
+            .append_column("file", pa.array(self.paths).take(self.files[rows]))
+            .append_column("line", pa.array(self.lines[rows]))
+        )
+
+
+def read_dataset(settings: DataSettings, beam_args: Sequence[str] = ()) -> Dataset:
+    with tempfile.TemporaryDirectory() as staging_folder:
+        sheets = [
+            read_source(source, settings) for source in find_sources(settings, beam_args, staging_folder)
+        ]
+    return build_dataset(sheets, settings)
+
+
+def build_dataset(sheets: Sequence[Sheet], settings: DataSettings) -> Dataset:
+    # Workers finish in any order.
+    sheets = sorted(sheets, key=lambda sheet: (_SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
+    rows = _Rows(sheets)
+    columns = sheets[0].columns
+    classes = find_classes(rows.table["label"], columns.label, settings.max_classes)
+
+    splits, left_out, split_notes = _split(rows, classes)
+    notes = _describe_sheets(sheets) + classes.notes + _describe_repeats(rows, classes, splits) + split_notes
+    notes += check_coverage(classes, splits, rows.place)
+    if len(columns.text) == 1:
+        notes += check_fragments(
+            rows.table["text"],
+            rows.text_keys,
+            splits,
+            rows.group_candidates,
+            rows.place,
+            settings.allow_leaks,
+        )
+
+    tables = {name: rows.select(splits == split, classes) for split, name in enumerate(SPLITS)}
+    counts = classes.counts(splits != LEFT_OUT)
+    skipped = [row for sheet in sheets for row in sheet.skipped] + left_out
+    account = Account(
+        files=[_file_account(sheet) for sheet in sheets],
+        columns=columns,
+        split_rows={name: table.num_rows for name, table in tables.items()},
+        labels={name: int(count) for name, count in zip(classes.names, counts, strict=True) if count},
+        skipped=sorted(skipped, key=lambda row: (row.file, row.line)),
+        notes=notes,
+    )
+    return Dataset(tables, account)
+
+
+def _split(rows: _Rows, classes: Classes) -> tuple[np.ndarray, list[Skipped], list[str]]:
+    """Each row's split, the rows that would have leaked, and notes."""
+    free = rows.given == TRAIN
+    given = [split for split in (TEST, VALIDATION) if (rows.given == split).any()]
+    hashed = [split for split in (TEST, VALIDATION) if split not in given]
+    units = np.where(rows.group_keys == BLANK, rows.text_keys, rows.group_keys)
+    splits = rows.given.copy()
+    left_out: list[Skipped] = []
+    notes: list[str] = []
+
+    def keep_apart(keys: np.ndarray, order: Sequence[int], what: str) -> None:
+        for split, clashing in separate(splits, keys, order).items():
+            if len(clashing):
+                reason = f"its {what} is also in the {SPLITS[split]} {'file' if split in given else 'split'}"
+                left_out.extend(rows.skip(clashing, reason))
+                notes.append(f"Left out {counted(len(clashing), 'row')}, each because {reason}.")
+
+    keep_apart(rows.text_keys, [*given, TRAIN], "text")
+    keep_apart(rows.group_keys, [*given, TRAIN], "group")
+    for split in [TRAIN, *given]:
+        if not (splits == split).any():
+            raise InputError(
+                f"No {SPLITS[split]} rows are left: each has its text or group in a held-out file, as in "
+                f"{rows.place(int(np.argmax(rows.given == split)))}. Give files with different rows, or give "
+                "--data alone to have it split."
+            )
+
+    splits[splits == TRAIN] = assign(units[splits == TRAIN], hashed)
+    notes += train_every_class(classes, splits, units, free)
+    for split in hashed:
+        if not _is_usable(splits == split, splits, rows.text_keys):
+            _fill(splits, split, units, rows.text_keys, can_spare(classes, splits))
+            notes.append(f"The hash left the {SPLITS[split]} split empty, so it was filled from training.")
+    # Different groups may share a text. Training keeps it, since an earlier model may have learnt it.
+    keep_apart(rows.text_keys, [TRAIN, *hashed], "text")
+    return splits, left_out, notes
+
+
+def _is_usable(held_out: np.ndarray, splits: np.ndarray, text_keys: np.ndarray) -> bool:
+    """Whether some of these rows have a text that no other split has."""
+    return not np.isin(text_keys[held_out], text_keys[~held_out & (splits != LEFT_OUT)]).all()
+
+
+def _fill(
+    splits: np.ndarray,
+    split: int,
+    units: np.ndarray,
+    text_keys: np.ndarray,
+    is_spare: Callable[[np.ndarray], bool],
+) -> None:
+    """Move the first text or group that training can do without."""
+    for unit in np.unique(units[splits == TRAIN])[:100]:
+        moving = (splits == TRAIN) & (units == unit)
+        if is_spare(moving) and _is_usable(moving, splits, text_keys):
+            splits[moving] = split
+            return
+    grouped = (units != text_keys).any()
+    raise InputError(
+        f"There is too little data for a {SPLITS[split]} split: "
+        f"{counted(len(np.unique(units)), 'group' if grouped else 'different text')} in "
+        f"{counted(len(units), 'row')}, and training needs every class. Add more rows of each class"
+        + (", or choose a --group with more values that share fewer texts." if grouped else ".")
+    )
+
+
+def _check_compatible(sheets: Sequence[Sheet]) -> None:
+    first = sheets[0]
+    for sheet in sheets:
+        if len(sheet.columns.text) != len(first.columns.text):
+            raise InputError(
+                f"{first.source.path} has the text columns {list(first.columns.text)} and "
+                f"{sheet.source.path} has {list(sheet.columns.text)}. Name the same ones with --text."
+            )
+    if sum(sheet.rows.nbytes for sheet in sheets) > MAX_BYTES:
+        raise InputError(f"The files hold more than the limit of {MAX_BYTES:,} bytes of text. Give fewer.")
+
+
+def _file_account(sheet: Sheet) -> FileAccount:
+    read = sheet.rows.num_rows + len(sheet.skipped)
+    return FileAccount(sheet.source.path, sheet.source.role, sheet.digest, sheet.dialect, read)
+
+
+def _describe_sheets(sheets: Sequence[Sheet]) -> list[str]:
+    choices: dict[str, str] = {}
+    for sheet in sheets:
+        columns = sheet.columns
+        choice = f"text {' and '.join(map(repr, columns.text))}, label {columns.label!r}"
+        choice += f", group {columns.group!r}" if columns.group else ""
+        where = f" in {sheet.source.path}" if choices else ""
+        choices.setdefault(name_key(choice), f"Columns{where}: {choice}.")
+    notes = [*choices.values(), *(note for sheet in sheets for note in sheet.notes)]
+    if skipped := [row for sheet in sheets for row in sheet.skipped]:
+        first = skipped[0]
+        notes.append(
+            f"Skipped {counted(len(skipped), 'row')}, first {first.file}, line {first.line}: {first.reason}."
+        )
+    return notes
+
+
+def _describe_repeats(rows: _Rows, classes: Classes, splits: np.ndarray) -> list[str]:
+    used = np.flatnonzero(splits != LEFT_OUT)
+    _, firsts, text_of_row = np.unique(rows.text_keys[used], return_index=True, return_inverse=True)
+    originals = used[firsts[text_of_row]]
+    notes = []
+    if repeats := len(used) - len(firsts):
+        notes.append(f"Kept {counted(repeats, 'repeat')} of earlier texts, each in the split of the first.")
+    differing = np.flatnonzero(classes.codes[used] != classes.codes[originals])
+    if len(differing):
+        texts = np.unique(text_of_row[differing])
+        notes.append(
+            f"Conflicting labels on {counted(len(texts), 'text')}, first at "
+            f"{rows.place(originals[differing[0]])} and {rows.place(used[differing[0]])}."
+        )
+    return notes

@@ -1,0 +1,71 @@
+"""Where the header is among a file's first rows, if it has one."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+
+from preprocessing.reading.names import header_evidence
+
+Row = Sequence[str]
+
+_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)*\s*")
+_NAME = re.compile(r"(\S{1,30}( \S{1,30}){0,2}(?<![.!?]))?")
+
+
+class Body:
+    """What a sample of the rows shows about each column."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.width = Counter(map(len, rows)).most_common(1)[0][0]
+        # Joined files repeat their header, which must not make its names look like values.
+        distinct = {tuple(cell.strip() for cell in row) for row in rows if len(row) == self.width}
+        self._filled = statistics.median(sum(map(bool, row)) for row in distinct)
+        self._counts = [Counter(filter(None, column)) for column in zip(*distinct, strict=True)]
+        self._numeric = [
+            sum(count for cell, count in counts.items() if _NUMBER.fullmatch(cell)) > counts.total() / 2
+            for counts in self._counts
+        ]
+
+    def holds(self, row: Row) -> bool:
+        """Whether the row has a value that recurs in its column, or a number among numbers."""
+        return len(row) == self.width and any(
+            counts[cell.strip()] > 1 or (numeric and _NUMBER.fullmatch(cell))
+            for cell, counts, numeric in zip(row, self._counts, self._numeric, strict=True)
+        )
+
+    def is_spanned_by(self, row: Row) -> bool:
+        """Whether the row is as full as the others, unlike a title. A header may leave an index unnamed."""
+        return sum(bool(cell.strip()) for cell in row) >= max(min(2, self.width), self._filled - 1)
+
+    def is_named_by(self, row: Row) -> bool:
+        """Whether the row is all short names, or is the one exception in a column of numbers or labels."""
+        return all(_NAME.fullmatch(cell.strip()) for cell in row) or any(
+            numeric or (counts.total() > 10 and list(counts.values()).count(1) == 1 == counts[cell.strip()])
+            for cell, counts, numeric in zip(row, self._counts, self._numeric, strict=False)
+            if cell.strip()
+        )
+
+
+def find_header(top: Sequence[Row], body: Body, wanted: Sequence[str], required: bool) -> int | None:
+    """The header's index in `top`. With `required`, the user has said that there is one."""
+    evidence = [header_evidence(row, wanted) for row in top]
+    best = max(range(len(top)), key=lambda index: (evidence[index], len(top[index]) == body.width))
+    if evidence[best] > 1:
+        return best
+    if body.width == 1:
+        return 0 if evidence[0] or required else None
+    # pandas numbers the columns that have no names.
+    if [cell for cell in top[0] if cell] == [str(number) for number in range(sum(map(bool, top[0])))]:
+        return 0
+
+    first_data = next((index for index, row in enumerate(top) if body.holds(row)), None)
+    spanning = [index for index, row in enumerate(top) if body.is_spanned_by(row)]
+    # Where no row is clearly data, only the first can be told from the rest.
+    above = spanning[:1] if first_data is None else [index for index in spanning if index < first_data]
+    for index in sorted(above, key=lambda index: (evidence[index], index), reverse=True):
+        if evidence[index] or body.is_named_by(top[index]):
+            return index
+    return next(iter(spanning), 0) if required else None

@@ -1,0 +1,40 @@
+"""What every reader gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Skipped:
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """One file's rows as strings. An empty or missing cell is the empty string, never null."""
+
+    path: str
+    columns: pa.Table
+    lines: np.ndarray
+    dialect: str
+    has_header: bool = True
+    skipped: Sequence[Skipped] = ()
+    notes: Sequence[str] = ()
+    digest: str = ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listed(values: Sequence[Any], most: int = 5) -> str:
+    shown = ", ".join(repr(value) for value in values[:most])
+    return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"

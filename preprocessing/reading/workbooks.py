@@ -1,0 +1,74 @@
+"""Excel workbooks."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from preprocessing.errors import InputError
+from preprocessing.reading.dialects import TOP_ROWS
+from preprocessing.reading.grids import Grid, tabulate
+from preprocessing.reading.names import header_evidence, name_key
+from preprocessing.reading.records import cell_text
+from preprocessing.reading.rows import Table, listed
+from preprocessing.settings import FormatSettings
+
+
+def read_workbook(path: str, content: bytes, settings: FormatSettings, wanted: Sequence[str]) -> Table:
+    import openpyxl
+    from openpyxl.utils.escape import unescape
+
+    try:
+        # openpyxl warns about styles and extensions that it drops, and only values are read here.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with closing(openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)) as book:
+                sheet = _choose_sheet(path, book.worksheets, settings.sheet, wanted)
+                rows = list(_numbered_rows(sheet))
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever zipfile or the XML parser raises.
+        raise InputError(f"Cannot read the workbook {path}: {error}. Save it again, or as CSV.") from error
+
+    width = max((len(row) for _, row in rows), default=0)
+    # Excel stores a carriage return in a cell as _x000D_.
+    grid = Grid(
+        (line, [cell_text(unescape(cell)) for cell in row] + [""] * (width - len(row))) for line, row in rows
+    )
+    return tabulate(path, grid, f"workbook, sheet {sheet.title!r}", settings.header, wanted)
+
+
+def _numbered_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    # Some programs declare too small a range, and openpyxl would stop at its edge.
+    sheet.reset_dimensions()
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        row = [cell_text(value) for value in values]
+        while row and not row[-1].strip():
+            row.pop()
+        if row:
+            yield line, row
+
+
+def _choose_sheet(path: str, sheets: Sequence[Any], named: str | None, wanted: Sequence[str]) -> Any:
+    if named is not None:
+        candidates = [sheet for sheet in sheets if name_key(sheet.title) == name_key(named)]
+    else:
+        visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        tops = {sheet: [row for _, row in islice(_numbered_rows(sheet), TOP_ROWS)] for sheet in visible}
+        candidates = [sheet for sheet in visible if tops[sheet]] or visible[:1]
+        # A sheet of notes may lie beside the data, but a second sheet as wide may be more data.
+        headed = [sheet for sheet in candidates if any(header_evidence(row, wanted) for row in tops[sheet])]
+        if headed:
+            width = min(max(map(len, tops[sheet])) for sheet in headed)
+            candidates = [
+                sheet for sheet in candidates if sheet in headed or max(map(len, tops[sheet])) == width
+            ]
+    if len(candidates) != 1:
+        problem = "has several sheets with data" if named is None else f"has no sheet {named!r}"
+        titles = listed([sheet.title for sheet in sheets], 20)
+        raise InputError(f"{path} {problem}. Choose with --set sheet=NAME among {titles}.")
+    return candidates[0]

@@ -1,0 +1,140 @@
+"""The work that needs only one file: its columns chosen, its bad rows set aside, its texts hashed."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from preprocessing.errors import InputError
+from preprocessing.reading.columns import (
+    distinct_values,
+    find_column,
+    label_column,
+    named_column,
+    text_columns,
+)
+from preprocessing.reading.rows import Skipped
+from preprocessing.reading.sources import Source
+from preprocessing.reading.tables import Table, read_table
+from preprocessing.settings import DataSettings
+from preprocessing.splits import BLANK, text_keys, value_keys
+
+TEXT_FEATURES = ("text", "text_pair")
+
+_MOST_GROUP_CANDIDATES = 10
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: tuple[str, ...]
+    label: str
+    group: str | None
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The usable rows of one file. Each array has a hash for each row."""
+
+    source: Source
+    digest: str
+    dialect: str
+    columns: Columns
+    rows: pa.Table
+    text_keys: np.ndarray
+    group_keys: np.ndarray
+    # Unused columns whose values repeat, to suggest one as the group if texts leak.
+    group_candidates: dict[str, np.ndarray]
+    skipped: Sequence[Skipped]
+    notes: Sequence[str]
+
+
+def read_source(source: Source, settings: DataSettings) -> Sheet:
+    if len(settings.label) > 1:
+        raise InputError(f"--label was given {len(settings.label)} times. Classification takes one column.")
+    wanted = [*settings.text, *settings.label, *filter(None, [settings.group])]
+    table = read_table(source.path, settings, wanted)
+    columns = _choose_columns(table, settings, source)
+
+    texts = [pc.utf8_trim_whitespace(table.columns[name]) for name in columns.text]
+    keys = [text_keys(column) for column in texts]
+    label = table.columns[columns.label]
+    blanks = {
+        f"no text in column {name!r}": key == BLANK for name, key in zip(columns.text, keys, strict=True)
+    }
+    blanks[f"no label in column {columns.label!r}"] = value_keys(label) == BLANK
+
+    skipped = list(table.skipped)
+    usable = np.ones(len(table.lines), dtype=bool)
+    for reason, blank in blanks.items():
+        skipped += [Skipped(source.path, int(line), reason) for line in table.lines[usable & blank]]
+        usable &= ~blank
+    skipped.sort(key=lambda row: row.line)
+    _check_skipped(table, skipped, int(usable.sum()), settings.max_skipped_share)
+
+    notes = list(table.notes)
+    if settings.group and not columns.group:
+        notes.append(f"{source.path} has no column {settings.group!r}, so its groups may be in training too.")
+    rows = pa.table({**dict(zip(TEXT_FEATURES, texts, strict=False)), "label": label, "line": table.lines})
+    groups = value_keys(table.columns[columns.group]) if columns.group else np.full_like(keys[0], BLANK)
+    return Sheet(
+        source=source,
+        digest=table.digest,
+        dialect=table.dialect,
+        columns=columns,
+        rows=rows.filter(pa.array(usable)),
+        # A sum, so that a pair and its mirror image stay together.
+        text_keys=np.sum(keys, axis=0, dtype=np.uint64)[usable],
+        group_keys=groups[usable],
+        group_candidates={
+            name: value_keys(table.columns[name])[usable] for name in _group_candidates(table, columns)
+        },
+        skipped=skipped,
+        notes=notes,
+    )
+
+
+def _choose_columns(table: Table, settings: DataSettings, source: Source) -> Columns:
+    label = named_column(table, settings.label[0], "--label") if settings.label else None
+    group = None
+    if settings.group and source.role == "data":
+        group = named_column(table, settings.group, "--group")
+    elif settings.group:
+        group = find_column(table, settings.group)
+    taken = [name for name in (label, group) if name]
+    text = text_columns(table, settings.text, None, taken)
+    label = label or label_column(table, [*text, *taken])
+
+    name, uses = Counter([*text, label, group]).most_common(1)[0]
+    if uses > 1:
+        raise InputError(
+            f"{table.path}: column {name!r} is named twice. Give --text, --label and --group different ones."
+        )
+    return Columns(tuple(text), label, group)
+
+
+def _group_candidates(table: Table, columns: Columns) -> list[str]:
+    used = {*columns.text, columns.label, columns.group}
+    variety = {name: distinct_values(table, name) for name in table.columns.column_names if name not in used}
+    repeating = [name for name, count in variety.items() if 2 < count < 0.9 * len(table.lines)]
+    return sorted(repeating, key=variety.__getitem__)[-_MOST_GROUP_CANDIDATES:]
+
+
+def _check_skipped(table: Table, skipped: Sequence[Skipped], usable: int, share: float) -> None:
+    read = usable + len(skipped)
+    if usable and len(skipped) <= math.ceil(share * read):
+        return
+    examples = "".join(f"\n  line {row.line}: {row.reason}" for row in skipped[:5])
+    enough = math.ceil(100 * len(skipped) / read) / 100
+    raise InputError(
+        f"{table.path}: {len(skipped):,} of {read:,} rows cannot be used, and the limit is {100 * share:g}%."
+        f"{examples}\nThe file was read as {table.dialect}. Correct these rows; a text that holds the "
+        "separator needs quotes. If the file was misread, name --text and --label, or use --set separator=, "
+        "quoting= or header=."
+        + (f" To go on without these rows, add --set max_skipped_share={enough:g}." if usable else "")
+    )
