@@ -133,8 +133,7 @@ def _check_skipped(table: Table, skipped: Sequence[Skipped], usable: int, share:
     enough = math.ceil(100 * len(skipped) / read) / 100
     raise InputError(
         f"{table.path}: {len(skipped):,} of {read:,} rows cannot be used, and the limit is {100 * share:g}%."
-        f"{examples}\nThe file was read as {table.dialect}. Correct these rows; a text that holds the "
-        "separator needs quotes. If the file was misread, name --text and --label, or use --set separator=, "
-        "quoting= or header=."
+        f"{examples}\nThe file was read as {table.dialect}. Correct these rows, or check --text and --label."
+        + table.advice
         + (f" To go on without these rows, add --set max_skipped_share={enough:g}." if usable else "")
     )

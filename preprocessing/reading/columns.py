@@ -50,10 +50,7 @@ def label_column(table: Table, taken: Collection[str]) -> str:
     """The label column, where it is obvious."""
     free = [name for name in table.columns.column_names if name not in taken]
     if not free:
-        raise InputError(
-            f"{table.path} has no column left for the label. {describe_columns(table)} If that is not how "
-            "the file is laid out, add --set separator=CHARACTER."
-        )
+        raise InputError(f"{table.path} has no column left for the label. {describe_columns(table)}")
     repeating = [name for name in free if 1 < distinct_values(table, name) <= table.columns.num_rows / 2]
     for candidates in (_called(free, {"label"}), _called(free, LABEL_NAMES), repeating, free):
         if len(candidates) == 1:
@@ -87,8 +84,7 @@ def describe_columns(table: Table) -> str:
     shown = table.columns.column_names[:40]
     columns = ", ".join(f"{name!r} (as in {table.columns[name][0].as_py()[:30]!r})" for name in shown)
     more = ", and more" if len(shown) < table.columns.num_columns else ""
-    hint = "" if table.has_header else " If its first row is a header, add --set header=true."
-    return f"Read as {table.dialect}, its columns are {columns}{more}.{hint}"
+    return f"Read as {table.dialect}, its columns are {columns}{more}.{table.advice}"
 
 
 def _called(names: Sequence[str], keys: Collection[str]) -> list[str]:

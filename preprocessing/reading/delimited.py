@@ -43,7 +43,9 @@ def read_delimited(
     if last_lines and settings.quoting is None:
         notes += _check_quoted_lines(table, lines, last_lines, dialect)
     skipped = [replace(row, reason=explain(row.line, row.reason)) for row in table.skipped]
-    return replace(table, skipped=skipped, notes=notes)
+    advice = " A text that holds the separator needs quotes." if skipped else ""
+    advice += " If the file was misread, use --set separator=, --set quoting= or --set header=."
+    return replace(table, skipped=skipped, notes=notes, advice=advice)
 
 
 def _check_quoted_lines(

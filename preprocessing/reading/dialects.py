@@ -66,11 +66,13 @@ class Dialect:
         """The records that are not blank. Where quoting breaks, that line alone is taken literally."""
         # An open quote may run to the end of the file. The limit on a field is checked afterwards.
         csv.field_size_limit(MAX_BYTES)
-        done = 0
+        done = broken_at = 0
         while done < len(lines):
             start = done
+            # A quote left open above the last break would only run into it again, in quadratic time.
+            stop = start + 1 if start + 1 < broken_at else len(lines)
             reader = csv.reader(
-                (lines[index] + "\n" for index in range(start, len(lines))),
+                (lines[index] + "\n" for index in range(start, stop)),
                 # Python 3.10 refuses NUL as a delimiter; U+FFFF is no character, and as absent from text.
                 delimiter=self.separator.replace(_NO_SEPARATOR, "\uffff"),
                 skipinitialspace=self.space_after_separator,
@@ -83,7 +85,7 @@ class Dialect:
                     if "".join(fields).strip():
                         yield Record(fields, first, done)
             except csv.Error:
-                done += 1
+                done, broken_at = done + 1, max(broken_at, start + reader.line_num)
                 yield Record(self.split_literally(lines[done - 1]), done, done, stray_quote=True)
 
     def split_literally(self, line: str) -> list[str]:
@@ -115,13 +117,14 @@ def _choose_separator(
         if not split:
             continue
         evidence = max(header_evidence(row, wanted) for row in split[:TOP_ROWS])
-        # One usual name further down may be a word of a text: "nice, review".
-        if evidence < 2 and not (split[0] is rows[0] and header_evidence(rows[0], wanted)):
+        # One usual name may be a word of a text, as in "nice, review", so the other rows must agree.
+        if evidence < 2:
             evidence = 0
-            one_column = len(rows[0]) == 1 and header_evidence(rows[0], wanted)
+            named = header_evidence(rows[0], wanted) > 0
             if len(split) < 0.7 * len(rows):
                 continue
-            if separator != "\t" and _is_punctuation(split, plain_text or bool(one_column)):
+            promised = separator == "\t" or (named and len(rows[0]) > 1)
+            if not promised and _is_punctuation(split, expect_prose=plain_text or named):
                 continue
         scores[separator] = (evidence, _usual_width(split)[1] / len(rows))
     # On a tie the first wins, which is the one least likely to occur in a text.
@@ -129,12 +132,10 @@ def _choose_separator(
 
 
 def _is_punctuation(rows: Sequence[list[str]], expect_prose: bool) -> bool:
-    """Whether a space follows the mark, as in a sentence, and it sets off nothing like a label."""
-    spaced = sum(all(field.startswith(" ") for field in row[1:]) for row in rows)
-    if spaced <= len(rows) / 2:
-        return False
-    repeating = any(len({row[end] for row in rows}) <= len(rows) / 2 for end in (0, -1))
-    return expect_prose or not repeating
+    """In a sentence a space follows the mark, and nothing that it sets off repeats as a label does."""
+    spaced = sum(all(field.startswith(" ") for field in row[1:]) for row in rows) > len(rows) / 2
+    repeating = any(len(set(column)) <= len(rows) / 2 for column in zip(*rows, strict=False))
+    return (spaced or not repeating) if expect_prose else (spaced and not repeating)
 
 
 def _usual_width(rows: Sequence[list[str]]) -> tuple[int, int]:

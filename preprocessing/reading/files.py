@@ -108,8 +108,9 @@ def split_lines(path: str, text: str) -> list[str]:
             "is text, name the encoding, as in --set encoding=utf-16-le."
         )
     text = re.sub(r"\r+\n", "\n", text) if "\r\r" in text else text.replace("\r\n", "\n")
-    # A lone carriage return ends lines only where it is the usual ending; elsewhere it is part of a text.
-    text = text.replace("\r", "\n" if text.count("\r") > text.count("\n") else " ")
+    # A lone carriage return ends lines only in a file that ends them so; elsewhere it is part of a text.
+    ends_lines = text.count("\r") > text.count("\n") or text.find("\r") < text.find("\n")
+    text = text.replace("\r", "\n" if ends_lines else " ")
     # Python 3.10's csv module refuses NUL, and tokenizers delete it.
     return text.replace("\0", "").split("\n")
 

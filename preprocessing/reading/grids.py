@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from preprocessing.errors import InputError
 from preprocessing.reading.dialects import TOP_ROWS
 from preprocessing.reading.headers import Body, find_header
-from preprocessing.reading.rows import Skipped, Table, counted
+from preprocessing.reading.rows import MAX_COLUMNS, Skipped, Table, counted
 
 _SAMPLE_ROWS = 2000
 # A number of fields is a habit of the file, and no accident, from this many rows and this share of them.
@@ -67,6 +67,10 @@ def tabulate(
 
     names = [] if position is None else top[position]
     width = len(names) or body.width
+    if width > MAX_COLUMNS:
+        raise InputError(
+            f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove unused ones."
+        )
     start = 0 if position is None else position + 1
     fits = _fitting_rows(grid, start, width, ragged and position is None)
     columns = [grid.column(index) for index in range(grid.widths[fits].max(initial=width))]

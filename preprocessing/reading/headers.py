@@ -24,6 +24,7 @@ class Body:
         distinct = {tuple(cell.strip() for cell in row) for row in rows if len(row) == self.width}
         self._filled = statistics.median(sum(map(bool, row)) for row in distinct)
         self._counts = [Counter(filter(None, column)) for column in zip(*distinct, strict=True)]
+        self.has_short_texts = sum(map(_all_names, distinct)) > max(3, len(distinct) / 4)
         self._numeric = [
             sum(count for cell, count in counts.items() if _NUMBER.fullmatch(cell)) > counts.total() / 2
             for counts in self._counts
@@ -38,15 +39,29 @@ class Body:
 
     def is_spanned_by(self, row: Row) -> bool:
         """Whether the row is as full as the others, unlike a title. A header may leave an index unnamed."""
-        return sum(bool(cell.strip()) for cell in row) >= max(min(2, self.width), self._filled - 1)
+        filled = sum(bool(cell.strip()) for cell in row)
+        return max(min(2, self.width), self._filled - 1) <= filled <= self.width
 
     def is_named_by(self, row: Row) -> bool:
-        """Whether the row is all short names, or is the one exception in a column of numbers or labels."""
-        return all(_NAME.fullmatch(cell.strip()) for cell in row) or any(
-            numeric or (counts.total() > 10 and list(counts.values()).count(1) == 1 == counts[cell.strip()])
+        """Whether the row is all short names, which says nothing where the texts are as short."""
+        return _all_names(row) and not self.has_short_texts
+
+    def differs_from(self, row: Row) -> bool:
+        """Whether the row is the one exception in a column of numbers or of labels."""
+        return any(
+            numeric or _is_exception(cell.strip(), counts)
             for cell, counts, numeric in zip(row, self._counts, self._numeric, strict=False)
             if cell.strip()
         )
+
+
+def _is_exception(value: str, counts: Counter[str]) -> bool:
+    folded = Counter(label.casefold() for label in counts.elements())
+    return folded.total() > 10 and [label for label in folded if folded[label] == 1] == [value.casefold()]
+
+
+def _all_names(row: Row) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in row)
 
 
 def find_header(top: Sequence[Row], body: Body, wanted: Sequence[str], required: bool) -> int | None:
@@ -63,9 +78,16 @@ def find_header(top: Sequence[Row], body: Body, wanted: Sequence[str], required:
 
     first_data = next((index for index, row in enumerate(top) if body.holds(row)), None)
     spanning = [index for index, row in enumerate(top) if body.is_spanned_by(row)]
-    # Where no row is clearly data, only the first can be told from the rest.
-    above = spanning[:1] if first_data is None else [index for index in spanning if index < first_data]
+    above = [index for index in spanning if first_data is None or index < first_data]
+    if first_data is None or body.has_short_texts:
+        # Rows of data cannot be told from details of the export, so none may be passed over.
+        above = above[:1]
+    numbered = any(name.strip().isdecimal() for name in wanted)
     for index in sorted(above, key=lambda index: (evidence[index], index), reverse=True):
-        if evidence[index] or body.is_named_by(top[index]):
+        if (
+            evidence[index]
+            or body.differs_from(top[index])
+            or (body.is_named_by(top[index]) and not numbered)
+        ):
             return index
     return next(iter(spanning), 0) if required else None

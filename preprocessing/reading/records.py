@@ -17,11 +17,9 @@ import pyarrow.compute as pc
 from preprocessing.errors import InputError
 from preprocessing.reading.files import check_expansion, decode
 from preprocessing.reading.grids import column_names
-from preprocessing.reading.rows import Skipped, Table
+from preprocessing.reading.rows import MAX_COLUMNS, Skipped, Table
 
-# Each key becomes a full column, so keys that are really values would take rows times rows of memory.
-MAX_KEYS = 1000
-
+_DEEPEST_KEY = 4
 _BY_RECORD = "lines count records"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Numbers stay as they were typed: 1.10 is not 1.1.
@@ -52,7 +50,7 @@ def read_json(path: str, lines: Sequence[str], one_per_line: bool) -> Table:
     except RecursionError:
         raise InputError(f"{path} is nested too deeply. Give a list of objects, one for each row.") from None
     except json.JSONDecodeError as error:
-        if not first or (one_per_line and first.startswith(("{", "`")) and first != "{"):
+        if not first or (one_per_line and first != "{" and not first.startswith("[")):
             return _read_json_lines(path, lines)
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON ({error.msg}): "
@@ -146,10 +144,10 @@ def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: s
             column = cells.setdefault(name, [])
             column += [""] * (len(lines) - len(column)) + [cell_text(value)]
         lines.append(line)
-        if len(cells) > MAX_KEYS:
+        if len(cells) > MAX_COLUMNS:
             raise InputError(
-                f"{path}, line {line}: the objects have more than {MAX_KEYS:,} different keys. Give each row "
-                'the same few, as in {"text": "...", "label": "..."}.'
+                f"{path}, line {line}: the objects have more than {MAX_COLUMNS:,} different keys. Give each "
+                'row the same few, as in {"text": "...", "label": "..."}.'
             )
     columns = [pa.array(column + [""] * (len(lines) - len(column)), pa.string()) for column in cells.values()]
     table = pa.table(columns, names=column_names([cell_text(name) for name in cells], len(cells)))
@@ -159,7 +157,7 @@ def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: s
 def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in record.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix.count(".") < _DEEPEST_KEY:
             flat.update(_flatten(value, f"{prefix}{name}."))
         else:
             flat[prefix + name] = value

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+# Sparse rows are filled out to whole columns, so without a limit a small file could take all memory.
+MAX_COLUMNS = 5000
+
 
 @dataclass(frozen=True)
 class Skipped:
@@ -29,6 +32,8 @@ class Table:
     skipped: Sequence[Skipped] = ()
     notes: Sequence[str] = ()
     digest: str = ""
+    # What to try if the rows seem wrong, for formats that can be misread.
+    advice: str = ""
 
 
 def counted(count: int, noun: str) -> str:

@@ -43,8 +43,11 @@ def read_table(path: str, settings: FormatSettings, wanted: Sequence[str] = ()) 
     digest = hashlib.sha256(content).hexdigest()
     table = _parse(path, *unpack(path, content), settings, wanted)
     if not table.columns.num_rows:
-        first = "".join(f" Line {row.line}: {row.reason}." for row in table.skipped[:1])
-        raise InputError(f"{path} has no rows ({table.dialect}).{first} Export it again, or leave it out.")
+        remedy = "Export it again, or leave it out."
+        if table.skipped:
+            first = table.skipped[0]
+            remedy = f"Line {first.line}: {first.reason}. Correct the file, or leave it out.{table.advice}"
+        raise InputError(f"{table.path} has no rows ({table.dialect}). {remedy}")
     _check_field_sizes(table)
     return replace(table, digest=digest)
 

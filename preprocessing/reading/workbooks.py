@@ -14,7 +14,7 @@ from preprocessing.reading.dialects import TOP_ROWS
 from preprocessing.reading.grids import Grid, tabulate
 from preprocessing.reading.names import header_evidence, name_key
 from preprocessing.reading.records import cell_text
-from preprocessing.reading.rows import Table, listed
+from preprocessing.reading.rows import MAX_COLUMNS, Table, listed
 from preprocessing.settings import FormatSettings
 
 
@@ -32,7 +32,7 @@ def read_workbook(path: str, content: bytes, settings: FormatSettings, wanted: S
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever zipfile or the XML parser raises.
-        raise InputError(f"Cannot read the workbook {path}: {error}. Save it again, or as CSV.") from error
+        raise InputError(f"Cannot read the workbook {path}: {error}. Correct it, or give CSV.") from error
 
     width = max((len(row) for _, row in rows), default=0)
     # Excel stores a carriage return in a cell as _x000D_.
@@ -49,6 +49,8 @@ def _numbered_rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
         row = [cell_text(value) for value in values]
         while row and not row[-1].strip():
             row.pop()
+        if len(row) > MAX_COLUMNS:
+            raise ValueError(f"row {line} has a value beyond column {MAX_COLUMNS:,}, the last that is read")
         if row:
             yield line, row
 
