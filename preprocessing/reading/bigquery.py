@@ -22,7 +22,7 @@ def fetch_query(query: str, beam_args: Sequence[str], folder: str) -> Source:
     cloud = options.view_as(GoogleCloudOptions)
     if not cloud.project or not (cloud.temp_location or "").startswith("gs://"):
         raise InputError(
-            "A query needs the Beam arguments --project=PROJECT, which pays for it, and "
+            "A query needs the setting beam_args with --project=PROJECT, which pays for it, and "
             "--temp_location=gs://BUCKET/FOLDER, where BigQuery exports the result."
         )
 

@@ -14,6 +14,8 @@ Row = Sequence[str]
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)*\s*")
 _NAME = re.compile(r"(\S{1,30}( \S{1,30}){0,2}(?<![.!?]))?")
 
+_NEVER_A_NAME = re.compile(r"\A(\S+ \S+ .*[.!]|nan|#?n/?a|null|none|#\S+!)\Z", re.IGNORECASE | re.DOTALL)
+
 
 class Body:
     """What a sample of the rows shows about each column."""
@@ -48,6 +50,9 @@ class Body:
 
     def differs_from(self, row: Row) -> bool:
         """Whether the row is the one exception in a column of numbers or of labels."""
+        # A header may be a survey's question, but a statement or a missing value is a row with a bad label.
+        if any(_NEVER_A_NAME.search(cell.strip()) for cell in row):
+            return False
         return any(
             numeric or _is_exception(cell.strip(), counts)
             for cell, counts, numeric in zip(row, self._counts, self._numeric, strict=False)

@@ -207,8 +207,9 @@ def test_what_the_csv_module_writes_comes_back(
     assert (tuple(table.columns.column_names), cells(table), table.skipped) == (header, rows, [])
 
 
-def test_a_first_label_in_another_case_is_not_taken_for_a_header(tmp_path):
-    rows = [("the very first message came in late", "BUG"), *messages(30)]
+@pytest.mark.parametrize(("ending", "label"), [("", "BUG"), ("", "n/a"), ("", "#REF!"), (".", "bgu")])
+def test_a_first_row_with_an_odd_label_is_not_taken_for_a_header(tmp_path, ending, label):
+    rows = [(f"the very first message came in late{ending}", label), *messages(30)]
     assert cells(table_of(tmp_path / "a.csv", delimited(rows))) == rows
 
 
