@@ -1,0 +1,94 @@
+"""Reads and writes the files inside artifacts."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+from tfx import types
+from tfx.components.util import examples_utils
+from tfx.proto import example_gen_pb2
+from tfx.types import artifact_utils
+from tfx_bsl.coders import example_coder
+
+from preprocessing.features import ROW
+
+# File names, by the artifact that holds them.
+ACCOUNT = "account.json"  # ExampleGen's examples
+SKIPPED = "skipped-rows.csv"
+PROFILE = "profile.json"  # Profile's profile
+FINDINGS = "findings.json"  # DataGate's anomalies
+RESULTS = "results.json"  # Predict's scores
+VERDICT = "verdict.json"  # Evaluator's blessing
+
+_BATCH = 4096
+
+
+def read_json(folder: str, name: str) -> Any:
+    with tf.io.gfile.GFile(os.path.join(folder, name)) as file:
+        return json.load(file)
+
+
+def write_json(folder: str, name: str, value: Any) -> None:
+    write_text(folder, name, json.dumps(value, indent=2))
+
+
+def write_text(folder: str, name: str, text: str) -> None:
+    tf.io.gfile.makedirs(folder)
+    with tf.io.gfile.GFile(os.path.join(folder, name), "w") as file:
+        file.write(text)
+
+
+def split_folder(uri: str, split: str) -> str:
+    return os.path.join(uri, f"Split-{split}")
+
+
+def describe_examples(examples: types.Artifact, splits: list[str]) -> None:
+    examples.split_names = artifact_utils.encode_split_names(splits)
+    examples_utils.set_payload_format(examples, example_gen_pb2.FORMAT_TF_EXAMPLE)
+    examples_utils.set_file_format(examples, "tfrecords_gzip")
+
+
+def write_examples(folder: str, shard: int, table: pa.Table) -> None:
+    """One file of tf.Example records, as TFX stores them, from a table of strings and numbers."""
+    tf.io.gfile.makedirs(folder)
+    offsets = pa.array(np.arange(len(table) + 1))
+    lists = []
+    for column in table.columns:
+        values = column.combine_chunks()
+        values = values.cast(pa.large_binary()) if pa.types.is_string(values.type) else values
+        lists.append(pa.LargeListArray.from_arrays(offsets, values))
+    records = example_coder.RecordBatchToExamples(pa.RecordBatch.from_arrays(lists, table.column_names))
+    options = tf.io.TFRecordOptions("GZIP", compression_level=1)
+    with tf.io.TFRecordWriter(os.path.join(folder, f"data_tfrecord-{shard:05}.gz"), options) as writer:
+        for record in records:
+            writer.write(record)
+
+
+def example_batches(patterns: Sequence[str], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    files = sorted(path for pattern in patterns for path in tf.io.gfile.glob(pattern))
+    for records in tf.data.TFRecordDataset(files, "GZIP").batch(_BATCH):
+        yield tf.io.parse_example(records, features)
+
+
+def read_columns(
+    uri: str, split: str, dtypes: Mapping[str, tf.DType], rows: np.ndarray | None = None
+) -> dict[str, list[Any]]:
+    """Single-valued features of a split, or of its given `rows`, in row order and with strings decoded."""
+    features = {name: tf.io.FixedLenFeature([], dtype) for name, dtype in {**dtypes, ROW: tf.int64}.items()}
+    parts: dict[str, list[np.ndarray]] = {name: [] for name in features}
+    for batch in example_batches([os.path.join(split_folder(uri, split), "*")], features):
+        kept = slice(None) if rows is None else np.isin(batch[ROW].numpy(), rows)
+        for name, values in batch.items():
+            parts[name].append(values.numpy()[kept])
+    order = np.argsort(np.concatenate(parts[ROW]))
+    columns = {name: np.concatenate(parts[name])[order].tolist() for name in dtypes}
+    return {
+        name: [value.decode() for value in values] if dtypes[name] == tf.string else values
+        for name, values in columns.items()
+    }

@@ -1,0 +1,61 @@
+"""The data gate: reports TFDV's anomalies and drift, and stops the run on severe ones.
+
+ExampleValidator only records what it finds, and never fails.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+
+from tensorflow_metadata.proto.v0 import anomalies_pb2
+from tfx import types
+from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
+from tfx.dsl.component.experimental.decorators import component
+from tfx.types import artifact_utils
+from tfx.types.standard_artifacts import ExampleAnomalies, HyperParameters, Model
+from tfx.utils import io_utils
+
+from components import artifacts
+from components.drift import Finding, drift
+from components.live_model import manifest_in, model_folder
+from preprocessing.errors import DataRejected
+from preprocessing.features import TEXTS
+from preprocessing.progress import log
+
+_KINDS = anomalies_pb2.AnomalyInfo
+# TFDV guesses a type for each feature's values from the training split. Labels are names whatever they look
+# like, and test may hold a class or a slice that training lacks, so these are told and stop nothing.
+_MILD = {_KINDS.ENUM_TYPE_UNEXPECTED_STRING_VALUES, _KINDS.BOOL_TYPE_UNEXPECTED_STRING}
+
+
+@component
+def DataGate(
+    anomalies: InputArtifact[ExampleAnomalies],
+    profile: InputArtifact[HyperParameters],
+    live: InputArtifact[Model],
+    findings: OutputArtifact[ExampleAnomalies],
+    force: Parameter[int],
+) -> None:
+    found = list(_anomalies(anomalies))
+    if manifest := manifest_in(model_folder(live)):
+        found += drift(artifacts.read_json(profile.uri, artifacts.PROFILE), manifest)
+    severe = [finding.message for finding in found if finding.severe]
+    if severe and not force:
+        raise DataRejected(severe)
+    for finding in found:
+        log.info("%s", finding.message)
+    artifacts.write_json(findings.uri, artifacts.FINDINGS, [dataclasses.asdict(finding) for finding in found])
+
+
+def _anomalies(artifact: types.Artifact) -> Iterator[Finding]:
+    for split in artifact_utils.decode_split_names(artifact.split_names):
+        path = os.path.join(artifacts.split_folder(artifact.uri, split), "SchemaDiff.pb")
+        for feature, anomaly in anomalies_pb2.Anomalies.FromString(
+            io_utils.read_bytes_file(path)
+        ).anomaly_info.items():
+            mild = all(reason.type in _MILD for reason in anomaly.reason)
+            # With under 100 training texts TFDV takes them for the only texts allowed.
+            if not (mild and feature in TEXTS):
+                yield Finding(
+                    f"TFDV, {split} split, {feature}: {anomaly.short_description}.", severe=not mild
+                )

@@ -1,0 +1,24 @@
+"""Digests of what a run depends on. Nothing here imports TensorFlow, so "nothing is new" is quick to see."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = ("pipeline", "components", "models", "preprocessing")
+_LIBRARIES = ("tfx", "tensorflow", "tensorflow-text", "tokenizers", "duckdb")
+
+
+def digest_of(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def code_digest() -> str:
+    root = Path(__file__).resolve().parent.parent
+    sources = [
+        path.read_text("utf-8") for package in _PACKAGES for path in sorted((root / package).rglob("*.py"))
+    ]
+    return digest_of(sources, [importlib.metadata.version(library) for library in _LIBRARIES])

@@ -1,0 +1,98 @@
+"""ExampleGen: users' files in, three splits of tf.Example and an account of every row out."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import io
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from tfx import types
+from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
+from tfx.types import standard_artifacts
+from tfx.types.component_spec import ChannelParameter, ExecutionParameter
+
+from components import artifacts
+from components.beam_map import map_on_beam
+from components.spreadsheet import write_rows
+from preprocessing.dataset import Dataset, build_dataset, read_source
+from preprocessing.features import LABEL, ROW
+from preprocessing.progress import log
+from preprocessing.reading.sources import find_sources
+from preprocessing.settings import DataSettings
+
+# Later steps share their work out by file.
+_SHARD_BYTES = 4 * 2**20
+
+
+class Spec(types.ComponentSpec):
+    PARAMETERS: ClassVar = {"settings": ExecutionParameter(type=str), "digest": ExecutionParameter(type=str)}
+    INPUTS: ClassVar = {}
+    OUTPUTS: ClassVar = {"examples": ChannelParameter(type=standard_artifacts.Examples)}
+
+
+class Executor(base_beam_executor.BaseBeamExecutor):
+    def Do(
+        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
+    ) -> None:
+        settings = DataSettings.model_validate_json(exec_properties["settings"])
+        [examples] = output_dict["examples"]
+        on_beam = functools.partial(map_on_beam, beam_args=self._beam_pipeline_args, scratch=examples.uri)
+
+        sources = find_sources(settings, self._beam_pipeline_args, examples.uri)
+        dataset = build_dataset(
+            list(on_beam(functools.partial(read_source, settings=settings), sources)), settings
+        )
+        list(on_beam(_write_shard, _shards(dataset, examples.uri)))
+        artifacts.describe_examples(examples, list(dataset.splits))
+
+        account = dataset.account.to_json()
+        account["train_labels"] = collections.Counter(dataset.splits["train"][LABEL].to_pylist())
+        artifacts.write_json(examples.uri, artifacts.ACCOUNT, account)
+        skipped = io.StringIO()
+        write_rows(
+            skipped,
+            [("file", "line", "reason"), *((s.file, s.line, s.reason) for s in dataset.account.skipped)],
+        )
+        artifacts.write_text(examples.uri, artifacts.SKIPPED, skipped.getvalue())
+        for note in account["notes"]:
+            log.info("%s", note)
+        log.info("rows: %s", ", ".join(f"{count:,} {name}" for name, count in account["rows"].items()))
+
+
+class ExampleGen(base_beam_component.BaseBeamComponent):
+    """Not a FileBasedExampleGen, whose driver Kubeflow never runs (`StepBuilder._build_file_based_example_gen_spec`)."""
+
+    SPEC_CLASS = Spec
+    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
+
+    def __init__(self, settings: DataSettings, digest: str) -> None:
+        """`digest` stands for what TFX's cache cannot see: the files' content, and the code."""
+        examples = types.Channel(type=standard_artifacts.Examples)
+        super().__init__(Spec(settings=json.dumps(settings.model_dump()), digest=digest, examples=examples))
+
+
+def _shards(dataset: Dataset, uri: str) -> Iterator[tuple[str, int, pa.Table]]:
+    for split, table in dataset.splits.items():
+        from preprocessing.splits import text_keys
+
+        keys = np.sum(
+            [text_keys(table[n]) for n in ("text", "text_pair") if n in table.column_names],
+            axis=0,
+            dtype=np.uint64,
+        )
+        table = table.append_column("key", pa.array(keys.view(np.int64)))
+        table = table.drop(["file", "line"]).append_column(ROW, pa.array(np.arange(len(table))))
+        shards = min(math.ceil(table.nbytes / _SHARD_BYTES), len(table))
+        for shard, rows in enumerate(np.array_split(np.arange(len(table)), shards)):
+            # `take` copies; a slice would be pickled with the whole table's buffers.
+            yield artifacts.split_folder(uri, split), shard, table.take(rows)
+
+
+def _write_shard(shard: tuple[str, int, pa.Table]) -> None:
+    artifacts.write_examples(*shard)

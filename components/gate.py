@@ -1,0 +1,131 @@
+"""The rules that decide whether a candidate may go live. docs/gate.md explains them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from components.settings import GateSettings
+
+# The chance that each test fires on noise alone. All classes and slices share theirs.
+_TRIVIAL_LEVEL = 0.05
+_OVERALL_LEVEL = 0.07
+_SLICES_LEVEL = 0.01
+_Z_95 = NormalDist().inv_cdf(0.975)
+
+CLASS = "class"
+
+
+@dataclass(frozen=True)
+class Paired:
+    """Two models on the same rows, each row scored from 0 to 1. These means are all that the tests need."""
+
+    rows: int
+    score: float
+    reference: float
+    disagreement: float  # the mean squared difference
+
+    @classmethod
+    def of(cls, scores: np.ndarray, references: np.ndarray) -> Paired:
+        means = (scores, references, np.square(scores - references))
+        return cls(len(scores), *(float(values.mean()) for values in means))
+
+    @property
+    def change(self) -> float:
+        return self.score - self.reference
+
+    def margin(self, level: float) -> float:
+        """The change that equal models pass, in one direction, with chance `level`.
+
+        For right-or-wrong scores this is McNemar's test: only rows on which the models differ count.
+        """
+        return NormalDist().inv_cdf(1 - level) * math.sqrt(self.disagreement / self.rows)
+
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval of the score, which stays sensible for a few rows and for a perfect score."""
+        pull = _Z_95**2 / self.rows
+        spread = math.sqrt(pull * self.score * (1 - self.score) + pull**2 / 4)
+        return (self.score + pull / 2 - spread) / (1 + pull), (self.score + pull / 2 + spread) / (1 + pull)
+
+    def change_interval(self) -> tuple[float, float]:
+        spread = _Z_95 * math.sqrt(max(self.disagreement - self.change**2, 0) / self.rows)
+        return self.change - spread, self.change + spread
+
+    def figures(self) -> dict[str, Any]:
+        return {**vars(self), "interval": self.interval(), "change_interval": self.change_interval()}
+
+    def __str__(self) -> str:
+        low, high = (100 * bound for bound in self.change_interval())
+        return f"{self.score:.1%} against {self.reference:.1%}; 95% interval {low:+.1f} to {high:+.1f} points"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    metric: str
+    metrics: Mapping[str, float]
+    trivial_model: str
+    against_trivial: Paired
+    against_live: Paired | None = None
+    # By the way of slicing, such as CLASS, and the value. Paired with the live model if there is one.
+    slices: Mapping[tuple[str, str], Paired] = field(default_factory=dict)
+    # How far the live version lies below the best one before it.
+    shortfall: float = 0.0
+
+
+@dataclass
+class Verdict:
+    faults: list[str] = field(default_factory=list)
+    merits: list[str] = field(default_factory=list)
+    shortfall: float = 0.0
+
+
+def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
+    verdict, trivial = Verdict(), evidence.against_trivial
+    # Less one row, as a continuity correction: four wins out of four are still chance.
+    beats = trivial.change - 1 / trivial.rows > trivial.margin(_TRIVIAL_LEVEL)
+    (verdict.merits if beats else verdict.faults).append(
+        f"Its {evidence.metric} of {trivial.score:.1%} {'beats' if beats else 'does not beat'} "
+        f"{evidence.trivial_model} ({trivial.reference:.1%}) beyond noise on {trivial.rows:,} test rows."
+    )
+    if evidence.against_live:
+        _compare(evidence.against_live, evidence.shortfall, verdict)
+
+    for name, floor in settings.floors.items():
+        if name not in evidence.metrics:
+            verdict.faults.append(f"There is a floor for {name}, a figure that this data does not have.")
+        elif evidence.metrics[name] < floor:
+            verdict.faults.append(
+                f"Its {name} of {evidence.metrics[name]:.1%} is under the floor of {floor:.1%}."
+            )
+
+    for (kind, value), paired in evidence.slices.items():
+        where = f"On {kind} {value!r} ({paired.rows:,} rows)"
+        if evidence.against_live and paired.change < -paired.margin(_SLICES_LEVEL / len(evidence.slices)):
+            verdict.faults.append(f"{where} it is worse than the live model ({paired}).")
+        least = settings.class_floor if kind == CLASS else settings.slice_floor
+        # A slice of three rows is often under a floor by chance, so its whole interval must be.
+        if least is not None and paired.interval()[1] < least:
+            verdict.faults.append(
+                f"{where} its {evidence.metric} of {paired.score:.1%} is under the floor of {least:.1%}."
+            )
+    return verdict
+
+
+def _compare(paired: Paired, shortfall: float, verdict: Verdict) -> None:
+    margin = paired.margin(_OVERALL_LEVEL)
+    verdict.shortfall = max(shortfall - paired.change, 0.0)
+    if paired.change < -margin:
+        verdict.faults.append(f"It is worse than the live model ({paired}).")
+    elif paired.change < 0 and verdict.shortfall > margin:
+        verdict.faults.append(
+            f"It is a little worse than the live model ({paired}), and with earlier small losses it would be "
+            f"{100 * verdict.shortfall:.1f} points below the best version."
+        )
+    else:
+        relation = "better than" if paired.change > paired.margin(0.025) else "within noise of"
+        verdict.merits.append(f"It is {relation} the live model ({paired}).")

@@ -1,0 +1,16 @@
+"""The file of examples that every model must get right."""
+
+from __future__ import annotations
+
+from preprocessing.dataset import Sheet, read_source
+from preprocessing.errors import InputError
+from preprocessing.reading.sources import Source
+from preprocessing.settings import DataSettings
+
+
+def read_must_pass(path: str, settings: DataSettings) -> Sheet:
+    """It has the data's text and label columns. A row that cannot be read must not pass by being skipped."""
+    sheet = read_source(Source(path, "test"), settings.model_copy(update={"group": None, "slices": ()}))
+    if sheet.skipped:
+        raise InputError(f"{path}, line {sheet.skipped[0].line}: {sheet.skipped[0].reason}.")
+    return sheet

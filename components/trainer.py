@@ -1,0 +1,133 @@
+"""The run_fn of TFX's Trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import io
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_transform as tft
+from tfx.components.trainer.fn_args_utils import FnArgs
+from tfx.utils import io_utils
+
+from components import artifacts
+from components.digests import code_digest, digest_of
+from components.live_model import manifest_in, trained_rows
+from components.serving_folder import FORMAT_VERSION, MANIFEST, TRAINED_ROWS
+from models import predictor
+from models.bodies import EncoderBody
+from models.checkpoint import Checkpoint
+from models.export import export
+from models.hardware import detect_hardware
+from models.head import is_head
+from models.learner import Split
+from models.pooling import Pooling
+from models.recipe import fit
+from models.settings import TrainingSettings
+from models.snapshots import Snapshots
+from models.tasks import task_for
+from models.tasks.base import Task
+from preprocessing.errors import RunFailed
+from preprocessing.features import KEY, LABEL, ROW, SEGMENT_IDS, TOKEN_IDS
+from preprocessing.packing import TokenRows
+from preprocessing.progress import log
+from preprocessing.transform import SavedTransform
+
+
+def run_fn(arguments: FnArgs) -> None:
+    settings = TrainingSettings.model_validate(arguments.custom_config["settings"])
+    profile, folder = arguments.hyperparameters, arguments.serving_model_dir
+    checkpoint, task = Checkpoint(settings.encoder), task_for(profile)
+    if checkpoint.digest() != profile["encoder"]["digest"]:
+        raise RunFailed(f"The files of the encoder {settings.encoder} changed during the run. Run it again.")
+    features = tft.TFTransformOutput(arguments.transform_graph_path).transformed_feature_spec()
+    (data, train_keys), (validation, validation_keys) = (
+        _read_split(files, features, task) for files in (arguments.train_files, arguments.eval_files)
+    )
+    keys, recipe = np.union1d(train_keys, validation_keys), _recipe(profile, settings, data, validation)
+
+    parent = manifest_in(arguments.base_model)
+    if parent and parent["recipe"] == recipe:
+        log.info("the live model was trained on just this, so it is the candidate")
+        io_utils.copy_dir(arguments.base_model, folder)
+        artifacts.write_json(folder, MANIFEST, parent | profile)
+        return
+    if parent and parent["encoder"]["digest"] != profile["encoder"]["digest"]:
+        log.info("the live model has another encoder, so this is a cold start")
+        parent = None
+    if parent:
+        saved = predictor.load(arguments.base_model).weights
+        encoder = {name: variable.numpy() for name, variable in saved.items() if not is_head(name)}
+        keys = np.union1d(keys, trained_rows(arguments.base_model))
+    else:
+        encoder = checkpoint.weights()
+    model_id = digest_of(recipe, parent and parent["model_id"])[:16]
+
+    architecture = checkpoint.architecture
+    if settings.dropout is not None:
+        architecture = dataclasses.replace(
+            architecture, dropout=settings.dropout, attention_dropout=settings.dropout
+        )
+    body = EncoderBody(
+        architecture, task, Pooling(settings.pooling, len(profile["inputs"])), profile["tokens"]["max_length"]
+    )
+    hardware = detect_hardware(settings)
+    log.info("training on %s", hardware)
+    snapshots = Snapshots(
+        os.path.join(arguments.custom_config["checkpoints"], model_id), settings.checkpoint_seconds
+    )
+    writer = tf.summary.create_file_writer(arguments.model_run_dir)
+    with writer.as_default():
+        trained = fit(body, encoder, (data, validation), hardware, settings, snapshots, warm=bool(parent))
+    writer.close()
+
+    transform = SavedTransform(arguments.transform_graph_path)
+    export(folder, body, trained.best, transform, profile["inputs"], checkpoint.vocabulary.padding_id)
+    stored_keys = io.BytesIO()
+    np.save(stored_keys, keys)
+    io_utils.write_bytes_file(os.path.join(folder, TRAINED_ROWS), stored_keys.getvalue())
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "model_id": model_id,
+        "recipe": recipe,
+        "labels": sorted(profile["label_counts"]),
+        "training": trained.summary | {"warm_started_from": parent and parent["version"]},
+    }
+    artifacts.write_json(folder, MANIFEST, manifest | profile)
+
+
+def _read_split(patterns: Sequence[str], features: dict[str, Any], task: Task) -> tuple[Split, np.ndarray]:
+    """A transformed split in row order, and its rows' keys."""
+    parts = [
+        (
+            batch[TOKEN_IDS].values.numpy().astype(np.int32),
+            batch[SEGMENT_IDS].values.numpy().astype(np.int8),
+            batch[TOKEN_IDS].row_lengths().numpy(),
+            task.targets([label.decode() for label in batch[LABEL].numpy()[:, 0]]),
+            batch[ROW].numpy()[:, 0],
+            batch[KEY].numpy()[:, 0],
+        )
+        for batch in artifacts.example_batches(patterns, features)
+    ]
+    token_ids, segment_ids, lengths, targets, rows, keys = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(rows)
+    return Split(TokenRows.from_lengths(token_ids, segment_ids, lengths).take(order), targets[order]), keys
+
+
+def _recipe(profile: dict[str, Any], settings: TrainingSettings, *splits: Split) -> str:
+    """A digest of all that decides the weights, apart from a warm start's parent."""
+    content = hashlib.sha256()
+    for rows, targets in splits:
+        for array in (rows.token_ids, rows.segment_ids, rows.row_splits, targets):
+            content.update(np.ascontiguousarray(array).data)
+    return digest_of(
+        content.hexdigest(),
+        [profile["label_counts"], profile["encoder"]["digest"], profile["tokens"]["max_length"]],
+        settings.model_dump(exclude={"encoder", "checkpoint_seconds", "warm_start"}),
+        code_digest(),
+    )

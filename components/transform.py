@@ -1,0 +1,56 @@
+"""TFX's Transform, given the vocabulary and maximum length that are known only at run time."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, ClassVar
+
+from tfx import types
+from tfx.components.transform import component, executor
+from tfx.dsl.components.base import base_beam_component, executor_spec
+from tfx.proto import transform_pb2
+from tfx.types import standard_artifacts, standard_component_specs
+from tfx.types.component_spec import ChannelParameter
+
+from components import artifacts
+from models.checkpoint import Checkpoint
+
+
+class Spec(standard_component_specs.TransformSpec):
+    INPUTS: ClassVar = standard_component_specs.TransformSpec.INPUTS | {
+        "profile": ChannelParameter(type=standard_artifacts.HyperParameters)
+    }
+
+
+class Executor(executor.Executor):
+    def Do(
+        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
+    ) -> None:
+        profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
+        config = {
+            "vocabulary": dataclasses.asdict(Checkpoint(profile["encoder"]["name"]).vocabulary),
+            "max_length": profile["tokens"]["max_length"],
+        }
+        super().Do(input_dict, output_dict, exec_properties | {"custom_config": json.dumps(config)})
+
+
+class Transform(component.Transform):
+    SPEC_CLASS = Spec
+    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
+
+    def __init__(self, examples: types.Channel, schema: types.Channel, profile: types.Channel) -> None:
+        spec = Spec(
+            examples=examples,
+            schema=schema,
+            profile=profile,
+            preprocessing_fn="preprocessing.transform.preprocessing_fn",
+            # The test split stays raw: it is scored by the export, tokenizer and all.
+            splits_config=transform_pb2.SplitsConfig(analyze=["train"], transform=["train", "validation"]),
+            disable_statistics=1,
+            force_tf_compat_v1=0,
+            transform_graph=types.Channel(type=standard_artifacts.TransformGraph),
+            transformed_examples=types.Channel(type=standard_artifacts.Examples),
+        )
+        # The stock constructor can only build the stock spec.
+        base_beam_component.BaseBeamComponent.__init__(self, spec)

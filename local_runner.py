@@ -1,0 +1,8 @@
+"""Runs the pipeline on this machine with TFX's LocalDagRunner. The arguments are those of `bertline run`."""
+
+import sys
+
+from pipeline.cli import main
+
+if __name__ == "__main__":
+    main(["run", *sys.argv[1:]])

@@ -1,0 +1,96 @@
+"""What turns rows into the head's feature vectors: the encoder, or vectors that it computed earlier."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from models.checkpoint import Architecture
+from models.encoder import encode
+from models.layers import Dropout, Weights
+from models.pooling import Pooling
+from models.tasks.base import Task
+from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled
+
+# A batch whose activations would pass this is computed in several parts, with the same result.
+_ACTIVATION_BYTES = 4 * 2**30
+
+
+class Body(Protocol):
+    def signature(self) -> Any:
+        """The tensor specs of a batch."""
+
+    def batch(self, rows: Any, indices: np.ndarray, static_rows: int | None) -> Any:
+        """The given rows, filled up to at least one, or to exactly `static_rows`."""
+
+    def lengths(self, rows: Any, indices: np.ndarray) -> np.ndarray:
+        """The work in each row."""
+
+    def parts(self, lengths: np.ndarray) -> int:
+        """Into how many parts a batch must be cut to fit in memory."""
+
+    def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
+        """The head's input, in float32."""
+
+
+@dataclass(frozen=True)
+class EncoderBody:
+    architecture: Architecture
+    task: Task
+    pooling: Pooling
+    max_length: int
+    activation_bytes: int = _ACTIVATION_BYTES
+
+    def signature(self) -> PackedBatch:
+        return batch_signature()
+
+    def batch(self, rows: TokenRows, indices: np.ndarray, static_rows: int | None) -> PackedBatch:
+        return rows.pack(indices, StaticShapes(static_rows, self.max_length) if static_rows else None)
+
+    def lengths(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
+        return rows.lengths(indices)
+
+    def parts(self, lengths: np.ndarray) -> int:
+        size = self.architecture
+        # Roughly the floats that one layer keeps for each token until the backward pass.
+        floats = 16 * size.width + 4 * size.inner_width + 4 * size.heads * int(lengths.max())
+        return math.ceil(4 * floats * size.layers * int(lengths.sum()) / self.activation_bytes)
+
+    def features(
+        self,
+        weights: Weights,
+        batch: PackedBatch,
+        dropout: Dropout | None = None,
+        dtype: tf.DType = tf.float32,
+    ) -> tf.Tensor:
+        encode_tokens = functools.partial(
+            encode, self.architecture, weights, batch, dropout=dropout, dtype=dtype
+        )
+        return self.task.features(self.pooling, batch, encode_tokens)
+
+
+@dataclass(frozen=True)
+class CachedBody:
+    width: int
+
+    def signature(self) -> tf.TensorSpec:
+        return tf.TensorSpec([None, self.width])
+
+    def batch(self, rows: np.ndarray, indices: np.ndarray, static_rows: int | None) -> np.ndarray:
+        return filled(rows[indices], static_rows or max(len(indices), 1))
+
+    def lengths(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return np.ones(len(indices), int)
+
+    def parts(self, lengths: np.ndarray) -> int:
+        return 1
+
+    def features(
+        self, weights: Weights, batch: tf.Tensor, dropout: Dropout | None, dtype: tf.DType
+    ) -> tf.Tensor:
+        return batch

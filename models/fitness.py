@@ -1,0 +1,38 @@
+"""Whether an encoder and a task suit the texts. `check` and the pipeline both ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from models.checkpoint import Checkpoint
+from models.settings import ModelSettings
+from models.tasks import task_named
+from preprocessing.errors import InputError
+from preprocessing.profile import TokenProfile, profile_tokens
+from preprocessing.tokenizer import Tokenizer
+
+_MOST_UNKNOWN_SHARE = 0.10
+_MOST_UNREADABLE_SHARE = 0.10
+_WIDER_ENCODERS = "google-bert/bert-base-multilingual-cased (104 languages) or google-bert/bert-base-chinese"
+
+
+def examine_texts(
+    checkpoint: Checkpoint, texts: Sequence[Sequence[str]], settings: ModelSettings
+) -> TokenProfile:
+    """`texts` holds one column, or two for pairs."""
+    task_named(settings.task)
+    size = checkpoint.architecture
+    if len(texts) > size.segments:
+        raise InputError(f"The encoder {checkpoint.name} has one segment type, so it cannot read pairs.")
+    if (settings.max_length or 0) > size.positions:
+        raise InputError(
+            f"max_length = {settings.max_length}: the encoder reads at most {size.positions} tokens."
+        )
+    profile = profile_tokens(Tokenizer(checkpoint.vocabulary), texts, settings.max_length, size.positions)
+    if profile.unknown_share > _MOST_UNKNOWN_SHARE or profile.unreadable_share > _MOST_UNREADABLE_SHARE:
+        raise InputError(
+            f"The encoder {checkpoint.name} cannot spell this text: {profile.unknown_share:.0%} of the tokens "
+            f"are unknown to it, and {profile.unreadable_share:.0%} of the rows are a third unknown or more. "
+            f"Give --encoder one that knows the language, such as {_WIDER_ENCODERS}."
+        )
+    return profile

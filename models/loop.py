@@ -1,0 +1,101 @@
+"""The one training loop: a schedule, validation after each epoch, early stopping and the best checkpoint."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from models.learner import Learner, Split
+from models.settings import TrainingSettings
+from preprocessing.progress import log, progress
+
+
+@dataclass(frozen=True)
+class Candidate:
+    origin: str
+    weights: dict[str, np.ndarray]
+    validation: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    peak_rate: float
+    patience: int
+
+
+@dataclass
+class Attempt:
+    """One pass through a schedule. With the learner's state, this is all that a resumed loop needs."""
+
+    name: str
+    schedule: Schedule
+    step: int = 0
+    epochs: int = 0
+    finished: bool = False
+    best: Candidate | None = None
+    best_epoch: int = 0
+    collapse: str | None = None
+    timed_examples: int = 0
+    timed_seconds: float = 0.0
+
+
+def learning_rate(peak: float, step: int, steps: int, warmup: float) -> float:
+    """Rises in a line over the warm-up share of the steps, then falls in a line towards zero."""
+    rising = max(round(warmup * steps), 1)
+    return peak * min((step + 1) / rising, (steps - step) / (steps - rising + 1))
+
+
+def train(
+    learner: Learner,
+    data: Split,
+    validation: Split,
+    attempt: Attempt,
+    settings: TrainingSettings,
+    after_step: Callable[[], None] = lambda: None,
+) -> None:
+    """Carries `attempt` on to its end, writing scalars to the default summary writer."""
+    size, first_step = settings.batch_size, attempt.step
+    per_epoch = math.ceil(len(data.rows) / size)
+    steps = attempt.schedule.epochs * per_epoch
+    while not attempt.finished:
+        # Order and dropout follow from the seed and the step alone, so that a resumed run repeats them.
+        order = np.random.default_rng([settings.seed, attempt.epochs]).permutation(len(data.rows))
+        for start in range(attempt.step % per_epoch * size, len(order), size):
+            indices = order[start : start + size]
+            rate = learning_rate(attempt.schedule.peak_rate, attempt.step, steps, settings.warmup)
+            started = time.perf_counter()
+            loss = learner.step(data, indices, rate, attempt.step)
+            if attempt.step > first_step:  # the first step is mostly tracing
+                attempt.timed_examples += len(indices)
+                attempt.timed_seconds += time.perf_counter() - started
+            if attempt.step % 10 == 0:
+                tf.summary.scalar(f"{attempt.name}/loss", loss, attempt.step)
+                tf.summary.scalar(f"{attempt.name}/learning_rate", rate, attempt.step)
+            attempt.step += 1
+            if attempt.step % per_epoch == 0:
+                _end_epoch(learner, validation, attempt)
+            after_step()
+            progress(attempt.name, attempt.step, steps)
+
+
+def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
+    task, outputs = learner.task, learner.outputs(validation.rows)
+    attempt.epochs += 1
+    finite = np.isfinite(outputs).all()
+    attempt.collapse = task.collapse(outputs, validation.targets) if finite else "its outputs are not numbers"
+    if not attempt.collapse:
+        figures = task.validate(outputs, validation.targets)
+        log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, figures)
+        for name, value in figures.items():
+            tf.summary.scalar(f"{attempt.name}/validation_{name}", value, attempt.step)
+        if attempt.best is None or figures["loss"] < attempt.best.validation["loss"]:
+            attempt.best = Candidate(f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), figures)
+            attempt.best_epoch = attempt.epochs
+    stale = attempt.epochs - attempt.best_epoch >= attempt.schedule.patience
+    attempt.finished = bool(attempt.collapse) or stale or attempt.epochs == attempt.schedule.epochs

@@ -1,0 +1,192 @@
+"""How a model is trained: fit the head on frozen features, then fine-tune, and keep what validates best."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from models.bodies import CachedBody, EncoderBody
+from models.checkpoint import Architecture
+from models.hardware import Hardware
+from models.head import fit_linear_head, head_outputs, new_head, standardization
+from models.learner import Learner, Split
+from models.loop import Attempt, Candidate, Schedule, train
+from models.settings import TrainingSettings
+from models.snapshots import Snapshots
+from models.tasks.base import Task
+from preprocessing.progress import log
+
+# Before fine-tuning the head needs only a good start, so a large set lends it a sample.
+_MOST_HEAD_ROWS = 20_000
+_HIDDEN_HEAD = Schedule(epochs=30, peak_rate=1e-3, patience=10)
+_MOST_ATTEMPTS = 3
+_RETRY_DIVISOR = 5
+
+
+@dataclass(frozen=True)
+class Trained:
+    best: Candidate
+    summary: dict[str, Any]
+
+
+@dataclass
+class _History:
+    frozen: Candidate  # its weights are the head's alone
+    encoding_rate: float
+    attempts: list[Attempt] = field(default_factory=list)
+
+
+def default_schedule(
+    architecture: Architecture, rows: int, settings: TrainingSettings, warm: bool
+) -> Schedule:
+    # Wider and deeper encoders need smaller steps: 1e-4 for MiniLM-L6, 3.5e-5 for base, 1.9e-5 for large.
+    rate = 1e-4 * (384 / architecture.width) * math.sqrt(6 / architecture.layers)
+    # A small set needs more passes to take enough steps, and a large one is learnt in fewer.
+    epochs = 5 if rows < 2_000 else 3 if rows < 100_000 else 2
+    if warm:
+        epochs, rate = math.ceil(epochs / 3), rate / 2
+    return Schedule(settings.epochs or epochs, settings.learning_rate or min(rate, 1e-3), settings.patience)
+
+
+def fit(
+    body: EncoderBody,
+    encoder: dict[str, np.ndarray],
+    splits: tuple[Split, Split],
+    hardware: Hardware,
+    settings: TrainingSettings,
+    snapshots: Snapshots,
+    *,
+    warm: bool = False,
+) -> Trained:
+    """`splits` are training and validation. `warm` says that `encoder` was fine-tuned for this job before."""
+    initial, seen, (data, validation) = compact(body, encoder, splits, settings)
+    learner = Learner(body, body.task, initial, hardware, settings)
+    history, state = snapshots.load() or (_fit_head(learner, data, validation, hardware, settings), None)
+    _announce(body.task, history.frozen)
+    resumed = history.attempts[-1].step if history.attempts else 0
+    if state:
+        log.info("resuming from step %d", resumed)
+        learner.restore(state)
+    else:
+        snapshots.save((history, None))
+
+    schedule = default_schedule(body.architecture, len(data.rows), settings, warm)
+    while not settings.freeze_encoder and (attempt := _next_attempt(history.attempts, schedule)):
+        if attempt.step == 0:
+            learner.assign(initial | history.frozen.weights)
+            learner.optimizer.reset()
+        train(
+            learner,
+            data,
+            validation,
+            attempt,
+            settings,
+            lambda: snapshots.offer(lambda: (history, learner.state())),
+        )
+        snapshots.save((history, learner.state()))
+        if attempt.best:
+            _announce(body.task, attempt.best)
+        if attempt.collapse:
+            log.warning("%s", _collapse(attempt))
+
+    candidates = [history.frozen, *(attempt.best for attempt in history.attempts if attempt.best)]
+    best = min(candidates, key=lambda candidate: candidate.validation["loss"])
+    weights = initial | best.weights
+    words = encoder["words"].copy()
+    words[seen] = weights["words"]
+    summary = {"hardware": str(hardware), "resumed_from_step": resumed, **_summary(history, best)}
+    return Trained(dataclasses.replace(best, weights=weights | {"words": words}), summary)
+
+
+def compact(
+    body: EncoderBody, encoder: dict[str, np.ndarray], splits: tuple[Split, ...], settings: TrainingSettings
+) -> tuple[dict[str, np.ndarray], np.ndarray, list[Split]]:
+    """Starting weights with only the embedding rows that the splits use, those rows' ids, and the splits renumbered.
+
+    The table is half of a small encoder's weights, and the optimizer would sweep all of it at every step.
+    """
+    used = np.zeros(len(encoder["words"]), bool)
+    for split in splits:
+        used[split.rows.token_ids] = True
+    numbers = np.cumsum(used, dtype=np.int32) - 1
+    renumbered = [
+        split._replace(rows=dataclasses.replace(split.rows, token_ids=numbers[split.rows.token_ids]))
+        for split in splits
+    ]
+    head = new_head(
+        body.pooling.width(body.architecture.width), settings.hidden_layers, body.task.width, settings.seed
+    )
+    return encoder | head | {"words": encoder["words"][used]}, np.flatnonzero(used), renumbered
+
+
+def _next_attempt(attempts: list[Attempt], schedule: Schedule) -> Attempt | None:
+    """The unfinished attempt, or a new one at a lower rate after a collapse."""
+    if not attempts:
+        attempts.append(Attempt("fine-tuning", schedule))
+    elif attempts[-1].collapse and len(attempts) < _MOST_ATTEMPTS:
+        slower = dataclasses.replace(schedule, peak_rate=attempts[-1].schedule.peak_rate / _RETRY_DIVISOR)
+        attempts.append(Attempt(f"fine-tuning, retry {len(attempts)}", slower))
+    return None if attempts[-1].finished else attempts[-1]
+
+
+def _fit_head(
+    learner: Learner, data: Split, validation: Split, hardware: Hardware, settings: TrainingSettings
+) -> _History:
+    task, started = learner.task, time.perf_counter()
+    chosen = np.random.default_rng(settings.seed).permutation(len(data.rows))
+    if not settings.freeze_encoder:
+        chosen = chosen[:_MOST_HEAD_ROWS]
+    data = Split(learner.features(data.rows, chosen, "encoding"), data.targets[chosen])
+    encoding_rate = len(chosen) / (time.perf_counter() - started)
+    validation = validation._replace(rows=learner.features(validation.rows, np.arange(len(validation.rows))))
+
+    head = learner.head() | standardization(data.rows)
+    if settings.hidden_layers:
+        schedule = _HIDDEN_HEAD
+        if settings.freeze_encoder:
+            epochs, rate = settings.epochs or schedule.epochs, settings.learning_rate or schedule.peak_rate
+            schedule = Schedule(epochs, rate, max(schedule.patience, settings.patience))
+        plain, attempt = dataclasses.replace(hardware, dtype=tf.float32, xla=False), Attempt("head", schedule)
+        train(
+            Learner(CachedBody(data.rows.shape[1]), task, head, plain, settings),
+            data,
+            validation,
+            attempt,
+            settings,
+        )
+        head = attempt.best.weights if attempt.best else head
+    else:
+        head = fit_linear_head(task, head, data, validation)
+    figures = task.validate(head_outputs(head, validation.rows).numpy(), validation.targets)
+    for name, value in figures.items():
+        tf.summary.scalar(f"frozen/validation_{name}", value, 0)
+    return _History(Candidate("head on the frozen encoder", head, figures), encoding_rate)
+
+
+def _summary(history: _History, best: Candidate) -> dict[str, Any]:
+    attempts = history.attempts
+    seconds = sum(attempt.timed_seconds for attempt in attempts)
+    rate = sum(attempt.timed_examples for attempt in attempts) / seconds if seconds else history.encoding_rate
+    return {
+        "kept": best.origin,
+        "validation": best.validation,
+        "epochs": attempts[-1].epochs if attempts else 0,
+        "learning_rate": attempts[-1].schedule.peak_rate if attempts else None,
+        "collapses": [_collapse(attempt) for attempt in attempts if attempt.collapse],
+        "examples_per_second": round(rate, 1),
+    }
+
+
+def _collapse(attempt: Attempt) -> str:
+    return f"Fine-tuning at learning rate {attempt.schedule.peak_rate:.2g} collapsed: {attempt.collapse}."
+
+
+def _announce(task: Task, candidate: Candidate) -> None:
+    figures = candidate.validation
+    log.info("%s: validation %s %.1f%%", candidate.origin, task.headline, 100 * figures[task.headline])

@@ -1,0 +1,34 @@
+"""Settings for the encoder and its training."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from preprocessing.settings import OneOrMore, Section
+
+
+class ModelSettings(Section):
+    task: str = "classification"
+    encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
+    max_length: int | None = Field(None, ge=8)
+
+
+class TrainingSettings(ModelSettings):
+    freeze_encoder: bool = False
+    pooling: Literal["mean", "cls", "max"] = "mean"
+    hidden_layers: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
+    epochs: int | None = Field(None, ge=1)
+    patience: int = Field(2, ge=1)
+    batch_size: int = Field(32, ge=1)
+    learning_rate: float | None = Field(None, gt=0, le=1)
+    warmup: float = Field(0.1, ge=0, le=1)
+    weight_decay: float = Field(0.01, ge=0, le=1)
+    clip_norm: float = Field(1.0, gt=0)
+    dropout: float | None = Field(None, ge=0, lt=1)
+    seed: int = Field(0, ge=0, lt=2**31)
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+    xla: bool | None = None
+    warm_start: bool = False
+    checkpoint_seconds: float = Field(30, ge=0)

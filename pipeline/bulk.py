@@ -1,0 +1,92 @@
+"""Scores a table on Beam, keeping its columns and its order."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from components.serving_folder import Manifest
+from components.spreadsheet import write_rows
+from pipeline.settings import PredictSettings, parse_assignments, validated
+from preprocessing.errors import InputError
+from preprocessing.reading.columns import find_column, text_columns
+from preprocessing.reading.tables import Table, read_table
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+
+
+def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace) -> int:
+    """Returns the number of rows. The output appears whole or not at all."""
+    settings, output = validated(PredictSettings, parse_assignments(arguments.set)), Path(arguments.output)
+    if output.suffix.lower() not in _SEPARATORS:
+        raise InputError(f"--output {output}: the name must end in one of {', '.join(_SEPARATORS)}.")
+    if output.resolve() == Path(arguments.input).resolve():
+        raise InputError("--output names the input file. Give another name.")
+    trained_on = [name for name in manifest["data"]["columns"]["text"] if not name.isdecimal()]
+    table = read_table(arguments.input, settings, arguments.text or trained_on)
+    if table.skipped:
+        first = table.skipped[0]
+        raise InputError(
+            f"{first.file}, line {first.line}: {first.reason}. Nothing was scored; correct that row."
+        )
+    named = arguments.text or (trained_on if all(find_column(table, name) for name in trained_on) else [])
+    columns = text_columns(table, named, len(manifest["inputs"]))
+
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=output.parent, prefix=".bertline-")
+    except OSError as error:
+        raise InputError(f"--output {output}: cannot write there: {error.strerror}.") from error
+    with scratch:
+        partial, separator = Path(scratch.name) / "output", _SEPARATORS[output.suffix.lower()]
+        with partial.open("w", encoding="utf-8", newline="") as file:
+            for number, chunk in enumerate(
+                _scored(version, manifest, table, columns, settings, scratch.name)
+            ):
+                rows = zip(*chunk.values(), strict=True)
+                if separator:
+                    write_rows(file, rows if number else [chunk, *rows], separator)
+                else:
+                    file.writelines(
+                        json.dumps(dict(zip(chunk, row, strict=True)), ensure_ascii=False) + "\n"
+                        for row in rows
+                    )
+        os.replace(partial, output)
+    return table.columns.num_rows
+
+
+def _scored(
+    version: Path,
+    manifest: Manifest,
+    table: Table,
+    columns: list[str],
+    settings: PredictSettings,
+    scratch: str,
+) -> Iterator[dict[str, list[Any]]]:
+    """The table's columns and the task's, a chunk of rows at a time."""
+    from components.scoring import score_on_beam
+    from models.tasks import task_for
+
+    task, start = task_for(manifest), 0
+    texts = {
+        name: table.columns[column].to_pylist()
+        for name, column in zip(manifest["inputs"], columns, strict=True)
+    }
+    for predictions in score_on_beam(
+        str(version.absolute()), texts, settings.beam_args, os.path.abspath(scratch)
+    ):
+        added = task.columns(predictions)
+        count = len(next(iter(added.values())))
+        chunk = table.columns.slice(start, count).to_pydict()
+        for name, values in added.items():
+            # A file that was scored before keeps its earlier answers.
+            while name in chunk:
+                name += "_new"
+            chunk[name] = values
+        start += count
+        yield chunk

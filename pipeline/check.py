@@ -1,0 +1,84 @@
+"""`bertline check`: what a run would see."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from pipeline.console import Console
+from pipeline.settings import Settings, settings_from
+from preprocessing.settings import DataSettings
+
+_SHOWN = 12
+_BAR = 30
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    settings = settings_from(arguments)
+    with console.temporary_log():
+        findings = _examine(settings)
+    console.result(json.dumps(findings) if arguments.json else _describe(findings))
+    return 0
+
+
+def _examine(settings: Settings) -> dict[str, Any]:
+    from preprocessing.dataset import read_dataset
+
+    dataset = read_dataset(settings.section(DataSettings), settings.beam_args)
+    # Only now TensorFlow, so that a bad file is refused at once.
+    from models.checkpoint import Checkpoint
+    from models.fitness import examine_texts
+    from preprocessing.features import TEXTS
+    from preprocessing.profile import LENGTH_EDGES, sample_rows
+
+    train = dataset.splits["train"]
+    sample = train.take(sample_rows(len(train)))
+    texts = [sample[name].to_pylist() for name in TEXTS if name in sample.column_names]
+    tokens = examine_texts(Checkpoint(settings.encoder), texts, settings)
+    names = [*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}"]
+    return dataset.account.to_json() | {
+        "max_length": tokens.max_length,
+        "truncated_share": tokens.truncated_share,
+        "unknown_share": tokens.unknown_share,
+        "sampled_rows": tokens.rows,
+        "token_lengths": dict(zip(names, tokens.length_counts, strict=True)),
+        "skipped": [dataclasses.asdict(row) for row in dataset.account.skipped],
+    }
+
+
+def _describe(findings: dict[str, Any]) -> str:
+    labels = dict(sorted(findings["labels"].items(), key=lambda item: -item[1]))
+    lengths = {name: count for name, count in findings["token_lengths"].items() if count}
+    sections = {
+        "Files": [
+            f"{file['path']} ({file['role']}): {file['rows']:,} rows; {file['dialect']}"
+            for file in findings["files"]
+        ],
+        "Rows": [", ".join(f"{count:,} {name}" for name, count in findings["rows"].items())],
+        "Skipped": [f"{row['file']}, line {row['line']}: {row['reason']}" for row in findings["skipped"]],
+        f"Classes ({len(labels):,})": _histogram(labels),
+        f"Tokens in each of {findings['sampled_rows']:,} training rows": [
+            *_histogram(lengths),
+            f"The maximum length is {findings['max_length']}, which cuts {findings['truncated_share']:.1%} of rows. "
+            f"{findings['unknown_share']:.2%} of tokens are unknown to the encoder.",
+        ],
+        "Notes": findings["notes"],
+    }
+    blocks = []
+    for heading, lines in sections.items():
+        if len(lines) > _SHOWN + 1:
+            # The last line of a sorted list, such as the rarest class, matters as much as the first.
+            lines = [*lines[: _SHOWN - 1], f"... {len(lines) - _SHOWN:,} more, which --json lists", lines[-1]]
+        if lines:
+            blocks.append("\n  ".join([heading, *lines]))
+    return "\n".join(blocks)
+
+
+def _histogram(counts: dict[str, int]) -> list[str]:
+    width, most = max(map(len, counts)), max(counts.values())
+    return [
+        f"{name:{width}} {count:9,} {'#' * round(_BAR * count / most)}".rstrip()
+        for name, count in counts.items()
+    ]

@@ -1,0 +1,124 @@
+"""The command line. Commands import what they need when they run, so that the light ones stay quick."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pipeline.console import Console
+
+# Each has a `main(arguments, console)` that returns the exit status.
+_MODULES = {
+    "run": "pipeline.run",
+    "check": "pipeline.check",
+    "predict": "pipeline.predict",
+    "models": "pipeline.models",
+    "rollback": "pipeline.rollback",
+    "schedule": "pipeline.schedule",
+}
+_ENVIRONMENT = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bertline",
+        description="Labelled text in, a checked SavedModel that takes raw text out.",
+        epilog="Exit status: 0 pushed or unchanged, 1 failure, 2 bad settings or data, 3 rejected by a gate.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    _add_run_options(command("run", "train, judge and push a model"))
+    _add_run_options(command("check", "read the data as `run` would and describe it; trains nothing"))
+
+    predict = command("predict", "classify texts, standard input's lines, or a file")
+    predict.add_argument("model", metavar="MODEL", help="an output folder (its live version), or a version")
+    predict.add_argument("texts", metavar="TEXT", nargs="*", help="two at a time for a model of pairs")
+    predict.add_argument("--input", metavar="FILE", help="a table to score; its columns are kept")
+    predict.add_argument("--output", metavar="FILE", help="a .csv, .tsv or .jsonl file to write")
+    predict.add_argument(
+        "--text", metavar="COLUMN", action="append", default=[], help="the input's text column"
+    )
+    _add_set(predict)
+
+    models = command("models", "list the versions and the last decision")
+    models.add_argument("out", metavar="OUT")
+    models.add_argument("--json", action="store_true", help="print one JSON object")
+
+    rollback = command("rollback", "make an earlier version live")
+    rollback.add_argument("out", metavar="OUT")
+    rollback.add_argument(
+        "version", metavar="VERSION", type=int, nargs="?", help="default: the model before the live one"
+    )
+
+    schedule = command("schedule", "print or install a systemd timer or a crontab line")
+    schedule.add_argument("config", metavar="CONFIG.yaml")
+    schedule.add_argument(
+        "--cron", default="0 3 * * 1", help="five fields (default: %(default)s, Mondays at 03:00)"
+    )
+    schedule.add_argument("--with", dest="scheduler", choices=("systemd", "cron"), default="systemd")
+    schedule.add_argument(
+        "--name", help="a schedule of the same name is replaced (default: from the file's path)"
+    )
+    schedule.add_argument(
+        "--install", action="store_true", help="install it for this user instead of printing it"
+    )
+    return parser
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG.yaml", nargs="?", help="settings; options override it")
+    group = parser.add_argument_group("settings", argument_default=argparse.SUPPRESS)
+    group.add_argument("--data", metavar="PATH", help="a file, a folder or a quoted pattern")
+    group.add_argument("--validation-data", metavar="PATH", help="default: a tenth of the data")
+    group.add_argument("--test-data", metavar="PATH", help="default: a tenth of the data")
+    group.add_argument(
+        "--text", metavar="COLUMN", action="append", help="a name, or a number from 1; twice for a pair"
+    )
+    group.add_argument("--label", metavar="COLUMN", action="append")
+    group.add_argument("--group", metavar="COLUMN", help="rows with one value stay in one split")
+    group.add_argument(
+        "--window", metavar="N", help="use the latest N dated or numbered subfolders of --data"
+    )
+    group.add_argument("--task", metavar="NAME", help="default: classification")
+    group.add_argument(
+        "--encoder", metavar="NAME_OR_FOLDER", help="default: sentence-transformers/all-MiniLM-L6-v2"
+    )
+    group.add_argument("--epochs", metavar="N", help="the most; default: from the data's size")
+    group.add_argument("--freeze-encoder", action="store_true", help="train the head only")
+    group.add_argument("--warm-start", action="store_true", help="start from the live model")
+    group.add_argument("--force", action="store_true", help="push whatever the gates say, and record that")
+    group.add_argument("--out", metavar="FOLDER", help="default: out")
+    _add_set(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _add_set(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="any other setting")
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = build_parser().parse_args(argv)
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    console = Console()
+    try:
+        status = importlib.import_module(_MODULES[arguments.command]).main(arguments, console)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        status = 0
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = console.explain(error)
+        console.say(f"bertline: {message}")
+    # TensorFlow's and Beam's shutdown takes seconds, and hangs after an interrupt. All our files are closed.
+    os._exit(status)

@@ -1,0 +1,57 @@
+"""Looks at everything outside the pipeline that a run reads, before TFX is even imported."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from components.digests import code_digest, digest_of
+from components.must_pass import read_must_pass
+from components.serving_folder import ServingFolder
+from models.checkpoint import Checkpoint
+from pipeline.settings import Settings
+from preprocessing.errors import InputError
+from preprocessing.reading.files import read_bytes
+from preprocessing.reading.sources import find_sources
+from preprocessing.settings import DataSettings
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Digests of content, never of times. TFX's cache sees a step's settings, but not the files they name."""
+
+    data: str  # and the code, since every later step follows from the data
+    encoder: str
+    must_pass: str
+    live: str
+    everything: str  # that decides the outcome, which the live version alone must not reopen
+    data_bytes: int
+
+
+def survey(settings: Settings) -> Inputs:
+    data = settings.section(DataSettings)
+    files, data_bytes = [], 0
+    # What a query returns cannot be known without running it.
+    for source in [] if data.query else find_sources(data):
+        if Path(source.path).is_relative_to(settings.out):
+            raise InputError(
+                f"The data file {source.path} is inside the output folder. Keep --data and --out apart."
+            )
+        content = read_bytes(source.path)
+        files.append((source.path, source.role, hashlib.sha256(content).hexdigest()))
+        data_bytes += len(content)
+    data_digest = digest_of(files or uuid.uuid4().hex, code_digest())
+    encoder = Checkpoint(settings.encoder).digest()
+    must_pass = read_must_pass(settings.must_pass, data).digest if settings.must_pass else "none"
+    serving = ServingFolder(settings.out)
+    live = serving.live()
+    return Inputs(
+        data=data_digest,
+        encoder=encoder,
+        must_pass=must_pass,
+        live=digest_of(live and serving.manifest(live)),
+        everything=digest_of(data_digest, encoder, must_pass, settings.recorded()),
+        data_bytes=data_bytes,
+    )

@@ -1,0 +1,112 @@
+"""Glue to TFX's LocalDagRunner and its ML Metadata store."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ml_metadata import metadata_store
+from ml_metadata.proto import metadata_store_pb2
+from tfx.dsl.compiler.constants import PIPELINE_RUN_ID_PARAMETER_NAME
+from tfx.orchestration.local.local_dag_runner import LocalDagRunner
+from tfx.orchestration.pipeline import Pipeline
+from tfx.orchestration.portable.runtime_parameter_utils import substitute_runtime_parameter
+from tfx.proto.orchestration import pipeline_pb2
+
+from components import artifacts
+from models.tasks import task_named
+from pipeline.console import Console
+from pipeline.inputs import Inputs
+from pipeline.pipeline import create_pipeline
+from pipeline.settings import Settings
+from pipeline.workspace import Workspace
+from preprocessing.progress import log
+
+# Artifacts hold copies of the data and the model, so only the last runs keep theirs.
+_RUNS_WITH_ARTIFACTS = 2
+_Execution = metadata_store_pb2.Execution
+
+
+def run_locally(
+    settings: Settings, inputs: Inputs, workspace: Workspace, console: Console, seconds: dict[str, float]
+) -> None:
+    """Fills `seconds` as steps finish, so that it is of use after a failure too."""
+    task_named(settings.task)
+    # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
+    del sys.argv[1:]
+    pipeline = create_pipeline(settings, inputs, workspace.run)
+    lineage = _Lineage(pipeline)
+    # Before the run too, so that a disk which earlier failures filled is freed.
+    lineage.prune(_RUNS_WITH_ARTIFACTS)
+    workspace.forget_checkpoints(keep_newest=2)
+
+    def watch(step: str, launch: Callable[[], None]) -> None:
+        console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
+        started = time.monotonic()
+        launch()
+        seconds[step], execution = round(time.monotonic() - started, 1), lineage.latest_execution()
+        if step == "example-gen":
+            skipped = Path(shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED, workspace.folder))
+            if skipped.read_bytes().count(b"\n") > 1:
+                log.info("The skipped rows are listed in %s", skipped)
+        console.end("cached" if execution.last_known_state == _Execution.CACHED else f"{seconds[step]} s")
+
+    _WatchedRunner(workspace.run, watch).run(pipeline)
+    lineage.prune(_RUNS_WITH_ARTIFACTS)
+
+
+class _WatchedRunner(LocalDagRunner):
+    """`LocalDagRunner.run_with_ir` has no hooks, so it is given the steps one at a time, under one run id."""
+
+    def __init__(self, run: str, watch: Callable[[str, Callable[[], None]], None]) -> None:
+        super().__init__()
+        self._run, self._watch = run, watch
+
+    def run_with_ir(self, pipeline: pipeline_pb2.Pipeline, run_options: None = None) -> None:
+        substitute_runtime_parameter(pipeline, {PIPELINE_RUN_ID_PARAMETER_NAME: self._run})
+        for node in pipeline.nodes:
+            alone = copy.deepcopy(pipeline)
+            del alone.nodes[:]
+            alone.nodes.append(node)
+            self._watch(node.pipeline_node.node_info.id, functools.partial(super().run_with_ir, alone))
+
+
+class _Lineage:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._root = Path(pipeline.pipeline_info.pipeline_root)
+        self._steps = [component.id for component in pipeline.components]
+        self._store = metadata_store.MetadataStore(pipeline.metadata_connection_config)
+
+    def latest_execution(self) -> _Execution:
+        newest = metadata_store.ListOptions(limit=1, order_by=metadata_store.OrderByField.ID, is_asc=False)
+        return self._store.get_executions(list_options=newest)[0]
+
+    def outputs(self, executions: list[_Execution]) -> list[Path]:
+        events = self._store.get_events_by_execution_ids([execution.id for execution in executions])
+        ids = {event.artifact_id for event in events if event.type == metadata_store_pb2.Event.OUTPUT}
+        return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
+
+    def prune(self, runs: int) -> None:
+        """Keeps what each step last gave. The records stay, and TFX's cache ignores those without files."""
+        kept = set()
+        for step in self._steps:
+            context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")
+            executions = self._store.get_executions_by_context(context.id) if context else []
+            good = [
+                one for one in executions if one.last_known_state in (_Execution.COMPLETE, _Execution.CACHED)
+            ]
+            kept |= {
+                path.relative_to(path.parents[2])
+                for path in self.outputs(sorted(good, key=lambda one: one.id)[-runs:])
+            }
+        for step in self._steps:
+            shutil.rmtree(self._root / step / ".system", ignore_errors=True)
+            for path in (self._root / step).glob("[!.]*/*"):
+                if path.relative_to(self._root) not in kept:
+                    # Renamed first: the cache trusts any folder that exists, even a half-deleted one.
+                    shutil.rmtree(path if path.suffix else path.rename(path.with_suffix(".old")))

@@ -1,0 +1,61 @@
+"""`bertline models`: the versions in a serving folder, and the last decision."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from components.serving_folder import ServingFolder
+from pipeline.console import Console
+from preprocessing.errors import InputError
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    serving = ServingFolder(arguments.out)
+    decision, live = serving.decision(), serving.live()
+    if not decision and not live:
+        raise InputError(f"{arguments.out} is not the output folder of a run that reached a decision.")
+    withdrawn = serving.manifest(live)["withdrawn"] if live else []
+    versions = []
+    for number in reversed(serving.versions()):
+        manifest = serving.manifest(number)
+        versions.append(
+            {
+                "version": number,
+                "live": number == live,
+                "pushed": manifest["pushed"],
+                "metrics": manifest["metrics"],
+                "rows": manifest["data"]["rows"],
+                "forced": manifest["gate"]["forced"],
+                "restored_from": manifest.get("restored_from"),
+                "rolled_back": manifest["model_id"] in withdrawn,
+            }
+        )
+    last = decision and {key: decision[key] for key in ("run", "status", "reasons")}
+    listing = {"live": live, "versions": versions, "last_decision": last}
+    console.result(json.dumps(listing) if arguments.json else _describe(versions, last))
+    return 0
+
+
+def _describe(versions: list[dict[str, Any]], last: dict[str, Any] | None) -> str:
+    lines = (
+        [f"{'version':>7}  {'pushed (UTC)':16}  {'trained on':>10}  test metrics"]
+        if versions
+        else ["No versions."]
+    )
+    for version in versions:
+        metrics = ", ".join(f"{name} {value:.3f}" for name, value in version["metrics"].items())
+        marks = [name.replace("_", " ") for name in ("live", "forced", "rolled_back") if version[name]]
+        if version["restored_from"]:
+            marks.append(f"restored from {version['restored_from']}")
+        pushed = version["pushed"][:16].replace("T", " ")
+        remark = f"  ({', '.join(marks)})" if marks else ""
+        lines.append(f"{version['version']:7}  {pushed}  {version['rows']['train']:10,}  {metrics}{remark}")
+    if last:
+        lines += [
+            "",
+            f"Last decision, in run {last['run']}: {last['status']}.",
+            *(f"  {reason}" for reason in last["reasons"]),
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,113 @@
+"""The one graph that every orchestrator runs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tfx.components import ExampleValidator, Pusher, SchemaGen, StatisticsGen, Trainer
+from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
+from tfx.orchestration import metadata
+from tfx.orchestration.pipeline import Pipeline
+from tfx.proto import trainer_pb2
+
+from components import pusher
+from components.data_gate import DataGate
+from components.evaluator import Evaluator
+from components.example_gen import ExampleGen
+from components.live_model import LiveModel
+from components.predict import Predict
+from components.profile import Profile
+from components.settings import GateSettings
+from components.transform import Transform
+from models.settings import ModelSettings, TrainingSettings
+from pipeline.inputs import Inputs
+from pipeline.settings import Settings
+from preprocessing.settings import DataSettings
+
+
+def create_pipeline(settings: Settings, inputs: Inputs, run: str) -> Pipeline:
+    """Each step gets only its own settings and digests, so the cache reruns just what a change affects."""
+    out, data = Path(settings.out), settings.section(DataSettings)
+
+    live = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
+    example_gen = ExampleGen(data, inputs.data).with_id("example-gen")
+    examples = example_gen.outputs["examples"]
+    statistics = StatisticsGen(examples).with_id("statistics-gen")
+    schema = SchemaGen(statistics.outputs["statistics"], exclude_splits=["validation", "test"]).with_id(
+        "schema-gen"
+    )
+    validator = ExampleValidator(statistics.outputs["statistics"], schema.outputs["schema"]).with_id(
+        "example-validator"
+    )
+    profile = Profile(
+        examples=examples, settings=settings.section(ModelSettings).model_dump_json(), digest=inputs.encoder
+    ).with_id("profile")
+    data_gate = DataGate(
+        anomalies=validator.outputs["anomalies"],
+        profile=profile.outputs["profile"],
+        live=live.outputs["model"],
+        force=int(settings.force),
+    ).with_id("data-gate")
+
+    transform = Transform(examples, schema.outputs["schema"], profile.outputs["profile"]).with_id("transform")
+    # An order and not an input, or a new live version would make Transform and Trainer run again.
+    transform.add_upstream_node(data_gate)
+    trainer = Trainer(
+        run_fn="components.trainer.run_fn",
+        examples=transform.outputs["transformed_examples"],
+        transform_graph=transform.outputs["transform_graph"],
+        hyperparameters=profile.outputs["profile"],
+        base_model=live.outputs["model"] if settings.warm_start else None,
+        eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
+        custom_config={
+            "settings": settings.section(TrainingSettings).model_dump(),
+            "checkpoints": str(out / "checkpoints"),
+        },
+    ).with_id("trainer")
+    model = trainer.outputs["model"]
+
+    predict = Predict(
+        data, settings.must_pass, inputs.must_pass, examples=examples, model=model, live=live.outputs["model"]
+    ).with_id("predict")
+    evaluator = Evaluator(
+        settings.section(GateSettings),
+        examples=predict.outputs["scores"],
+        model=model,
+        baseline_model=live.outputs["model"],
+        findings=data_gate.outputs["findings"],
+    ).with_id("evaluator")
+    push = Pusher(
+        model=model,
+        model_blessing=evaluator.outputs["blessing"],
+        custom_config={
+            "out": settings.out,
+            "settings": settings.recorded(),
+            "digest": inputs.everything,
+            "run": run,
+        },
+        custom_executor_spec=ExecutorClassSpec(pusher.Executor),
+    ).with_id("pusher")
+
+    for step in (statistics, transform):
+        step.with_beam_pipeline_args(settings.worker_args(inputs.data_bytes))
+    return Pipeline(
+        pipeline_name="bertline",
+        pipeline_root=str(out / "pipeline"),
+        components=[
+            example_gen,
+            live,
+            statistics,
+            schema,
+            validator,
+            profile,
+            data_gate,
+            transform,
+            trainer,
+            predict,
+            evaluator,
+            push,
+        ],
+        metadata_connection_config=metadata.sqlite_metadata_connection_config(str(out / "metadata.sqlite")),
+        beam_pipeline_args=list(settings.beam_args),
+        enable_cache=True,
+    )

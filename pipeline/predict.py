@@ -1,0 +1,65 @@
+"""`bertline predict`: texts from the command line or standard input, or a whole table."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from components.serving_folder import Manifest, find_version, read_manifest
+from pipeline.console import Console
+from preprocessing.errors import InputError
+
+_BATCH_LINES = 256
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    version = find_version(arguments.model)
+    manifest = read_manifest(version)
+    if bool(arguments.input) != bool(arguments.output) or (arguments.input and arguments.texts):
+        raise InputError("Give texts, or else both --input FILE and --output FILE.")
+    with console.temporary_log():
+        if arguments.input:
+            from pipeline.bulk import score_file
+
+            rows = score_file(version, manifest, arguments)
+            console.say(f"Scored {rows:,} rows into {arguments.output}")
+        else:
+            _answer(version, manifest, _rows(arguments.texts, len(manifest["inputs"])), console)
+    return 0
+
+
+def _rows(texts: list[str], width: int) -> Iterator[list[bytes]]:
+    if len(texts) % width:
+        raise InputError(f"This model reads pairs, so give texts two at a time, not {len(texts)}.")
+    if texts:
+        return ([*map(os.fsencode, texts[start : start + width])] for start in range(0, len(texts), width))
+    if sys.stdin.isatty():
+        raise InputError("Give some texts, pipe lines in, or use --input FILE --output FILE.")
+    return (_split_line(number, line, width) for number, line in enumerate(sys.stdin.buffer, 1))
+
+
+def _split_line(number: int, line: bytes, width: int) -> list[bytes]:
+    line = line.rstrip(b"\r\n")
+    texts = line.split(b"\t") if width > 1 else [line]
+    if len(texts) != width:
+        raise InputError(
+            f"Standard input, line {number}: this model reads pairs, so give two texts with a tab between."
+        )
+    return texts
+
+
+def _answer(version: Path, manifest: Manifest, rows: Iterator[list[bytes]], console: Console) -> None:
+    from models.predictor import predict
+    from models.tasks import task_for
+
+    task, inputs = task_for(manifest), manifest["inputs"]
+    while batch := list(itertools.islice(rows, _BATCH_LINES)):
+        predictions = predict(str(version), dict(zip(inputs, zip(*batch, strict=True), strict=True)))
+        for row, answer in zip(batch, task.answers(predictions), strict=True):
+            texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
+            console.result(json.dumps({**texts, **answer}, ensure_ascii=False))

@@ -1,0 +1,14 @@
+"""`bertline rollback`: makes an earlier version live."""
+
+from __future__ import annotations
+
+import argparse
+
+from components.serving_folder import ServingFolder
+from pipeline.console import Console
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    restored, version = ServingFolder(arguments.out).roll_back(arguments.version)
+    console.result(f"The model of version {restored} is live again, as version {version}.")
+    return 0

@@ -1,0 +1,139 @@
+"""All settings of a run: a YAML file, then options, then --set, checked together before any work."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+import yaml
+
+from components.settings import GateSettings, ServingSettings
+from models.settings import TrainingSettings
+from preprocessing.errors import InputError
+from preprocessing.settings import DataSettings, FormatSettings, OneOrMore, Section
+
+Part = TypeVar("Part", bound=Section)
+
+LOCAL_RUNNER = (
+    # Named, because Beam's default runner first tries to download Prism.
+    "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner",
+    # No container runs. Without the flag, `make_beam_dependency_flags` packages TFX anew for every step.
+    "--sdk_container_image=none",
+)
+# Each worker process spends some ten seconds on imports, which only this much text repays.
+_PARALLEL_BYTES = 30 * 2**20
+_PATHS = ("data", "validation_data", "test_data", "must_pass", "out")
+
+
+class BeamSettings(Section):
+    beam_args: Annotated[tuple[str, ...], OneOrMore] = LOCAL_RUNNER
+
+
+class PredictSettings(FormatSettings, BeamSettings):
+    pass
+
+
+class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings):
+    workers: int | None = pydantic.Field(None, ge=1)
+    notify: str | None = None
+
+    def section(self, kind: type[Part]) -> Part:
+        return kind(**{name: getattr(self, name) for name in kind.model_fields})
+
+    def recorded(self) -> dict[str, Any]:
+        """The settings that decide a run's outcome. The others may hold secrets, and stay out of manifests."""
+        names = {
+            name for kind in (DataSettings, TrainingSettings, GateSettings) for name in kind.model_fields
+        }
+        return self.model_dump(mode="json", include=names - {"force", "checkpoint_seconds"})
+
+    def worker_args(self, data_bytes: int) -> list[str]:
+        """Beam options for the steps whose work is Python on every row."""
+        workers = self.workers or (min(os.cpu_count() or 1, 8) if data_bytes > _PARALLEL_BYTES else 1)
+        if workers == 1 or self.beam_args != LOCAL_RUNNER:
+            return []
+        return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    options = {name: value for name, value in vars(arguments).items() if name in Settings.model_fields}
+    return load_settings(arguments.config, options, arguments.set)
+
+
+def load_settings(config: str | None, options: Mapping[str, Any], assignments: Iterable[str]) -> Settings:
+    """Paths in the file start from the file's folder, and all others from the working directory."""
+    values = _anchored(_read_yaml(Path(config)), Path(config).absolute().parent) if config else {}
+    for name, value in _anchored({**options, **parse_assignments(assignments)}, Path.cwd()).items():
+        both_tables = isinstance(value, dict) and isinstance(values.get(name), dict)
+        values[name] = values[name] | value if both_tables else value
+    values = {name: value for name, value in values.items() if value not in ("", "null", "~")}
+    return validated(Settings, _anchored({"out": "out"}, Path.cwd()) | values)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment}: write it as key=value.")
+        value = _parse_yaml(text, f"--set {key}") if text.startswith(("[", "{")) else text
+        name, dot, entry = _plain_key(key).partition(".")
+        earlier = values.get(name)
+        values[name] = {**(earlier if isinstance(earlier, dict) else {}), entry: value} if dot else value
+    return values
+
+
+def validated(kind: type[Part], values: Mapping[str, Any]) -> Part:
+    try:
+        return kind(**values)
+    except pydantic.ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            name = ".".join(str(part) for part in fault["loc"] if part != "[key]")
+            if fault["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(name, list(kind.model_fields), 1)
+                faults.append(
+                    f"{name}: there is no such setting." + (f" Did you mean {close[0]}?" if close else "")
+                )
+            else:
+                faults.append(f"{name} = {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}.")
+        raise InputError("\n  ".join(["Bad settings:", *faults])) from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        raise InputError(f"{path} is not a .yaml settings file. To name a data file, write --data {path}.")
+    try:
+        values = _parse_yaml(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold lines of the form `key: value`.")
+    return {_plain_key(key): value for key, value in values.items()}
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        # Everything stays text until its setting gives it a type, so that a column called "no" or "1.0" is safe.
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _plain_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    anchored = dict(values)
+    for name, value in values.items():
+        if isinstance(value, str) and value not in ("", "null", "~") and "://" not in value:
+            path = os.path.normpath(base / os.path.expanduser(value))
+            if name in _PATHS or (name == "encoder" and os.path.isdir(path)):
+                anchored[name] = path
+    return anchored

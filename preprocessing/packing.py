@@ -1,0 +1,136 @@
+"""Batches that hold real tokens only.
+
+Dense layers see one flat list of tokens. Attention needs a rectangle, so the tokens also get places in a
+grid, where short rows share a line. Rows of 4, 1 and 2 tokens:
+
+    rows   0 0 0 0 1 2 2          grid   0 1 2  3
+    slots  0 1 2 3 6 4 5                 5 6 4 -1
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+# The shares of a full batch to which tokens are rounded up when shapes must be static.
+_STATIC_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+
+
+class PackedBatch(NamedTuple):
+    """All int32, as arrays or tensors."""
+
+    token_ids: Any  # [tokens]
+    segment_ids: Any  # [tokens]
+    positions: Any  # [tokens] the place within the row
+    rows: Any  # [tokens] the row, or -1 for filler
+    slots: Any  # [tokens] the place in the flattened grid
+    grid: Any  # [lines, width] the token in each place, or -1
+    starts: Any  # [rows] each row's first token
+
+
+def batch_signature() -> PackedBatch:
+    ranks = (2 if field == "grid" else 1 for field in PackedBatch._fields)
+    return PackedBatch(*(tf.TensorSpec([None] * rank, tf.int32) for rank in ranks))
+
+
+@dataclass(frozen=True)
+class StaticShapes:
+    """A compiler builds one program for each shape, so batches are filled up to one of a few."""
+
+    rows: int
+    width: int
+
+    def lines_for(self, lines: int) -> int:
+        sizes = (math.ceil(self.rows * share) for share in _STATIC_SHARES)
+        return next(size for size in sizes if size >= lines)
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """A whole split's tokens, row after row."""
+
+    token_ids: np.ndarray
+    segment_ids: np.ndarray
+    row_splits: np.ndarray
+
+    @classmethod
+    def from_lengths(cls, token_ids: np.ndarray, segment_ids: np.ndarray, lengths: np.ndarray) -> TokenRows:
+        return cls(token_ids, segment_ids, np.concatenate([[0], np.cumsum(lengths)]))
+
+    def __len__(self) -> int:
+        return len(self.row_splits) - 1
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        return self.row_splits[indices + 1] - self.row_splits[indices]
+
+    def take(self, indices: np.ndarray) -> TokenRows:
+        lengths = self.lengths(indices)
+        source = np.repeat(self.row_splits[indices] - (np.cumsum(lengths) - lengths), lengths)
+        source += np.arange(len(source))
+        return self.from_lengths(self.token_ids[source], self.segment_ids[source], lengths)
+
+    def pack(self, indices: np.ndarray, static: StaticShapes | None = None) -> PackedBatch:
+        """The given rows as a batch. With `static`, filler tokens and rows follow the real ones."""
+        chosen = self.take(indices)
+        starts, lengths = chosen.row_splits[:-1], np.diff(chosen.row_splits)
+        width = static.width if static else int(lengths.max(initial=1))
+        first_slots, lines = _share_lines(lengths, width)
+        rows = np.repeat(np.arange(len(indices)), lengths)
+        positions = np.arange(len(rows)) - starts[rows]
+        slots = first_slots[rows] + positions
+
+        lines = static.lines_for(lines) if static else max(lines, 1)
+        grid = np.full(lines * width, -1, np.int32)
+        grid[slots] = np.arange(len(rows))
+        # A replica that is left without rows still runs the step, on one filler token.
+        tokens = lines * width if static else max(len(rows), 1)
+        return PackedBatch(
+            token_ids=filled(chosen.token_ids.astype(np.int32), tokens),
+            segment_ids=filled(chosen.segment_ids.astype(np.int32), tokens),
+            positions=filled(positions.astype(np.int32), tokens),
+            rows=filled(rows.astype(np.int32), tokens, -1),
+            slots=filled(slots.astype(np.int32), tokens),
+            grid=grid.reshape(lines, width),
+            starts=filled(starts.astype(np.int32), static.rows if static else max(len(indices), 1)),
+        )
+
+
+def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    extra = np.full((size - len(values), *values.shape[1:]), filler, values.dtype)
+    return np.concatenate([values, extra])
+
+
+def _share_lines(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
+    """Each row's first slot, and the lines used: longest row first, into the first line with room."""
+    first_slots = np.zeros(len(lengths), np.int64)
+    used: list[int] = []
+    for row in np.argsort(-lengths, kind="stable").tolist():
+        length = int(lengths[row])
+        line = next((line for line, taken in enumerate(used) if taken + length <= width), len(used))
+        if line == len(used):
+            used.append(0)
+        first_slots[row] = line * width + used[line]
+        used[line] += length
+    return first_slots, len(used)
+
+
+def pack_in_graph(token_ids: tf.RaggedTensor, segment_ids: tf.RaggedTensor) -> PackedBatch:
+    """A batch with one line for each row, for serving, where rows are grouped by length beforehand."""
+    token_ids = token_ids.with_row_splits_dtype(tf.int32)
+    rows, starts = token_ids.value_rowids(), token_ids.row_starts()
+    tokens = tf.range(tf.size(rows))
+    positions = tokens - tf.gather(starts, rows)
+    grid = token_ids.with_values(tokens).to_tensor(-1)
+    return PackedBatch(
+        token_ids=tf.cast(token_ids.values, tf.int32),
+        segment_ids=tf.cast(segment_ids.values, tf.int32),
+        positions=positions,
+        rows=rows,
+        slots=rows * tf.shape(grid)[1] + positions,
+        grid=grid,
+        starts=starts,
+    )
