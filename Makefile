@@ -31,7 +31,10 @@ lint: install
 	$(BIN)/lint-imports
 
 # Rewrites the exact pins after a change to the dependencies in pyproject.toml.
-COMPILE := .tools/bin/uv pip compile --quiet pyproject.toml --extra test --no-header --no-annotate
+COMPILE := .tools/bin/uv pip compile --quiet pyproject.toml --extra test --group no-compiler --no-header --no-annotate
 pins:
-	$(COMPILE) --python-version 3.10 --python-platform x86_64-manylinux_2_31 -o requirements/tfx-1.16.txt
-	$(COMPILE) --python-version 3.11 --python-platform x86_64-manylinux_2_39 -o requirements/tfx-1.21.txt
+	$(COMPILE) --python-version 3.10 --python-platform x86_64-manylinux_2_31 -o requirements/python-3.10.txt
+	for python in 3.11 3.12 3.13; do \
+		$(COMPILE) --python-version $$python --python-platform x86_64-manylinux_2_39 \
+			-o requirements/python-$$python.txt || exit; \
+	done

@@ -21,7 +21,7 @@ def map_on_beam(
 ) -> Iterator[Result]:
     """Yields the results in order. `function` must be importable, and `scratch` reachable by the workers.
 
-    Items and results pass through files, because a runner holds all its elements in memory or caps their size.
+    Items and results pass through files, because a runner holds its elements in memory or caps their size.
     """
     folder = FileSystems.join(scratch, f".beam-{uuid.uuid4().hex}", "")
     paths = []

@@ -8,8 +8,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+CODE_ROOT = Path(__file__).resolve().parent.parent
 _PACKAGES = ("pipeline", "components", "models", "preprocessing")
-_LIBRARIES = ("tfx", "tensorflow", "tensorflow-text", "tokenizers", "duckdb")
+_LIBRARIES = ("tfx", "tensorflow", "tensorflow-text", "tokenizers")
 
 
 def digest_of(*values: Any) -> str:
@@ -17,8 +18,9 @@ def digest_of(*values: Any) -> str:
 
 
 def code_digest() -> str:
-    root = Path(__file__).resolve().parent.parent
     sources = [
-        path.read_text("utf-8") for package in _PACKAGES for path in sorted((root / package).rglob("*.py"))
+        path.read_text("utf-8")
+        for package in _PACKAGES
+        for path in sorted((CODE_ROOT / package).rglob("*.py"))
     ]
     return digest_of(sources, [importlib.metadata.version(library) for library in _LIBRARIES])

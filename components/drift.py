@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from preprocessing.splits import normalise as label_key
+from preprocessing.classes import label_key
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tfx.components.evaluator import component, constants, executor
 from tfx.dsl.components.base import base_beam_component, executor_spec
 from tfx.types import standard_artifacts, standard_component_specs
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
+from tfx.types.standard_component_specs import EvaluatorSpec
 from tfx.utils import proto_utils
 
 from components import artifacts
@@ -26,7 +27,6 @@ from components.settings import GateSettings
 from models.tasks import task_for
 from preprocessing.features import SLICE_PREFIX
 
-_STOCK = standard_component_specs.EvaluatorSpec
 # TFMA takes the reference's score for the label and the candidate's for the prediction.
 _METRICS = {
     "rows": "ExampleCount",
@@ -36,9 +36,9 @@ _METRICS = {
 }
 
 
-class Spec(_STOCK):
-    PARAMETERS: ClassVar = _STOCK.PARAMETERS | {"settings": ExecutionParameter(type=str)}
-    INPUTS: ClassVar = _STOCK.INPUTS | {
+class Spec(EvaluatorSpec):
+    PARAMETERS: ClassVar = EvaluatorSpec.PARAMETERS | {"settings": ExecutionParameter(type=str)}
+    INPUTS: ClassVar = EvaluatorSpec.INPUTS | {
         "findings": ChannelParameter(type=standard_artifacts.ExampleAnomalies)
     }
 

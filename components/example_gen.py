@@ -32,7 +32,7 @@ _SHARD_BYTES = 4 * 2**20
 
 class Spec(types.ComponentSpec):
     PARAMETERS: ClassVar = {"settings": ExecutionParameter(type=str), "digest": ExecutionParameter(type=str)}
-    INPUTS: ClassVar = {}
+    INPUTS: ClassVar[dict[str, ChannelParameter]] = {}
     OUTPUTS: ClassVar = {"examples": ChannelParameter(type=standard_artifacts.Examples)}
 
 
@@ -66,7 +66,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
 
 
 class ExampleGen(base_beam_component.BaseBeamComponent):
-    """Not a FileBasedExampleGen, whose driver Kubeflow never runs (`StepBuilder._build_file_based_example_gen_spec`)."""
+    """Not a FileBasedExampleGen: Kubeflow never runs the driver that `StepBuilder.build` gives those."""
 
     SPEC_CLASS = Spec
     EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
@@ -79,14 +79,6 @@ class ExampleGen(base_beam_component.BaseBeamComponent):
 
 def _shards(dataset: Dataset, uri: str) -> Iterator[tuple[str, int, pa.Table]]:
     for split, table in dataset.splits.items():
-        from preprocessing.splits import text_keys
-
-        keys = np.sum(
-            [text_keys(table[n]) for n in ("text", "text_pair") if n in table.column_names],
-            axis=0,
-            dtype=np.uint64,
-        )
-        table = table.append_column("key", pa.array(keys.view(np.int64)))
         table = table.drop(["file", "line"]).append_column(ROW, pa.array(np.arange(len(table))))
         shards = min(math.ceil(table.nbytes / _SHARD_BYTES), len(table))
         for shard, rows in enumerate(np.array_split(np.arange(len(table)), shards)):

@@ -64,7 +64,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
             chunks = list(score_on_beam(model, texts, self._beam_pipeline_args, scores.uri))
             return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
-        sliced = [SLICE_PREFIX + name for name in getattr(settings, "slices", ())]
+        sliced = [SLICE_PREFIX + name for name in settings.slices]
         rows, seen = _unseen_test_rows(
             input_dict["examples"][0].uri,
             [*inputs, LABEL, *sliced],
@@ -84,7 +84,8 @@ class Executor(base_beam_executor.BaseBeamExecutor):
             SLICE_PREFIX + "text length": np.take(
                 _LENGTH_NAMES, np.digitize(characters, _LENGTH_EDGES)
             ).tolist(),
-            **{name: rows[name] for name in sliced},
+            # Marked, so that a column called "class" is not taken for the classes.
+            **{f"{SLICE_PREFIX}column {name}": rows[SLICE_PREFIX + name] for name in settings.slices},
         }
         table = pa.table({SCORE: own.astype(np.float32), REFERENCE: reference.astype(np.float32), **slices})
         artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table)

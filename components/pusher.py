@@ -12,6 +12,7 @@ from typing import Any
 from tfx.components.pusher import executor
 
 from components import artifacts
+from components.digests import CODE_ROOT
 from components.serving_folder import MANIFEST, ServingFolder
 from preprocessing.errors import RunFailed
 
@@ -67,10 +68,12 @@ class Executor(executor.Executor):
 
 
 def check_in_fresh_process(folder: Path) -> None:
-    # Isolated mode keeps the working directory, where users may have a `models` folder, off the path.
-    command = [sys.executable, "-I", "-m", "models.serving_check", str(folder)]
+    command = [sys.executable, "-m", "models.serving_check", str(folder)]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_CHECK_SECONDS)
+    # `-m` looks in the working directory first, where a user may have a `models` package of their own.
+    result = subprocess.run(
+        command, cwd=CODE_ROOT, env=environment, capture_output=True, text=True, timeout=_CHECK_SECONDS
+    )
     if result.returncode:
         sys.stderr.write(result.stderr)
         cause = result.stderr.strip().rpartition("\n")[2]

@@ -26,7 +26,6 @@ from models.export import export
 from models.hardware import detect_hardware
 from models.head import is_head
 from models.learner import Split
-from models.pooling import Pooling
 from models.recipe import fit
 from models.settings import TrainingSettings
 from models.snapshots import Snapshots
@@ -73,9 +72,7 @@ def run_fn(arguments: FnArgs) -> None:
         architecture = dataclasses.replace(
             architecture, dropout=settings.dropout, attention_dropout=settings.dropout
         )
-    body = EncoderBody(
-        architecture, task, Pooling(settings.pooling, len(profile["inputs"])), profile["tokens"]["max_length"]
-    )
+    body = EncoderBody(architecture, task, settings.pooling, profile["tokens"]["max_length"])
     hardware = detect_hardware(settings)
     log.info("training on %s", hardware)
     snapshots = Snapshots(

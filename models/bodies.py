@@ -13,7 +13,6 @@ import tensorflow as tf
 from models.checkpoint import Architecture
 from models.encoder import encode
 from models.layers import Dropout, Weights
-from models.pooling import Pooling
 from models.tasks.base import Task
 from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled
 
@@ -42,7 +41,7 @@ class Body(Protocol):
 class EncoderBody:
     architecture: Architecture
     task: Task
-    pooling: Pooling
+    pooling: str
     max_length: int
     activation_bytes: int = _ACTIVATION_BYTES
 

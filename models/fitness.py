@@ -31,8 +31,8 @@ def examine_texts(
     profile = profile_tokens(Tokenizer(checkpoint.vocabulary), texts, settings.max_length, size.positions)
     if profile.unknown_share > _MOST_UNKNOWN_SHARE or profile.unreadable_share > _MOST_UNREADABLE_SHARE:
         raise InputError(
-            f"The encoder {checkpoint.name} cannot spell this text: {profile.unknown_share:.0%} of the tokens "
-            f"are unknown to it, and {profile.unreadable_share:.0%} of the rows are a third unknown or more. "
-            f"Give --encoder one that knows the language, such as {_WIDER_ENCODERS}."
+            f"The encoder {checkpoint.name} cannot spell this text: {profile.unknown_share:.0%} of the "
+            f"tokens are unknown to it, and {profile.unreadable_share:.0%} of the rows are a third unknown "
+            f"or more. Give --encoder one that knows the language, such as {_WIDER_ENCODERS}."
         )
     return profile

@@ -107,7 +107,7 @@ def fit(
 def compact(
     body: EncoderBody, encoder: dict[str, np.ndarray], splits: tuple[Split, ...], settings: TrainingSettings
 ) -> tuple[dict[str, np.ndarray], np.ndarray, list[Split]]:
-    """Starting weights with only the embedding rows that the splits use, those rows' ids, and the splits renumbered.
+    """Weights with only the embedding rows that the splits use, those rows' ids, and the splits renumbered.
 
     The table is half of a small encoder's weights, and the optimizer would sweep all of it at every step.
     """
@@ -119,9 +119,7 @@ def compact(
         split._replace(rows=dataclasses.replace(split.rows, token_ids=numbers[split.rows.token_ids]))
         for split in splits
     ]
-    head = new_head(
-        body.pooling.width(body.architecture.width), settings.hidden_layers, body.task.width, settings.seed
-    )
+    head = new_head(body.architecture.width, settings.hidden_layers, body.task.width, settings.seed)
     return encoder | head | {"words": encoder["words"][used]}, np.flatnonzero(used), renumbered
 
 

@@ -14,6 +14,7 @@ from components.serving_folder import Manifest
 from components.spreadsheet import write_rows
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.errors import InputError
+from preprocessing.progress import log
 from preprocessing.reading.columns import find_column, text_columns
 from preprocessing.reading.tables import Table, read_table
 
@@ -34,6 +35,8 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         raise InputError(
             f"{first.file}, line {first.line}: {first.reason}. Nothing was scored; correct that row."
         )
+    for note in table.notes:
+        log.info("%s", note)
     named = arguments.text or (trained_on if all(find_column(table, name) for name in trained_on) else [])
     columns = text_columns(table, named, len(manifest["inputs"]))
 

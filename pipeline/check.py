@@ -61,7 +61,8 @@ def _describe(findings: dict[str, Any]) -> str:
         f"Classes ({len(labels):,})": _histogram(labels),
         f"Tokens in each of {findings['sampled_rows']:,} training rows": [
             *_histogram(lengths),
-            f"The maximum length is {findings['max_length']}, which cuts {findings['truncated_share']:.1%} of rows. "
+            f"The maximum length is {findings['max_length']}, which cuts "
+            f"{findings['truncated_share']:.1%} of rows. "
             f"{findings['unknown_share']:.2%} of tokens are unknown to the encoder.",
         ],
         "Notes": findings["notes"],

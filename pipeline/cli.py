@@ -20,7 +20,7 @@ _MODULES = {
     "rollback": "pipeline.rollback",
     "schedule": "pipeline.schedule",
 }
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -109,7 +109,7 @@ def _add_set(parser: argparse.ArgumentParser) -> None:
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = build_parser().parse_args(argv)
-    for name, value in _ENVIRONMENT.items():
+    for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console()

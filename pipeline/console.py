@@ -69,7 +69,7 @@ class Console(logging.Handler):
         print(printable(text), file=self._err, flush=True)
 
     def explain(self, error: BaseException) -> tuple[int, str]:
-        """The exit status and a short message for an error. An unexpected one leaves its traceback in the log."""
+        """The exit status and a short message. An unexpected error leaves its traceback in the log."""
         if isinstance(error, InputError | RunFailed):
             return 2 if isinstance(error, InputError) else 1, str(error)
         if isinstance(error, KeyboardInterrupt):

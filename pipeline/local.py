@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ml_metadata import metadata_store
-from ml_metadata.proto import metadata_store_pb2
+from ml_metadata.proto.metadata_store_pb2 import Event, Execution
 from tfx.dsl.compiler.constants import PIPELINE_RUN_ID_PARAMETER_NAME
 from tfx.orchestration.local.local_dag_runner import LocalDagRunner
 from tfx.orchestration.pipeline import Pipeline
@@ -29,7 +29,6 @@ from preprocessing.progress import log
 
 # Artifacts hold copies of the data and the model, so only the last runs keep theirs.
 _RUNS_WITH_ARTIFACTS = 2
-_Execution = metadata_store_pb2.Execution
 
 
 def run_locally(
@@ -54,7 +53,7 @@ def run_locally(
             skipped = Path(shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED, workspace.folder))
             if skipped.read_bytes().count(b"\n") > 1:
                 log.info("The skipped rows are listed in %s", skipped)
-        console.end("cached" if execution.last_known_state == _Execution.CACHED else f"{seconds[step]} s")
+        console.end("cached" if execution.last_known_state == Execution.CACHED else f"{seconds[step]} s")
 
     _WatchedRunner(workspace.run, watch).run(pipeline)
     lineage.prune(_RUNS_WITH_ARTIFACTS)
@@ -82,13 +81,13 @@ class _Lineage:
         self._steps = [component.id for component in pipeline.components]
         self._store = metadata_store.MetadataStore(pipeline.metadata_connection_config)
 
-    def latest_execution(self) -> _Execution:
+    def latest_execution(self) -> Execution:
         newest = metadata_store.ListOptions(limit=1, order_by=metadata_store.OrderByField.ID, is_asc=False)
         return self._store.get_executions(list_options=newest)[0]
 
-    def outputs(self, executions: list[_Execution]) -> list[Path]:
+    def outputs(self, executions: list[Execution]) -> list[Path]:
         events = self._store.get_events_by_execution_ids([execution.id for execution in executions])
-        ids = {event.artifact_id for event in events if event.type == metadata_store_pb2.Event.OUTPUT}
+        ids = {event.artifact_id for event in events if event.type == Event.OUTPUT}
         return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
 
     def prune(self, runs: int) -> None:
@@ -98,7 +97,7 @@ class _Lineage:
             context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")
             executions = self._store.get_executions_by_context(context.id) if context else []
             good = [
-                one for one in executions if one.last_known_state in (_Execution.COMPLETE, _Execution.CACHED)
+                one for one in executions if one.last_known_state in (Execution.COMPLETE, Execution.CACHED)
             ]
             kept |= {
                 path.relative_to(path.parents[2])

@@ -46,7 +46,7 @@ class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, Be
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that decide a run's outcome. The others may hold secrets, and stay out of manifests."""
+        """The settings that decide a run's outcome. Others may hold secrets, and stay out of manifests."""
         names = {
             name for kind in (DataSettings, TrainingSettings, GateSettings) for name in kind.model_fields
         }
@@ -119,7 +119,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
-        # Everything stays text until its setting gives it a type, so that a column called "no" or "1.0" is safe.
+        # All stays text until its setting gives it a type, so that a column called "no" or "1.0" is safe.
         return yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error

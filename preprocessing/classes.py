@@ -36,7 +36,7 @@ def find_classes(labels: pa.ChunkedArray, column: str, limit: int) -> Classes:
     uses = np.bincount(codes)
     alike: dict[str, list[int]] = defaultdict(list)
     for index, spelling in enumerate(spellings):
-        alike[_tidy(spelling).casefold()].append(index)
+        alike[label_key(spelling)].append(index)
         if len(alike) > limit:
             raise InputError(
                 f"Column {column!r} has more than {limit:,} different labels, such as "
@@ -110,6 +110,11 @@ def check_coverage(classes: Classes, splits: np.ndarray, place: Callable[[int], 
     if not rare:
         return []
     return [f"Fewer than {RARE_ROWS} training rows in {counted(len(rare), 'class')}: {listed(rare)}."]
+
+
+def label_key(label: str) -> str:
+    """The same for all spellings of one class."""
+    return _tidy(label).casefold()
 
 
 def _tidy(label: str) -> str:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from preprocessing.account import Account, FileAccount
 from preprocessing.classes import Classes, can_spare, check_coverage, find_classes, train_every_class
 from preprocessing.errors import InputError
+from preprocessing.features import KEY
 from preprocessing.leaks import check_fragments, separate
 from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
@@ -30,10 +31,6 @@ _SPLIT_OF_ROLE: dict[Role, int] = {"data": TRAIN, "validation": VALIDATION, "tes
 class Dataset:
     splits: dict[str, pa.Table]
     account: Account
-
-    @property
-    def skipped(self) -> list[Skipped]:
-        return list(self.account.skipped)
 
 
 class _Rows:
@@ -68,6 +65,7 @@ class _Rows:
             texts.append_column("label", pa.array(classes.names).take(classes.codes[rows]))
             .append_column("file", pa.array(self.paths).take(self.files[rows]))
             .append_column("line", pa.array(self.lines[rows]))
+            .append_column(KEY, pa.array(self.text_keys[rows].view(np.int64)))
         )
 
 

@@ -62,6 +62,8 @@ class DataSettings(FormatSettings):
     text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
     label: Annotated[tuple[str, ...], OneOrMore] = ()
     group: str | None = None
+    window: int | None = Field(None, ge=1)
+    slices: Annotated[tuple[str, ...], OneOrMore] = ()
     max_skipped_share: Annotated[float, Field(ge=0, le=1)] = 0.02
     max_classes: Annotated[int, Field(ge=2)] = 5000
     allow_leaks: bool = False

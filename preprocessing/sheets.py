@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from preprocessing.errors import InputError
+from preprocessing.features import SLICE_PREFIX, TEXTS
 from preprocessing.reading.columns import (
     distinct_values,
     find_column,
@@ -25,8 +26,8 @@ from preprocessing.reading.tables import Table, read_table
 from preprocessing.settings import DataSettings
 from preprocessing.splits import BLANK, text_keys, value_keys
 
-TEXT_FEATURES = ("text", "text_pair")
-
+# The gate tests each slice apart, so a column of ids would only bury it in noise.
+MOST_SLICE_VALUES = 500
 _MOST_GROUP_CANDIDATES = 10
 
 
@@ -57,7 +58,7 @@ class Sheet:
 def read_source(source: Source, settings: DataSettings) -> Sheet:
     if len(settings.label) > 1:
         raise InputError(f"--label was given {len(settings.label)} times. Classification takes one column.")
-    wanted = [*settings.text, *settings.label, *filter(None, [settings.group])]
+    wanted = [*settings.text, *settings.label, *filter(None, [settings.group]), *settings.slices]
     table = read_table(source.path, settings, wanted)
     columns = _choose_columns(table, settings, source)
 
@@ -80,7 +81,10 @@ def read_source(source: Source, settings: DataSettings) -> Sheet:
     notes = list(table.notes)
     if settings.group and not columns.group:
         notes.append(f"{source.path} has no column {settings.group!r}, so its groups may be in training too.")
-    rows = pa.table({**dict(zip(TEXT_FEATURES, texts, strict=False)), "label": label, "line": table.lines})
+    rows = pa.table({**dict(zip(TEXTS, texts, strict=False)), "label": label, "line": table.lines})
+    may_be_tested = source.role == ("test" if settings.test_data else "data")
+    for name in settings.slices:
+        rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, may_be_tested))
     groups = value_keys(table.columns[columns.group]) if columns.group else np.full_like(keys[0], BLANK)
     return Sheet(
         source=source,
@@ -106,7 +110,8 @@ def _choose_columns(table: Table, settings: DataSettings, source: Source) -> Col
         group = named_column(table, settings.group, "--group")
     elif settings.group:
         group = find_column(table, settings.group)
-    taken = [name for name in (label, group) if name]
+    sliced = [find_column(table, name) for name in settings.slices]
+    taken = [name for name in (label, group, *sliced) if name]
     text = text_columns(table, settings.text, None, taken)
     label = label or label_column(table, [*text, *taken])
 
@@ -116,6 +121,16 @@ def _choose_columns(table: Table, settings: DataSettings, source: Source) -> Col
             f"{table.path}: column {name!r} is named twice. Give --text, --label and --group different ones."
         )
     return Columns(tuple(text), label, group)
+
+
+def _slice_values(table: Table, name: str, may_be_tested: bool) -> pa.ChunkedArray:
+    """Only test rows are sliced, so a file that gives none may lack the column."""
+    if not may_be_tested and not find_column(table, name):
+        return pa.chunked_array([pa.repeat("", table.columns.num_rows)])
+    column = named_column(table, name, "slices")
+    if distinct_values(table, column) > MOST_SLICE_VALUES:
+        raise InputError(f"{table.path}: slices: column {column!r} has more than {MOST_SLICE_VALUES} values.")
+    return pc.utf8_lower(pc.utf8_trim_whitespace(table.columns[column]))
 
 
 def _group_candidates(table: Table, columns: Columns) -> list[str]:

@@ -70,19 +70,20 @@ def installed_python(version: str) -> Optional[str]:  # noqa: UP045 - runs on Py
     return next((path for path in candidates if path and succeeds(path, "-c", "import sqlite3, ssl")), None)
 
 
-def find_python(uv: str, versions: "list[str]") -> str:
+def find_python(uv: str, versions: "list[str]") -> "tuple[str, str]":
+    """A version, and what uv knows that interpreter by."""
     for version in versions:
         found = installed_python(version)
         if found:
-            return found
+            return version, found
     version = versions[0]
     print(f"Fetching Python {version}", flush=True)
     if succeeds(uv, "python", "install", "--no-bin", version):
-        return version
+        return version, version
     prefix = TOOLS / f"python{version}"
     for conda in ("micromamba", "mamba", "conda"):
         if succeeds(conda, "create", "-y", "-p", str(prefix), "-c", "conda-forge", f"python={version}"):
-            return str(prefix / "bin" / "python")
+            return version, str(prefix / "bin" / "python")
     sys.exit(f"TFX needs Python {version} on this system, and it is neither installed nor downloadable.")
 
 
@@ -93,12 +94,12 @@ def main() -> None:
     if stack not in PYTHONS:
         sys.exit(f"TFX={stack} is not one of {', '.join(PYTHONS)}.")
     uv = find_uv()
-    python = find_python(uv, PYTHONS[stack])
+    version, python = find_python(uv, PYTHONS[stack])
     print(f"Installing TFX {stack} and Bertline into {venv.name} (a few minutes, once)", flush=True)
     install = [uv, "pip", "install", "--quiet", "--python", str(venv), "--compile-bytecode"]
     for command in (
         [uv, "venv", "--quiet", "--clear", "--python", python, str(venv)],
-        [*install, "--requirement", f"requirements/tfx-{stack}.txt", "--editable", "."],
+        [*install, "--requirement", f"requirements/python-{version}.txt", "--editable", "."],
     ):
         if subprocess.call(command, cwd=str(ROOT)):
             sys.exit("Set-up failed; the cause is above.")

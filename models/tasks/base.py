@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from models.pooling import EncodeTokens, Pooling
+from models.pooling import EncodeTokens, pool
 from preprocessing.packing import PackedBatch
 
 # What `serving_default` returns, as arrays with strings decoded. Rows are the first dimension.
@@ -36,9 +36,9 @@ class Task(abc.ABC):
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         """The label column as the numbers that `losses` takes."""
 
-    def features(self, pooling: Pooling, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
+    def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
         """The vectors that the head reads."""
-        return pooling(batch, encode_tokens)
+        return pool(pooling, batch, encode_tokens)
 
     @abc.abstractmethod
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ import scipy.special
 import tensorflow as tf
 
 from models.tasks.base import Predictions, Task
-from preprocessing.splits import normalise as label_key
+from preprocessing.classes import label_key
 
 _CALIBRATION_BINS = 15
 

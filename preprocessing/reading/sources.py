@@ -11,6 +11,7 @@ from typing import Literal
 
 from preprocessing.errors import InputError
 from preprocessing.reading.files import beam_file_systems, is_clutter, is_remote
+from preprocessing.reading.windows import latest_spans
 from preprocessing.settings import DataSettings
 
 Role = Literal["data", "validation", "test"]
@@ -30,6 +31,8 @@ def find_sources(
     """The files of a run. A query is run here, and its rows are written to a file in `staging_folder`."""
     if settings.data and settings.query:
         raise InputError("Both --data and query are set. Give one of them.")
+    if settings.window and settings.query:
+        raise InputError("--window chooses among folders. Put the dates in the query instead.")
     if not settings.data and not settings.query:
         raise InputError("No data was given. Name a file, a folder or a pattern with --data.")
 
@@ -45,6 +48,8 @@ def find_sources(
         # The data folder often holds the test file too.
         taken = {_identity(source.path) for source in sources}
         paths = [path for path in find_files(pattern) if _identity(path) not in taken]
+        if role == "data" and settings.window:
+            paths = latest_spans(pattern, paths, settings.window)
         if not paths:
             raise InputError(
                 f"{OPTIONS[role]} {pattern} names only files that are already held out. Give each option its "

@@ -57,7 +57,7 @@ def test_rows_that_are_in_a_held_out_file_are_dropped_and_listed(tmp_path):
         validation_data=write(tmp_path / "dev.csv", [*messages(1, 1), *messages(2, 100)]),
         test_data=write(tmp_path / "test.csv", [("MESSAGE 0  needs an answer", "bug"), *messages(1, 100)]),
     )
-    assert dataset.skipped == [
+    assert dataset.account.skipped == [
         Skipped(str(tmp_path / "data.csv"), 2, "its text is also in the test file"),
         Skipped(str(tmp_path / "data.csv"), 3, "its text is also in the validation file"),
         Skipped(str(tmp_path / "dev.csv"), 3, "its text is also in the test file"),
@@ -70,7 +70,7 @@ def test_a_group_in_the_test_file_is_not_trained_on(tmp_path):
     rows = [(*row, number // 2) for number, row in enumerate(messages(60))]
     test = write(tmp_path / "test.csv", grouped([("something new", "bug", 0)]))
     dataset = dataset_of(tmp_path / "a.csv", grouped(rows), test_data=test, group="source")
-    assert [(row.line, row.reason) for row in dataset.skipped] == [
+    assert [(row.line, row.reason) for row in dataset.account.skipped] == [
         (line, "its group is also in the test file") for line in (2, 3)
     ]
 
@@ -100,7 +100,7 @@ def test_one_blank_label_in_50000_is_found(tmp_path):
     rows = messages(50_000)
     rows[31_415] = ("where is my label", " ")
     dataset = dataset_of(tmp_path / "a.csv", rows)
-    assert dataset.skipped == [Skipped(str(tmp_path / "a.csv"), 31_417, "no label in column 'label'")]
+    assert dataset.account.skipped == [Skipped(str(tmp_path / "a.csv"), 31_417, "no label in column 'label'")]
     assert sum(dataset.account.labels.values()) == 49_999
 
 
@@ -202,7 +202,7 @@ def test_any_small_set_is_split_soundly_or_refused(tmp_path_factory, rows, group
         return
     lines = [split["line"].to_pylist() for split in dataset.splits.values()]
     assert all(lines)
-    accounted = [*lines[0], *lines[1], *lines[2], *(row.line for row in dataset.skipped)]
+    accounted = [*lines[0], *lines[1], *lines[2], *(row.line for row in dataset.account.skipped)]
     assert sorted(accounted) == list(range(2, len(rows) + 2))
     assert set(dataset.splits["train"]["label"].to_pylist()) == set(dataset.account.labels)
     sides = [[{normalise(text) for text in split["text"].to_pylist()} for split in dataset.splits.values()]]

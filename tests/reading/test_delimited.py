@@ -56,7 +56,7 @@ SAVED_OTHER_WAYS = {
 def test_a_file_saved_another_way_gives_the_clean_rows(tmp_path, way):
     dataset = dataset_of(tmp_path / "data.csv", SAVED_OTHER_WAYS[way])
     assert used(dataset) == ROWS
-    assert dataset.skipped == []
+    assert dataset.account.skipped == []
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 2)])

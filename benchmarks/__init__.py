@@ -1,0 +1,1 @@
+"""Measurements. None of this is installed or run by the tests."""

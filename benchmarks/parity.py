@@ -1,0 +1,61 @@
+"""The encoder's outputs and gradients beside transformers', on real weights and real pairs."""
+
+from __future__ import annotations
+
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.common import ask_peer, parser_with_peer, training_rows
+from models.checkpoint import Checkpoint
+from models.encoder import encode
+from preprocessing.packing import TokenRows
+
+_TOLERANCE = 1e-4
+_ROWS = 4
+
+
+def main() -> None:
+    arguments = parser_with_peer(__doc__).parse_args()
+    checkpoint = Checkpoint(arguments.encoder)
+    # Short texts and long pairs together, so that some rows share a line of the attention grid.
+    parts = [
+        training_rows(arguments.data, name, checkpoint)[0].take(np.arange(_ROWS))
+        for name in ("banking77", "mrpc")
+    ]
+    rows = TokenRows.from_lengths(
+        np.concatenate([part.token_ids for part in parts]),
+        np.concatenate([part.segment_ids for part in parts]),
+        np.concatenate([np.diff(part.row_splits) for part in parts]),
+    )
+    shape = (len(rows.token_ids), checkpoint.architecture.width)
+    probe = (np.random.default_rng(0).normal(size=shape) / shape[0]).astype(np.float32)
+    expected = ask_peer(arguments.peer, "reference", checkpoint, rows, probe=probe)
+
+    weights = {name: tf.Variable(value) for name, value in checkpoint.weights().items()}
+    with tf.GradientTape() as tape:
+        outputs = encode(checkpoint.architecture, weights, rows.pack(np.arange(len(rows))))
+        loss = tf.reduce_sum(outputs * probe)
+    gradients = tape.gradient(loss, weights)
+    alone = [encode(checkpoint.architecture, weights, rows.pack(np.array([row]))) for row in range(len(rows))]
+
+    def gradient_error(name: str, sources: list[str]) -> float:
+        theirs = np.concatenate([expected[source] for source in sources])
+        return np.abs(
+            tf.convert_to_tensor(gradients[name]) - (theirs.T if name.endswith("kernel") else theirs)
+        ).max()
+
+    errors = {
+        "outputs in one batch": np.abs(outputs - expected["outputs"]).max(),
+        "outputs, each row alone": np.abs(np.concatenate(alone) - expected["outputs"]).max(),
+        "gradients": max(gradient_error(name, sources) for name, sources, _ in checkpoint.layout()),
+    }
+    largest = max(np.abs(value).max() for name, value in expected.items() if name != "outputs")
+    print(f"{arguments.encoder}: largest differences (the largest gradient is {largest:.2g})")
+    print("\n".join(f"  {name}: {error:.1e}" for name, error in errors.items()))
+    sys.exit(int(max(errors.values()) > _TOLERANCE))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""PyTorch's side of the benchmarks. It runs in an environment of its own, and imports nothing of Bertline.
+
+python peer.py COMMAND ENCODER_FOLDER INPUT.npz OUTPUT.npz
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+
+def padded(data: Mapping[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
+    """A batch padded to its own longest row."""
+    splits = data["row_splits"]
+
+    def pad(values: np.ndarray) -> Any:
+        pieces = [torch.from_numpy(values[splits[row] : splits[row + 1]]).long() for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(pieces, batch_first=True)
+
+    token_ids = data["token_ids"]
+    return {
+        "input_ids": pad(token_ids),
+        "token_type_ids": pad(data["segment_ids"]),
+        "attention_mask": pad(np.ones_like(token_ids)),
+    }
+
+
+def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Fine-tunes as transformers' Trainer does, without its bookkeeping, and times all but the warm-up."""
+    classes = int(data["targets"].max()) + 1
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=classes
+    ).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
+    batches = [
+        padded(data, rows) | {"labels": torch.from_numpy(data["targets"][rows]).long()}
+        for rows in data["batches"]
+    ]
+    seconds = []
+    for batch in batches:
+        started = time.perf_counter()
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - started)
+    return {
+        "seconds": seconds,
+        "versions": f"PyTorch {torch.__version__}, transformers {transformers.__version__}",
+    }
+
+
+def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Each real token's output, and the gradients of those outputs' product with `probe`."""
+    model = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False).eval()
+    batch = padded(data, np.arange(len(data["row_splits"]) - 1))
+    outputs = model(**batch).last_hidden_state[batch["attention_mask"].bool()]
+    (outputs * torch.from_numpy(data["probe"])).sum().backward()
+    gradients = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+    return {"outputs": outputs.detach().numpy(), **gradients}
+
+
+if __name__ == "__main__":
+    command, encoder, source, destination = sys.argv[1:]
+    np.savez(destination, **{"train": train, "reference": reference}[command](encoder, dict(np.load(source))))

@@ -1,0 +1,85 @@
+"""Runs `bertline` as a real process. Most fork from one that has imported TFX, which saves time."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from pipeline import cli
+
+EXECUTABLE = str(Path(sysconfig.get_path("scripts")) / "bertline")
+# Google's clients must never look for a metadata server.
+os.environ.update(cli.ENVIRONMENT, NO_GCE_CHECK="true")
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["pipeline.local", "components.trainer", "sklearn.metrics"])
+
+
+def _child(arguments, folder, prepare):
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY), descriptor)
+    if prepare:
+        prepare()
+    cli.main(arguments)
+
+
+class Started:
+    def __init__(self, *arguments, prepare=None):
+        """`prepare` is called in the new process first."""
+        self._folder = tempfile.TemporaryDirectory()
+        for name in ("stdout", "stderr"):
+            Path(self._folder.name, name).touch()
+        self.process = _FORKS.Process(
+            target=_child, args=(list(map(str, arguments)), self._folder.name, prepare)
+        )
+        self.process.start()
+
+    @property
+    def stdout(self):
+        return Path(self._folder.name, "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return Path(self._folder.name, "stderr").read_text()
+
+    @property
+    def returncode(self):
+        return self.process.exitcode
+
+    def wait(self, seconds=600):
+        self.process.join(seconds)
+        if self.process.is_alive():
+            self.process.kill()
+            raise TimeoutError(self.stderr)
+        return self
+
+
+def run(*arguments, expect=0):
+    """`bertline run --json`, and its summary."""
+    finished = Started("run", *arguments, "--json").wait()
+    assert finished.returncode == expect, finished.stderr + finished.stdout
+    return json.loads(finished.stdout) | {"stderr": finished.stderr}
+
+
+def bertline(*arguments, expect=0, **options):
+    """The installed command itself."""
+    result = subprocess.run(
+        [EXECUTABLE, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert result.returncode == expect, result.stderr + result.stdout
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def steps_run(summary):
+    """The steps that were not served from the cache."""
+    cached = {
+        line.split()[-2]
+        for line in summary["stderr"].splitlines()
+        if line.endswith(" cached") and "]" in line
+    }
+    if "done               cached" in summary["stderr"]:
+        cached.add("example-gen")
+    return set(summary["seconds"]) - cached - {"total"}

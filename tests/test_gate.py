@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+
+from components.drift import drift
+from components.gate import CLASS, Evidence, Paired, judge
+from components.settings import GateSettings
+from models.tasks.classification import Classification
+
+ROWS, DISAGREEMENT, TRIALS = 1000, 0.08, 2000
+
+
+def evidence(candidate, live=None, classes=None, trivial=None, shortfall=0.0):
+    trivial = np.zeros_like(candidate) if trivial is None else trivial
+    reference = trivial if live is None else live
+    names = [] if classes is None else np.unique(classes)
+    return Evidence(
+        metric="accuracy",
+        metrics={"accuracy": candidate.mean()},
+        trivial_model="the majority class",
+        against_trivial=Paired.of(candidate, trivial),
+        against_live=None if live is None else Paired.of(candidate, live),
+        slices={
+            (CLASS, str(name)): Paired.of(candidate[classes == name], reference[classes == name])
+            for name in names
+        },
+        shortfall=shortfall,
+    )
+
+
+def faults(*arguments, settings=None, **options):
+    return judge(evidence(*arguments, **options), settings or GateSettings()).faults
+
+
+def right(count, rows=ROWS, start=0):
+    return np.roll(np.arange(rows) < count, start).astype(float)
+
+
+def rejection_rate(classes, loss):
+    random, rejected = np.random.default_rng(classes), 0
+    chances = [(DISAGREEMENT - loss) / 2, (DISAGREEMENT + loss) / 2, 0.85, 0.15 - DISAGREEMENT]
+    for _ in range(TRIALS):
+        # Only the candidate is right, only the live model, both, neither.
+        kinds = random.choice(4, ROWS, p=chances)
+        candidate, live = np.isin(kinds, (0, 2)).astype(float), np.isin(kinds, (1, 2)).astype(float)
+        rejected += bool(faults(candidate, live, random.integers(classes, size=ROWS)))
+    return rejected / TRIALS
+
+
+@pytest.mark.parametrize("classes", [5, 77])
+def test_simulated_error_rates(classes):
+    equal_rejected, worse_accepted = rejection_rate(classes, 0), 1 - rejection_rate(classes, 0.03)
+    print(f"{classes} classes: equal rejected {equal_rejected:.1%}, worse accepted {worse_accepted:.1%}")
+    assert equal_rejected <= 0.10
+    assert worse_accepted <= 0.05
+
+
+def test_a_first_model_must_beat_the_majority_class():
+    task, labels = Classification({"ok": 950, "spam": 50}), ["ok"] * 95 + ["spam"] * 5
+    trivial = task.trivial_scores(labels)
+    assert "does not beat the majority class (95.0%)" in faults(trivial, trivial=trivial)[0]
+    assert faults(right(97, 100), trivial=trivial)
+    assert not faults(right(100, 100), trivial=trivial)
+
+
+def test_small_losses_do_not_add_up():
+    live, shortfall, accepted = 900, 0.0, 0
+    for _ in range(20):
+        verdict = judge(evidence(right(live - 5, start=40), right(live), shortfall=shortfall), GateSettings())
+        if not verdict.faults:
+            live, shortfall, accepted = live - 5, verdict.shortfall, accepted + 1
+    assert accepted == 2 and "earlier small losses" in verdict.faults[0]
+    recovered = judge(evidence(right(905), right(live), shortfall=shortfall), GateSettings())
+    assert (recovered.faults, recovered.shortfall) == ([], 0)
+
+
+def test_a_class_that_breaks_is_caught_though_the_total_holds():
+    classes = np.repeat(np.arange(20), 50)
+    [fault] = faults(right(975, start=25), (np.arange(ROWS) % 40 != 39).astype(float), classes)
+    assert fault.startswith("On class '0' (50 rows) it is worse than the live model")
+
+
+def test_floors():
+    candidate, classes = right(900), np.repeat(["a", "b", "c"], [898, 4, 98])
+    assert faults(candidate, settings=GateSettings(floors={"accuracy": 0.95})) == [
+        "Its accuracy of 90.0% is under the floor of 95.0%."
+    ]
+    assert not faults(candidate, settings=GateSettings(floors={"accuracy": 0.9}))
+    assert "does not have" in faults(candidate, settings=GateSettings(floors={"f1": 0.1}))[0]
+    # Two right out of four is no proof of being under 80%.
+    [fault] = faults(candidate, classes=classes, settings=GateSettings(class_floor=0.8))
+    assert fault.startswith("On class 'c'")
+
+
+def test_the_interval_is_wilson_s():
+    assert Paired.of(right(81, 263), right(0, 263)).interval() == pytest.approx((0.2553, 0.3662), abs=1e-4)
+
+
+def test_metrics_compare_labels_by_name():
+    task = Classification({"no": 5, "yes": 3})
+    predictions = {"label": np.array(["Yes", "no", "gone", "yes"]), "score": np.array([0.9, 0.9, 0.5, 0.5])}
+    metrics = task.metrics(predictions, ["yes", "no", "yes", "no"])
+    assert metrics == pytest.approx({"accuracy": 0.5, "f1": 0.5, "macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
+
+
+def profile(labels=None, inputs=("text",), digest="one", **tokens):
+    labels = labels or {"a": 500, "b": 500}
+    return {
+        "task": "classification",
+        "inputs": list(inputs),
+        "label_counts": labels,
+        "encoder": {"digest": digest},
+        "data": {"rows": {"train": sum(labels.values())}},
+        "tokens": {"median_length": 12, "unknown_share": 0.0, "vocabulary_counts": [5000, 5000]} | tokens,
+    }
+
+
+@pytest.mark.parametrize(
+    ("new", "words", "severe"),
+    [
+        (profile({"A": 500, "b": 500, "c": 60}), "New classes: c.", False),
+        (profile({"a": 750, "b": 250}), "mix of labels", False),
+        (profile({"0": 500, "1": 500}), "mix of labels", True),
+        (profile({"a": 50, "b": 50}), "100 training rows, down from 1,000", True),
+        (profile(median_length=20), "median text has 20 tokens", False),
+        (profile(median_length=90), "median text has 90 tokens", True),
+        (profile(unknown_share=0.08), "8.0% of tokens are unknown", True),
+        (profile(vocabulary_counts=[9500, 500]), "vocabulary has changed", True),
+        (profile(inputs=("text", "text_pair")), "clients would break", True),
+    ],
+)
+def test_drift(new, words, severe):
+    assert [finding.severe for finding in drift(new, profile()) if words in finding.message] == [severe]
+
+
+def test_sampling_noise_and_another_vocabulary_are_not_drift():
+    random = np.random.default_rng(0)
+    first, second = (profile(vocabulary_counts=random.multinomial(600, [1 / 128] * 128)) for _ in range(2))
+    assert drift(first, second) == []
+    assert drift(profile(digest="two", vocabulary_counts=[1, 9999]), profile()) == []

@@ -1,0 +1,221 @@
+import collections
+import dataclasses
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from models.bodies import EncoderBody
+from models.checkpoint import Checkpoint
+from models.hardware import Hardware, best_precision, detect_hardware
+from models.learner import Learner, Split
+from models.loop import Attempt, Schedule, learning_rate, train
+from models.optimizer import AdamW
+from models.recipe import compact, fit
+from models.settings import TrainingSettings
+from models.snapshots import Snapshots
+from models.tasks.classification import Classification
+from preprocessing.packing import TokenRows
+from preprocessing.tokenizer import Tokenizer
+from tests.toys import VOCABULARY, messages
+
+
+class Job:
+    def __init__(self, encoder, rows=None, dropout=0.0):
+        checkpoint, rows = Checkpoint(str(encoder)), rows or messages(260)
+        self.task = Classification(collections.Counter(label for _, label in rows))
+        self.weights, tokenizer = checkpoint.weights(), Tokenizer(checkpoint.vocabulary)
+        architecture = dataclasses.replace(
+            checkpoint.architecture, dropout=dropout, attention_dropout=dropout
+        )
+        self.body = EncoderBody(architecture, self.task, "mean", 16)
+
+        def split(part):
+            texts, labels = zip(*part, strict=True)
+            token_ids, segment_ids = tokenizer.encode([tf.constant(texts)], 16)
+            tokens = TokenRows(
+                token_ids.values.numpy(), segment_ids.values.numpy(), token_ids.row_splits.numpy()
+            )
+            return Split(tokens, self.task.targets(labels))
+
+        self.splits = split(rows[60:]), split(rows[:60])
+
+    def learner(self, hardware=None, body=None, **options):
+        settings = TrainingSettings(**options)
+        weights, _, splits = compact(self.body, self.weights, self.splits, settings)
+        weights["head/output/kernel"] = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
+        return Learner(
+            body or self.body, self.task, weights, hardware or detect_hardware(settings), settings
+        ), splits
+
+    def fit(self, snapshots=None, **options):
+        settings = TrainingSettings(**options)
+        return fit(
+            self.body,
+            self.weights,
+            self.splits,
+            detect_hardware(settings),
+            settings,
+            snapshots or Snapshots(None, 1e9),
+        )
+
+
+@pytest.fixture(scope="module")
+def job(encoder):
+    return Job(encoder)
+
+
+def after_uneven_batches(learner, data):
+    # An even batch, an odd one, and one so small that a replica gets nothing.
+    losses = [learner.step(data, np.arange(*rows), 1e-3, 0) for rows in ((0, 32), (32, 39), (39, 40))]
+    # The key's bias has no true gradient, and Adam turns its rounding noise into full steps.
+    weights = {name: value for name, value in learner.weights().items() if "attention_in/bias" not in name}
+    return weights | {"losses": np.array(losses), "features": learner.features(data.rows, np.arange(33))}
+
+
+@pytest.fixture(scope="module")
+def plain_update(job):
+    learner, (data, _) = job.learner()
+    return after_uneven_batches(learner, data)
+
+
+def assert_same_update(learner, splits, expected):
+    for name, value in after_uneven_batches(learner, splits[0]).items():
+        np.testing.assert_allclose(value, expected[name], atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_two_devices_give_one_device_s_update(job, plain_update, two_devices, xla):
+    strategy = tf.distribute.MirroredStrategy(two_devices)
+    assert strategy.num_replicas_in_sync == 2
+    assert_same_update(*job.learner(Hardware(strategy, tf.float32, xla, "2 CPUs")), plain_update)
+
+
+def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update):
+    small = dataclasses.replace(job.body, activation_bytes=500_000)
+    assert small.parts(job.splits[0].rows.lengths(np.arange(32))) > 2
+    assert_same_update(*job.learner(body=small), plain_update)
+
+
+def train_compiled(encoder, precision):
+    job = Job(encoder, dropout=0.1)
+    learner, (data, validation) = job.learner(precision=precision, xla=True)
+    before = job.task.validate(learner.outputs(validation.rows), validation.targets)
+    attempt = Attempt("compiled", Schedule(epochs=6, peak_rate=1e-2, patience=6))
+    train(learner, data, validation, attempt, TrainingSettings())
+    assert attempt.step == 42
+    assert before["accuracy"] < 0.7 and attempt.best.validation["accuracy"] > 0.9
+    assert {value.dtype for value in attempt.best.weights.values()} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize(("precision", "type_name"), [("bfloat16", "bf16["), ("float16", " f16[")])
+def test_the_mixed_precision_xla_step_trains_with_few_compilations(encoder, tmp_path, precision, type_name):
+    # XLA reads its flags once, and then writes out each program that it compiles.
+    script = (
+        f"from tests.test_training import train_compiled; train_compiled({str(encoder)!r}, {precision!r})"
+    )
+    environment = os.environ | {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    programs = list(tmp_path.glob("*before_optimizations.txt"))
+    steps = [path for path in programs if "gradients" in path.name]
+    assert 1 <= len(steps) <= 3 and len(programs) <= 8
+    assert type_name in steps[0].read_text()
+
+
+def test_adamw_follows_its_formula_clips_and_spares_biases():
+    start = {"kernel": np.array([[1.0, -2.0]]), "bias": np.array([3.0])}
+    variables = {name: tf.Variable(value, dtype=tf.float32) for name, value in start.items()}
+    optimizer = AdamW(variables, weight_decay=0.5, clip_norm=1.0, scale_loss=False)
+    expected, first, second = np.array([1.0, -2.0, 3.0]), 0, 0
+    for step, gradient in enumerate(np.array([[3.0, 0.1, 4.0], [0.1, -0.2, 0.3]], np.float32), 1):
+        optimizer.apply(
+            {"kernel": tf.constant(gradient[None, :2]), "bias": tf.constant(gradient[2:])}, tf.constant(0.1)
+        )
+        gradient = gradient / max(np.linalg.norm(gradient), 1)
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        expected = expected * [0.95, 0.95, 1] - 0.1 * first / (1 - 0.9**step) / np.sqrt(
+            second / (1 - 0.999**step)
+        )
+    np.testing.assert_allclose(
+        [*variables["kernel"].numpy()[0], *variables["bias"].numpy()], expected, atol=1e-4
+    )
+
+
+def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
+    variable = tf.Variable([1.0])
+    optimizer = AdamW({"bias": variable}, weight_decay=0, clip_norm=1.0, scale_loss=True)
+    scale = float(optimizer.loss_scale)
+    optimizer.apply({"bias": tf.constant([np.inf])}, tf.constant(0.1))
+    assert (float(variable[0]), float(optimizer.loss_scale)) == (1.0, scale / 2)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"),
+    [
+        ([], "float32"),
+        ([(6, 1)], "float32"),
+        ([(7, 5)], "float16"),
+        ([(9, 0), (7, 0)], "float16"),
+        ([(8, 0)], "bfloat16"),
+    ],
+)
+def test_precision_suits_the_oldest_gpu(capabilities, precision):
+    assert best_precision(capabilities) == precision
+
+
+def test_the_rate_warms_up_and_decays():
+    rates = [learning_rate(1.0, step, 100, 0.1) for step in range(100)]
+    assert (rates[0], rates[9], max(rates)) == (0.1, 1.0, 1.0)
+    assert rates[9:] == sorted(rates[9:], reverse=True) and 0 < rates[-1] < 0.02
+
+
+def test_fine_tuning_keeps_the_best_and_leaves_unseen_tokens_as_they_were(job):
+    frozen, tuned = job.fit(freeze_encoder=True), job.fit(learning_rate=3e-3)
+    assert frozen.best.origin == "head on the frozen encoder" and tuned.best.origin.startswith("fine-tuning")
+    assert tuned.best.validation["loss"] < frozen.best.validation["loss"]
+    for name, value in job.weights.items():
+        np.testing.assert_array_equal(frozen.best.weights[name], value)
+    changed = (tuned.best.weights["words"] != job.weights["words"]).any(axis=1)
+    assert changed[VOCABULARY.index("refund")] and not changed[VOCABULARY.index("zebra")]
+
+
+def test_a_head_with_hidden_layers_learns_from_cached_features(job):
+    best = job.fit(freeze_encoder=True, hidden_layers=(24, 16), epochs=60).best
+    assert best.weights["head/1/kernel"].shape == (24, 16)
+    assert best.validation["accuracy"] > 0.85
+
+
+def test_a_collapse_is_retried_at_a_lower_rate(job):
+    trained = job.fit(learning_rate=1.0, epochs=2)
+    assert "learning rate 1 collapsed: it predicts" in trained.summary["collapses"][0]
+    assert trained.summary["learning_rate"] < 1.0
+    assert trained.best.validation["accuracy"] > 0.85
+
+
+def test_training_stops_when_validation_stops_improving(job):
+    learner, (data, validation) = job.learner()
+    attempt = Attempt("idle", Schedule(epochs=9, peak_rate=0.0, patience=2))
+    train(learner, data, validation, attempt, TrainingSettings())
+    assert (attempt.epochs, attempt.best_epoch) == (3, 1)
+
+
+class StoppingSnapshots(Snapshots):
+    def offer(self, state):
+        self.save(state())
+        if state()[0].attempts[-1].step == 10:
+            raise KeyboardInterrupt
+
+
+def test_a_stopped_run_reaches_the_uninterrupted_weights_and_the_seed_matters(encoder, tmp_path):
+    job, options = Job(encoder, dropout=0.1), {"learning_rate": 3e-3, "epochs": 3}
+    with pytest.raises(KeyboardInterrupt):
+        job.fit(StoppingSnapshots(str(tmp_path / "state")), **options)
+    resumed, whole = job.fit(Snapshots(str(tmp_path / "state"), 1e9), **options), job.fit(**options)
+    assert (resumed.summary["resumed_from_step"], whole.summary["resumed_from_step"]) == (10, 0)
+    assert whole.best.origin == "fine-tuning, epoch 3"
+    for name, value in whole.best.weights.items():
+        np.testing.assert_array_equal(resumed.best.weights[name], value)
+    assert job.fit(seed=1, **options).best.validation != whole.best.validation

@@ -1,0 +1,106 @@
+"""A generated BERT checkpoint and generated data, small enough to train on in seconds."""
+
+import csv
+import json
+import random
+import string
+
+import numpy as np
+from safetensors.numpy import save_file
+
+TOPICS = {
+    "billing": ["invoice", "charge", "refund", "price", "card"],
+    "delivery": ["parcel", "courier", "late", "address", "tracking"],
+    "bug": ["crash", "freeze", "error", "blank", "slow"],
+    "account": ["password", "login", "profile", "locked", "email"],
+}
+FILLER = [
+    "please",
+    "help",
+    "my",
+    "the",
+    "is",
+    "again",
+    "today",
+    "why",
+    "so",
+    "and",
+    "not",
+    "this",
+    "was",
+    "very",
+]
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+LETTERS = string.ascii_lowercase + string.digits
+VOCABULARY = [
+    *SPECIAL,
+    *LETTERS,
+    *string.punctuation,
+    *(f"##{letter}" for letter in LETTERS),
+    *FILLER,
+    *(word for words in TOPICS.values() for word in words),
+    "zebra",
+    "walrus",
+]
+CONFIG = {
+    "model_type": "bert",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "vocab_size": len(VOCABULARY),
+    "max_position_embeddings": 64,
+    "type_vocab_size": 2,
+    "hidden_act": "gelu",
+}
+
+
+def toy_weights(seed=0):
+    random_state = np.random.default_rng(seed)
+    width, inner = CONFIG["hidden_size"], CONFIG["intermediate_size"]
+    weights = {
+        "embeddings.word_embeddings.weight": random_state.normal(0, 1, (len(VOCABULARY), width)),
+        "embeddings.position_embeddings.weight": random_state.normal(0, 0.1, (64, width)),
+        "embeddings.token_type_embeddings.weight": random_state.normal(0, 0.1, (2, width)),
+    }
+    modules = {"embeddings.LayerNorm": (width,)}
+    for layer in range(CONFIG["num_hidden_layers"]):
+        shapes = {f"attention.self.{part}": (width, width) for part in ("query", "key", "value")}
+        shapes |= {"attention.output.dense": (width, width), "attention.output.LayerNorm": (width,)}
+        shapes |= {
+            "intermediate.dense": (inner, width),
+            "output.dense": (width, inner),
+            "output.LayerNorm": (width,),
+        }
+        modules |= {f"encoder.layer.{layer}.{name}": shape for name, shape in shapes.items()}
+    for name, shape in modules.items():
+        weights[f"{name}.weight"] = random_state.normal(len(shape) == 1, 0.1, shape)
+        weights[f"{name}.bias"] = random_state.normal(0, 0.1, shape[0])
+    return {name: value.astype(np.float32) for name, value in weights.items()}
+
+
+def write_encoder(folder, weights=None, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
+    save_file(toy_weights() if weights is None else weights, folder / "model.safetensors")
+    return folder
+
+
+def messages(count, seed=0, topics=("billing", "delivery", "bug")):
+    """(text, label) rows that a model can learn almost perfectly."""
+    chance = random.Random(seed)
+    rows = []
+    for index in range(count):
+        topic = topics[index % len(topics)]
+        words = chance.choices(TOPICS[topic], k=3) + chance.choices(FILLER, k=chance.randint(3, 7))
+        chance.shuffle(words)
+        rows.append((" ".join(words), topic))
+    return rows
+
+
+def write_csv(path, rows, header=("text", "label"), separator=","):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator).writerows([header, *rows])
+    return path
