@@ -13,7 +13,7 @@ import tensorflow_model_analysis as tfma
 from tfx import types
 from tfx.components.evaluator import component, constants, executor
 from tfx.dsl.components.base import base_beam_component, executor_spec
-from tfx.types import standard_artifacts, standard_component_specs
+from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.types.standard_component_specs import EvaluatorSpec
 from tfx.utils import proto_utils

@@ -20,10 +20,21 @@ def test_options_override_the_file_and_paths_start_from_where_they_were_written(
         "Data: rows.csv\ntest-data: gs://b/t.csv\nlabel: no\ntext: [1, 2.0]\nepochs: 9\ngroup:\nfloors: {f1: 0.5}\n"
     )
     monkeypatch.chdir(tmp_path)
-    settings = load_settings("jobs/job.yaml", {"epochs": "2", "out": "here"}, ["floors.accuracy=.9", "hidden_layers=[8,4]"])
+    settings = load_settings(
+        "jobs/job.yaml", {"epochs": "2", "out": "here"}, ["floors.accuracy=.9", "hidden_layers=[8,4]"]
+    )
     assert (settings.data, settings.out) == (str(tmp_path / "jobs" / "rows.csv"), str(tmp_path / "here"))
-    assert (settings.test_data, settings.label, settings.text, settings.group) == ("gs://b/t.csv", ("no",), ("1", "2.0"), None)
-    assert (settings.epochs, settings.floors, settings.hidden_layers) == (2, {"f1": 0.5, "accuracy": 0.9}, (8, 4))
+    assert (settings.test_data, settings.label, settings.text, settings.group) == (
+        "gs://b/t.csv",
+        ("no",),
+        ("1", "2.0"),
+        None,
+    )
+    assert (settings.epochs, settings.floors, settings.hidden_layers) == (
+        2,
+        {"f1": 0.5, "accuracy": 0.9},
+        (8, 4),
+    )
 
 
 def test_all_bad_settings_come_in_one_message():
@@ -63,30 +74,46 @@ def test_bad_input_exits_2_before_training(tmp_path, tmp_path_factory, encoder, 
     names = {
         "folder": tmp_path,
         "data": write_csv(tmp_path / "data.csv", messages(90)),
-        "chinese": write_csv(tmp_path / "chinese.csv", [(f"我的包裹还没有到{n}", "ab"[n % 2]) for n in range(90)]),
+        "chinese": write_csv(
+            tmp_path / "chinese.csv", [(f"我的包裹还没有到{n}", "ab"[n % 2]) for n in range(90)]
+        ),
     }
     given = [argument.format(**names) for argument in arguments]
     finished = Started("run", "--encoder", encoder, "--out", tmp_path_factory.mktemp("out"), *given).wait()
     assert (finished.returncode, finished.stdout) == (2, "")
-    assert cause in finished.stderr and "Traceback" not in finished.stderr and "] transform" not in finished.stderr
+    assert (
+        cause in finished.stderr
+        and "Traceback" not in finished.stderr
+        and "] transform" not in finished.stderr
+    )
 
 
 def test_check(tmp_path, encoder):
     rows = messages(300)
-    data = write_csv(tmp_path / "data.tsv", [*rows, rows[0], ("", "bug"), ("refund " * 99, "\x1b[31mred")], separator="\t")
+    data = write_csv(
+        tmp_path / "data.tsv", [*rows, rows[0], ("", "bug"), ("refund " * 99, "\x1b[31mred")], separator="\t"
+    )
     found = json.loads(bertline("check", "--data", data, "--encoder", encoder, "--json").stdout)
     assert (found["rows"]["read"], found["rows"]["skipped"], found["max_length"]) == (303, 1, 64)
     assert found["labels"] == {"billing": 101, "bug": 100, "delivery": 100, "\x1b[31mred": 1}
     assert found["truncated_share"] == 1 / found["rows"]["train"]
     shown = bertline("check", "--data", data, "--encoder", encoder)
-    for words in ("tab-separated", "line 303: no text", "up to 16", "1 repeat", "0.00% of tokens are unknown"):
+    for words in (
+        "tab-separated",
+        "line 303: no text",
+        "up to 16",
+        "1 repeat",
+        "0.00% of tokens are unknown",
+    ):
         assert words in shown.stdout
     assert shown.stderr == "" and "\x1b" not in shown.stdout
 
 
 def test_light_commands_and_the_look_for_news_never_import_tensorflow():
     modules = "pipeline.cli, pipeline.models, pipeline.rollback, pipeline.schedule, pipeline.run"
-    script = f"import sys, {modules}; print(sorted({{'tensorflow', 'apache_beam', 'tfx'}} & set(sys.modules)))"
+    script = (
+        f"import sys, {modules}; print(sorted({{'tensorflow', 'apache_beam', 'tfx'}} & set(sys.modules)))"
+    )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 

@@ -174,12 +174,12 @@ def test_the_check_before_a_push_refuses_an_op_that_servers_lack(tmp_path):
 
 
 def test_predict_texts(job):
-    result = bertline("predict", job.moved, "refund my invoice", "late parcel \x1b[2J\x9b")
+    result = bertline("predict", job.moved, "refund my invoice", "late parcel courier \x1bc\x9b")
     first, second = map(json.loads, result.stdout.splitlines())
     assert (first["label"], second["label"], second["text"]) == (
         "billing",
         "delivery",
-        "late parcel \x1b[2J\x9b",
+        "late parcel courier \x1bc\x9b",
     )
     assert first["score"] == first["probabilities"]["billing"]
     assert result.stderr == "" and not re.search("[\x1b\x9b]", result.stdout)

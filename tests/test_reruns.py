@@ -24,7 +24,7 @@ def with_channel(rows):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reruns")
     write_csv(folder / "data.csv", with_channel(messages(600)), HEADER)
-    write_encoder(folder / "encoder")
+    write_encoder(folder / "encoder", toy_weights(word_scale=0.001))
     settings = {
         "data": "data.csv",
         "out": "out",

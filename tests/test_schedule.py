@@ -26,7 +26,9 @@ def test_cron_becomes_the_same_moments_for_systemd(cron, calendars):
     assert Cron.parse(cron).calendars() == calendars
 
 
-@pytest.mark.parametrize("cron", ["0 3 * *", "60 3 * * 1", "0 3 * * monday", "0 5-3 * * *", "*/0 * * * *", "0 3 * * 1;id"])
+@pytest.mark.parametrize(
+    "cron", ["0 3 * *", "60 3 * * 1", "0 3 * * monday", "0 5-3 * * *", "*/0 * * * *", "0 3 * * 1;id"]
+)
 def test_bad_cron_is_refused(cron):
     with pytest.raises(InputError, match="--cron"):
         Cron.parse(cron)
@@ -43,7 +45,9 @@ def test_systemd_accepts_the_units(tmp_path):
     units = systemd_units("job", Cron.parse("*/20 0 13 * 5-7"), ["/usr/bin/env", "printf", AWKWARD])
     for file, text in units.items():
         (tmp_path / file).write_text(text)
-    result = subprocess.run(["systemd-analyze", "verify", *(tmp_path / file for file in units)], capture_output=True, text=True)
+    result = subprocess.run(
+        ["systemd-analyze", "verify", *(tmp_path / file for file in units)], capture_output=True, text=True
+    )
     assert (result.returncode, result.stderr) == (0, "")
     assert r'''"it's 100%% \"fine\" $$HOME `id`; #"''' in units["job.service"]
 
@@ -59,7 +63,10 @@ def machine(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "job.yaml").write_text("data: rows.csv\n")
-    return {"env": os.environ | {"PATH": f"{tmp_path}:/usr/bin:/bin", "XDG_CONFIG_HOME": str(tmp_path)}, "cwd": tmp_path}
+    return {
+        "env": os.environ | {"PATH": f"{tmp_path}:/usr/bin:/bin", "XDG_CONFIG_HOME": str(tmp_path)},
+        "cwd": tmp_path,
+    }
 
 
 def test_installing_replaces_our_line_and_keeps_the_others(tmp_path, machine):
@@ -71,10 +78,15 @@ def test_installing_replaces_our_line_and_keeps_the_others(tmp_path, machine):
     bertline(*install, "--cron", "0 4 * * 2", **machine)
     other, ours = (tmp_path / "table").read_text().splitlines()
     assert other == "@daily backup"
-    assert ours.startswith("0 4 * * 2 ") and f"{EXECUTABLE} run {tmp_path}/job.yaml --out {tmp_path}/out #" in ours
+    assert (
+        ours.startswith("0 4 * * 2 ")
+        and f"{EXECUTABLE} run {tmp_path}/job.yaml --out {tmp_path}/out #" in ours
+    )
 
 
 def test_installing_a_timer(tmp_path, machine):
     bertline("schedule", "job.yaml", "--name", "tickets", "--install", **machine)
     assert "OnCalendar=Mon *-*-* 03:00:00" in (tmp_path / "systemd/user/bertline-tickets.timer").read_text()
-    assert (tmp_path / "calls").read_text() == "--user daemon-reload\n--user enable --now bertline-tickets.timer\n"
+    assert (
+        tmp_path / "calls"
+    ).read_text() == "--user daemon-reload\n--user enable --now bertline-tickets.timer\n"

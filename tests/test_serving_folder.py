@@ -22,7 +22,11 @@ def serving(tmp_path):
 
 def push(serving, model_id, **options):
     live = serving.live()
-    manifest = {"format_version": 1, "model_id": model_id, "withdrawn": serving.manifest(live)["withdrawn"] if live else []}
+    manifest = {
+        "format_version": 1,
+        "model_id": model_id,
+        "withdrawn": serving.manifest(live)["withdrawn"] if live else [],
+    }
     return serving.push(serving.out / "model", manifest, **{"over": live} | options)
 
 
@@ -63,7 +67,9 @@ def test_retention_keeps_the_live_version_and_the_one_before(serving):
     (serving.path / "notes").mkdir()
     serving.prune(1)
     assert sorted(path.name for path in serving.path.iterdir()) == ["10", "11", "notes"]
-    assert {find_version(str(path)) for path in (serving.out, serving.path, serving.folder(11))} == {serving.folder(11)}
+    assert {find_version(str(path)) for path in (serving.out, serving.path, serving.folder(11))} == {
+        serving.folder(11)
+    }
 
 
 def test_a_newer_format_and_a_foreign_folder_are_refused(serving):

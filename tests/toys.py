@@ -55,11 +55,12 @@ CONFIG = {
 }
 
 
-def toy_weights(seed=0):
+def toy_weights(seed=0, word_scale=1.0):
+    """With a tiny `word_scale` the frozen encoder says little, so that fine-tuning always wins."""
     random_state = np.random.default_rng(seed)
     width, inner = CONFIG["hidden_size"], CONFIG["intermediate_size"]
     weights = {
-        "embeddings.word_embeddings.weight": random_state.normal(0, 1, (len(VOCABULARY), width)),
+        "embeddings.word_embeddings.weight": random_state.normal(0, word_scale, (len(VOCABULARY), width)),
         "embeddings.position_embeddings.weight": random_state.normal(0, 0.1, (64, width)),
         "embeddings.token_type_embeddings.weight": random_state.normal(0, 0.1, (2, width)),
     }

@@ -1,0 +1,172 @@
+"""Kills runs and fills their disk, and checks that the serving folder stays whole and the next run completes.
+
+python -m scripts.faults [--kills N] [--jobs N]
+
+Filling the disk mounts a small tmpfs, in a namespace: run that part as `unshare -rm python -m scripts.faults --disk`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import importlib
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from components.serving_folder import ServingFolder
+from tests import commands, toys
+
+# Where a fault strikes: just before this call, counted from 1 among the calls of that function.
+_PUSH_STAGES = {
+    "before the copy": ("shutil", "copytree", 1),
+    "during the copy": ("shutil", "copyfile", 5),
+    "before the manifest": ("components.serving_folder", "write_atomically", 1),
+    "before the check": ("components.pusher", "check_in_fresh_process", 1),
+    "before the rename": ("components.serving_folder", "ServingFolder.require_live", 3),
+    "after the rename": ("components.serving_folder", "ServingFolder.record", 1),
+    "during retention": ("components.serving_folder", "ServingFolder.prune", 1),
+}
+_DISK_STAGES = {
+    "at the export": ("components.trainer", "export", 1),
+    **{name: _PUSH_STAGES[name] for name in ("during the copy", "before the manifest", "after the rename")},
+}
+_FILES = (
+    "saved_model.pb",
+    "variables/variables.index",
+    "manifest.json",
+    "assets.extra/tf_serving_warmup_requests",
+)
+
+
+def strike(stage: tuple[str, str, int], fault: Callable[[], None]) -> None:
+    """Called in the run's own process, before it starts."""
+    *owners, name = stage[1].split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(stage[0]))
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def struck(*arguments: Any, **options: Any) -> Any:
+        if next(calls) == stage[2]:
+            fault()
+        return original(*arguments, **options)
+
+    setattr(owner, name, struck)
+
+
+def die() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fill(ballast: Path) -> None:
+    with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+class Job:
+    def __init__(self, folder: Path, out: Path) -> None:
+        self._data, self.serving, self._seeds = folder / "rows.csv", ServingFolder(out), itertools.count()
+        encoder = toys.write_encoder(folder / "encoder")
+        self._arguments = ["--data", self._data, "--encoder", encoder, "--out", out]
+        self._arguments += ["--set", "keep_versions=2", "--set", "checkpoint_seconds=0"]
+        self.new_week()
+
+    def new_week(self) -> None:
+        toys.write_csv(self._data, toys.messages(300, seed=next(self._seeds)))
+
+    def start(self, prepare: Callable[[], None] | None = None) -> Any:
+        return commands.Started("run", *self._arguments, "--force", prepare=prepare)
+
+    def require_whole(self) -> None:
+        for version in self.serving.versions():
+            assert all((self.serving.folder(version) / name).stat().st_size for name in _FILES)
+            assert self.serving.manifest(version)["version"] == version
+
+    def recover(self, what: str, live_before: int | None) -> None:
+        """After a fault, one more run must leave exactly one new version, and nothing else."""
+        self.require_whole()
+        commands.run(*self._arguments, "--force")
+        self.require_whole()
+        assert self.serving.live() == (live_before or 0) + 1
+        assert len(list(self.serving.path.iterdir())) == len(self.serving.versions())
+        print(f"ok: {what}", flush=True)
+        self.new_week()
+
+    def kill_at_random(self, kills: int, seed: int) -> None:
+        chance, started = random.Random(seed), time.monotonic()
+        self.recover("an undisturbed run", self.serving.live())
+        duration = time.monotonic() - started
+        while kills:
+            live, moment, run = self.serving.live(), chance.uniform(0, duration), self.start()
+            deadline = time.monotonic() + moment
+            while run.process.is_alive() and time.monotonic() < deadline:
+                self.require_whole()
+                time.sleep(0.05)
+            run.process.kill()
+            if run.wait().returncode == -signal.SIGKILL:
+                kills -= 1
+                step = ["start", *(line for line in run.stderr.splitlines() if line.startswith("["))][-1]
+                self.recover(f"killed after {moment:.1f} s, at {step.strip()}", live)
+            else:
+                duration = moment
+                self.new_week()
+
+    def kill_in_push(self) -> None:
+        for name, stage in _PUSH_STAGES.items():
+            live = self.serving.live()
+            assert self.start(functools.partial(strike, stage, die)).wait().returncode == -signal.SIGKILL
+            self.recover(f"killed {name}", live)
+
+    def fill_disk(self, ballast: Path) -> None:
+        for name, stage in _DISK_STAGES.items():
+            live = self.serving.live()
+            run = self.start(functools.partial(strike, stage, functools.partial(fill, ballast))).wait()
+            assert run.returncode == 1 and "Traceback" not in run.stderr, run.stderr
+            ballast.unlink()
+            self.recover(
+                f"disk full {name}: {run.stderr.partition('bertline: ')[2].splitlines()[0][:150]}", live
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=30, help="at random moments")
+    parser.add_argument("--jobs", type=int, default=2, help="folders to work in at once")
+    parser.add_argument("--disk", action="store_true", help="also fill the disk")
+    arguments = parser.parse_args()
+    root = Path(tempfile.mkdtemp())
+
+    def job(name: str) -> Job:
+        return Job(root / name, root / name / "disk" / "out")
+
+    kills = [len(range(number, arguments.kills, arguments.jobs)) for number in range(arguments.jobs)]
+    work = [
+        functools.partial(job(f"random-{seed}").kill_at_random, count, seed)
+        for seed, count in enumerate(kills)
+        if count
+    ]
+    work.append(functools.partial(job("push").kill_in_push))
+    disk = root / "full" / "disk"
+    if arguments.disk:
+        disk.mkdir(parents=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk], check=True)
+        work.append(functools.partial(job("full").fill_disk, disk / "ballast"))
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        list(pool.map(lambda task: task(), work))
+    if arguments.disk:
+        subprocess.run(["umount", disk], check=True)
+    shutil.rmtree(root)
+
+
+if __name__ == "__main__":
+    main()
