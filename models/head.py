@@ -15,6 +15,8 @@ _HIDDEN_DROPOUT = 0.1
 # Tried in turn, each fit starting from the one before, until validation gets worse.
 _PENALTIES = (1e-1, 1e-2, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6)
 _ITERATIONS = 60
+# Features that barely vary are not magnified further, or the first steps of fine-tuning would swamp them.
+_LEAST_SPREAD = 0.1
 
 
 def head_outputs(weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
@@ -42,7 +44,7 @@ def standardization(features: np.ndarray) -> dict[str, np.ndarray]:
     centre = features.mean(axis=0)
     return {
         "head/centre": centre,
-        "head/gain": np.array(1 / max((features - centre).std(), 1e-3), np.float32),
+        "head/gain": np.array(1 / max((features - centre).std(), _LEAST_SPREAD), np.float32),
     }
 
 

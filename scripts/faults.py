@@ -2,7 +2,9 @@
 
 python -m scripts.faults [--kills N] [--jobs N]
 
-Filling the disk mounts a small tmpfs, in a namespace: run that part as `unshare -rm python -m scripts.faults --disk`.
+Filling the disk mounts a small tmpfs, which takes a namespace:
+
+unshare -rm python -m scripts.faults --disk
 """
 
 from __future__ import annotations

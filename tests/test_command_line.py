@@ -17,7 +17,8 @@ ROOT = Path(__file__).parent.parent
 def test_options_override_the_file_and_paths_start_from_where_they_were_written(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs" / "job.yaml").write_text(
-        "Data: rows.csv\ntest-data: gs://b/t.csv\nlabel: no\ntext: [1, 2.0]\nepochs: 9\ngroup:\nfloors: {f1: 0.5}\n"
+        "Data: rows.csv\ntest-data: gs://b/t.csv\nlabel: no\n"
+        "text: [1, 2.0]\nepochs: 9\ngroup:\nfloors: {f1: 0.5}\n"
     )
     monkeypatch.chdir(tmp_path)
     settings = load_settings(

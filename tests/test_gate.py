@@ -137,3 +137,11 @@ def test_sampling_noise_and_another_vocabulary_are_not_drift():
     first, second = (profile(vocabulary_counts=random.multinomial(600, [1 / 128] * 128)) for _ in range(2))
     assert drift(first, second) == []
     assert drift(profile(digest="two", vocabulary_counts=[1, 9999]), profile()) == []
+
+
+def test_the_validation_loss_does_not_depend_on_the_outputs_scale():
+    task, targets = Classification({"a": 1, "b": 1}), np.arange(200) % 2
+    outputs = np.eye(2)[targets] * 2 + np.random.default_rng(0).normal(size=(200, 2))
+    plain, loud = task.validate(outputs, targets), task.validate(100 * outputs, targets)
+    assert loud["loss"] == pytest.approx(plain["loss"], abs=1e-4)
+    assert loud["temperature"] == pytest.approx(100 * plain["temperature"], rel=1e-3)

@@ -81,7 +81,7 @@ def test_a_stopped_run_resumes_and_reaches_the_uninterrupted_model(folder, resum
 
 
 def test_a_new_gate_does_not_retrain(folder, resumed):
-    must_pass = write_csv(folder / "must.csv", [("refund invoice", "billing"), ("crash error", "delivery")])
+    must_pass = write_csv(folder / "must.csv", [messages(1)[0], (messages(3)[2][0], "delivery")])
     strict = run(folder / "job.yaml", "--set", f"must_pass={must_pass}", expect=3)
     assert strict["reasons"][0] == f"It fails the must-pass examples on lines 3 of {must_pass}."
     assert steps_run(strict) == {"live-model", "data-gate", "predict", "evaluator", "pusher"}
@@ -97,7 +97,7 @@ def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollbac
     command = [folder / "job.yaml", "--warm-start", "--epochs", 1]
     warm = run(*command)
     assert (warm["status"], warm["training"]["warm_started_from"]) == ("pushed", 1)
-    assert predictor.predict(warm["model"], {"text": ["password login locked"]})["label"] == ["account"]
+    assert predictor.predict(warm["model"], {"text": [rows[-1][0]]})["label"] == ["account"]
 
     bertline("rollback", folder / "out")
     retried = run(*command, "--set", "floors.accuracy=0.5", expect=3)

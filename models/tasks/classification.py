@@ -13,6 +13,7 @@ from models.tasks.base import Predictions, Task
 from preprocessing.classes import label_key
 
 _CALIBRATION_BINS = 15
+_TEMPERATURES = (0.2, 1000)
 
 
 class Classification(Task):
@@ -40,15 +41,19 @@ class Classification(Task):
         # One imagined mistake keeps a small, perfect validation set from asking for certainty.
         doubt = 1 / (len(targets) + 2)
 
-        def loss(temperature: float) -> float:
-            logs = scipy.special.log_softmax(outputs.astype(np.float64) / temperature, axis=1)
-            return float(-(1 - doubt) * logs[rows, targets].mean() - doubt * logs.mean())
+        def logs(log_temperature: float) -> np.ndarray:
+            return scipy.special.log_softmax(outputs.astype(np.float64) / np.exp(log_temperature), axis=1)
 
-        best = scipy.optimize.minimize_scalar(
-            loss, bounds=(0.2, 20), method="bounded", options={"xatol": 1e-3}
-        )
-        accuracy = float(np.mean(outputs.argmax(axis=1) == targets))
-        return {"loss": float(best.fun), "accuracy": accuracy, "temperature": float(best.x)}
+        def doubting_loss(log_temperature: float) -> float:
+            values = logs(log_temperature)
+            return float(-(1 - doubt) * values[rows, targets].mean() - doubt * values.mean())
+
+        best = scipy.optimize.minimize_scalar(doubting_loss, bounds=np.log(_TEMPERATURES), method="bounded").x
+        return {
+            "loss": float(-logs(best)[rows, targets].mean()),
+            "accuracy": float(np.mean(outputs.argmax(axis=1) == targets)),
+            "temperature": float(np.exp(best)),
+        }
 
     def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         # On lopsided data a sound model may also name one class only, but its probabilities still inform.
