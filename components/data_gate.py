@@ -22,10 +22,9 @@ from preprocessing.errors import DataRejected
 from preprocessing.features import TEXTS
 from preprocessing.progress import log
 
-_KINDS = anomalies_pb2.AnomalyInfo
-# TFDV guesses a type for each feature's values from the training split. Labels are names whatever they look
-# like, and test may hold a class or a slice that training lacks, so these are told and stop nothing.
-_MILD = {_KINDS.ENUM_TYPE_UNEXPECTED_STRING_VALUES, _KINDS.BOOL_TYPE_UNEXPECTED_STRING}
+# TFDV guesses from the training split which strings a feature may hold, such as only numbers. Ours are names
+# and texts whatever they look like, so an anomaly in their values is told, and stops nothing.
+_VALUE_ANOMALIES = ("ENUM_TYPE_", "BOOL_TYPE_", "INT_TYPE_", "FLOAT_TYPE_")
 
 
 @component
@@ -53,7 +52,8 @@ def _anomalies(artifact: types.Artifact) -> Iterator[Finding]:
         for feature, anomaly in anomalies_pb2.Anomalies.FromString(
             io_utils.read_bytes_file(path)
         ).anomaly_info.items():
-            mild = all(reason.type in _MILD for reason in anomaly.reason)
+            kinds = [anomalies_pb2.AnomalyInfo.Type.Name(reason.type) for reason in anomaly.reason]
+            mild = all(kind.startswith(_VALUE_ANOMALIES) for kind in kinds)
             # With under 100 training texts TFDV takes them for the only texts allowed.
             if not (mild and feature in TEXTS):
                 yield Finding(

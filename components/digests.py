@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -24,3 +25,8 @@ def code_digest() -> str:
         for path in sorted((CODE_ROOT / package).rglob("*.py"))
     ]
     return digest_of(sources, [importlib.metadata.version(library) for library in _LIBRARIES])
+
+
+def files_digest(files: Iterable[tuple[str, str, str]]) -> str:
+    """Of each data file's path, role and content digest, and of the code that reads them."""
+    return digest_of(sorted(files), code_digest())

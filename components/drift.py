@@ -37,6 +37,13 @@ def drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> list[Finding]:
     for heading, profile, other in (("New classes", new, labels[1]), ("Vanished classes", live, labels[0])):
         if names := sorted(name for name in profile["label_counts"] if label_key(name) not in other):
             findings.append(Finding(f"{heading}: {', '.join(names)}."))
+    served = {label_key(name): name for name in live["label_counts"]}
+    for name in new["label_counts"]:
+        if served.get(label_key(name), name) != name:
+            message = (
+                f"The class {served[label_key(name)]!r} is now mostly spelt {name!r}; clients would break."
+            )
+            findings.append(Finding(message, severe=True))
     keys = sorted({*labels[0], *labels[1]})
     moved = _moved_share(*([counts[key] for key in keys] for counts in labels))
     measure(

@@ -21,7 +21,7 @@ from tfx.utils import proto_utils
 from components import artifacts
 from components.gate import Evidence, Paired, judge
 from components.live_model import manifest_in, model_folder
-from components.predict import REFERENCE, SCORE
+from components.predict import KNOWN, REFERENCE, SCORE
 from components.serving_folder import MANIFEST
 from components.settings import GateSettings
 from models.tasks import task_for
@@ -56,13 +56,14 @@ class Executor(executor.Executor):
         super().Do(inputs, output_dict, exec_properties | {"eval_config": config})
 
         overall, slices = _read_slices(output_dict["evaluation"][0].uri)
-        task = task_for(manifest)
+        task, known = task_for(manifest), slices.get(KNOWN)
+        slices = {key: paired for key, paired in slices.items() if key[0] != KNOWN[0]}
         evidence = Evidence(
             metric=task.headline,
             metrics=results["metrics"],
             trivial_model=task.trivial_model,
             against_trivial=Paired(**results["trivial"]),
-            against_live=overall if results["compared"] else None,
+            against_live=known,
             slices=slices,
             shortfall=live["gate"]["shortfall"] if live else 0.0,
         )
@@ -71,8 +72,12 @@ class Executor(executor.Executor):
             verdict.faults.append(
                 f"It fails the must-pass examples on lines {str(lines)[1:-1]} of {settings.must_pass}."
             )
-        if live and manifest["model_id"] in live["withdrawn"]:
-            verdict.faults.append("This very model was rolled back.")
+        if live and manifest["material"] in live["withdrawn"].values():
+            verdict.faults.append("A model trained on these very rows and settings was rolled back.")
+        if results["live_saw_every_row"]:
+            verdict.faults.append(
+                "The live model was trained on every test row, so it cannot be compared with."
+            )
 
         notes = [
             finding["message"]
@@ -81,6 +86,8 @@ class Executor(executor.Executor):
         if seen := results["rows_seen_in_training"]:
             notes.append(f"{seen:,} test rows were left out, because the live model was trained on them.")
         blessed = settings.force or not verdict.faults
+        if settings.force:
+            verdict.shortfall = 0.0  # the user has accepted this model as the new standard
         [blessing] = output_dict["blessing"]
         record = {
             **dataclasses.asdict(verdict),

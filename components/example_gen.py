@@ -19,8 +19,10 @@ from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 
 from components import artifacts
 from components.beam_map import map_on_beam
+from components.digests import files_digest
 from components.spreadsheet import write_rows
 from preprocessing.dataset import Dataset, build_dataset, read_source
+from preprocessing.errors import RunFailed
 from preprocessing.features import LABEL, ROW
 from preprocessing.progress import log
 from preprocessing.reading.sources import find_sources
@@ -48,6 +50,9 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         dataset = build_dataset(
             list(on_beam(functools.partial(read_source, settings=settings), sources)), settings
         )
+        read = [(file.path, file.role, file.digest) for file in dataset.account.files]
+        if not settings.query and files_digest(read) != exec_properties["digest"]:
+            raise RunFailed("The data changed while the run was starting. Run it again.")
         list(on_beam(_write_shard, _shards(dataset, examples.uri)))
         artifacts.describe_examples(examples, list(dataset.splits))
 

@@ -14,8 +14,10 @@ from components.settings import GateSettings
 
 # The chance that each test fires on noise alone. All classes and slices share theirs.
 _TRIVIAL_LEVEL = 0.05
-_OVERALL_LEVEL = 0.07
+_OVERALL_LEVEL = 0.06
 _SLICES_LEVEL = 0.01
+# The best of many equal versions is a lucky one, so falling short of it must be far beyond noise.
+_SHORTFALL_LEVEL = 0.001
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 CLASS = "class"
@@ -117,11 +119,10 @@ def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
 
 
 def _compare(paired: Paired, shortfall: float, verdict: Verdict) -> None:
-    margin = paired.margin(_OVERALL_LEVEL)
     verdict.shortfall = max(shortfall - paired.change, 0.0)
-    if paired.change < -margin:
+    if paired.change < -paired.margin(_OVERALL_LEVEL):
         verdict.faults.append(f"It is worse than the live model ({paired}).")
-    elif paired.change < 0 and verdict.shortfall > margin:
+    elif paired.change < 0 and verdict.shortfall > paired.margin(_SHORTFALL_LEVEL):
         verdict.faults.append(
             f"It is a little worse than the live model ({paired}), and with earlier small losses it would be "
             f"{100 * verdict.shortfall:.1f} points below the best version."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -29,6 +30,8 @@ from preprocessing.settings import DataSettings
 
 # The features of the scores: the candidate's, and the live model's or else the trivial model's.
 SCORE, REFERENCE = "score", "reference"
+# The slice on which the two models are compared: wins on a new class must not hide losses on the old ones.
+KNOWN = ("known to the live model", "yes")
 _LENGTH_EDGES = (50, 200, 1000)
 _LENGTH_NAMES = (
     "under 50 characters",
@@ -57,45 +60,51 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         candidate, live = model_folder(input_dict["model"][0]), model_folder(input_dict["live"][0])
         manifest, live_manifest = artifacts.read_json(candidate, MANIFEST), manifest_in(live)
         task, inputs = task_for(manifest), manifest["inputs"]
-        # A live model that takes other inputs cannot be compared. Only --force gets such data this far.
-        compared = live_manifest is not None and live_manifest["inputs"] == inputs
 
         def predict(model: str, texts: Texts) -> Predictions:
             chunks = list(score_on_beam(model, texts, self._beam_pipeline_args, scores.uri))
             return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
-        sliced = [SLICE_PREFIX + name for name in settings.slices]
-        rows, seen = _unseen_test_rows(
-            input_dict["examples"][0].uri,
-            [*inputs, LABEL, *sliced],
-            [candidate, live] if compared else [candidate],
-        )
+        names = [*inputs, LABEL, *(SLICE_PREFIX + name for name in settings.slices)]
+        dtypes = dict.fromkeys(names, tf.string) | {KEY: tf.int64}
+        test = artifacts.read_columns(input_dict["examples"][0].uri, "test", dtypes)
+        unseen = ~np.isin(test[KEY], trained_rows(candidate))
+        if not unseen.any():
+            raise InputError(
+                "The live model was trained on every test row, so a warm start from it cannot be judged. "
+                "Give test rows that it has not seen, or leave out --warm-start."
+            )
+        # A live model that takes other inputs cannot be compared. Only --force gets such data this far.
+        live_task = task_for(live_manifest) if live_manifest and live_manifest["inputs"] == inputs else None
+        fair = unseen & ~np.isin(test[KEY], trained_rows(live)) if live_task else unseen
+        live_task = live_task if fair.any() else None
+        rows = _select(test, np.flatnonzero(fair if fair.any() else unseen))
+
         texts, labels = {name: rows[name] for name in inputs}, rows[LABEL]
         predictions = predict(candidate, texts)
         failed = _must_pass(
-            config["must_pass"], settings, task, inputs, lambda texts: predict(candidate, texts)
+            config["must_pass"], settings, task, inputs, functools.partial(predict, candidate)
         )
         own, trivial = task.row_scores(predictions, labels), task.trivial_scores(labels)
-        reference = task.row_scores(predict(live, texts), labels) if compared else trivial
+        reference = task.row_scores(predict(live, texts), labels) if live_task else trivial
 
-        characters = np.sum([[len(text) for text in column] for column in texts.values()], axis=0)
-        slices = {
-            SLICE_PREFIX + CLASS: labels,
-            SLICE_PREFIX + "text length": np.take(
-                _LENGTH_NAMES, np.digitize(characters, _LENGTH_EDGES)
-            ).tolist(),
-            # Marked, so that a column called "class" is not taken for the classes.
-            **{f"{SLICE_PREFIX}column {name}": rows[SLICE_PREFIX + name] for name in settings.slices},
-        }
+        slices = _slices(rows, inputs, settings)
+        known = live_task.knows(labels) if live_task else np.zeros(len(labels), bool)
+        slices[SLICE_PREFIX + KNOWN[0]] = np.where(known, KNOWN[1], "no").tolist()
+        # Thirty copies of one canned message are one piece of evidence, not thirty.
+        distinct = sorted(
+            {pair: row for row, pair in enumerate(zip(rows[KEY], labels, strict=True))}.values()
+        )
         table = pa.table({SCORE: own.astype(np.float32), REFERENCE: reference.astype(np.float32), **slices})
-        artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table)
+        artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table.take(distinct))
         artifacts.describe_examples(scores, ["test"])
         results = {
             "metrics": task.metrics(predictions, labels),
-            "trivial": dataclasses.asdict(Paired.of(own, trivial)),
-            "compared": compared,
+            "trivial": dataclasses.asdict(Paired.of(own[distinct], trivial[distinct])),
+            "compared": bool(live_task),
             "slices": list(slices),
-            "rows_seen_in_training": seen,
+            "rows_seen_in_training": len(test[KEY]) - len(labels),
+            "live_saw_every_row": not fair.any(),
             "must_pass_failures": failed,
         }
         artifacts.write_json(scores.uri, artifacts.RESULTS, results)
@@ -114,17 +123,19 @@ class Predict(base_beam_component.BaseBeamComponent):
         super().__init__(Spec(config=config, digest=digest, scores=scores, **inputs))
 
 
-def _unseen_test_rows(examples: str, names: list[str], models: list[str]) -> tuple[dict[str, list[str]], int]:
-    """The test rows that none of the models was trained on, and how many others there are."""
-    columns = artifacts.read_columns(examples, "test", dict.fromkeys(names, tf.string) | {KEY: tf.int64})
-    seen = np.isin(columns.pop(KEY), np.concatenate([trained_rows(model) for model in models]))
-    if seen.all():
-        raise InputError(
-            "The live model was trained on every test row, so no comparison with it would be fair. "
-            "Give test rows that it has not seen, or start afresh with another --out folder."
-        )
-    kept = np.flatnonzero(~seen)
-    return {name: [values[row] for row in kept] for name, values in columns.items()}, int(seen.sum())
+def _select(columns: dict[str, list[Any]], rows: np.ndarray) -> dict[str, list[Any]]:
+    return {name: [values[row] for row in rows] for name, values in columns.items()}
+
+
+def _slices(rows: dict[str, list[Any]], inputs: list[str], settings: DataSettings) -> dict[str, list[str]]:
+    characters = np.sum([[len(text) for text in rows[name]] for name in inputs], axis=0)
+    slices = {
+        CLASS: rows[LABEL],
+        "text length": np.take(_LENGTH_NAMES, np.digitize(characters, _LENGTH_EDGES)).tolist(),
+        # Marked, so that a column called "class" is not taken for the classes.
+        **{f"column {name}": rows[SLICE_PREFIX + name] for name in settings.slices},
+    }
+    return {SLICE_PREFIX + kind: values for kind, values in slices.items()}
 
 
 def _must_pass(

@@ -39,9 +39,8 @@ class Executor(executor.Executor):
         else:
             status = "pushed"
             reasons = [f"Forced, although: {fault}" for fault in gate["faults"]] + gate["merits"]
-            withdrawn = [
-                other for other in (live["withdrawn"] if live else []) if other != manifest["model_id"]
-            ]
+            earlier = live["withdrawn"] if live else {}
+            withdrawn = {key: value for key, value in earlier.items() if value != manifest["material"]}
             manifest |= {
                 "settings": config["settings"],
                 "metrics": metrics,

@@ -109,7 +109,7 @@ class ServingFolder:
         if live is None:
             raise InputError(f"{self.path} holds no versions.")
         current = self.manifest(live)
-        withdrawn = {*current["withdrawn"], current["model_id"]}
+        withdrawn = current["withdrawn"] | {current["model_id"]: current["material"]}
         if target is None:
             earlier = [
                 number for number in self.versions() if self.manifest(number)["model_id"] not in withdrawn
@@ -126,7 +126,8 @@ class ServingFolder:
         manifest = self.manifest(target)
         if manifest["model_id"] == current["model_id"]:
             raise InputError(f"Version {target}'s model is the live one already.")
-        manifest |= {"restored_from": target, "withdrawn": sorted(withdrawn - {manifest["model_id"]})}
+        withdrawn.pop(manifest["model_id"], None)
+        manifest |= {"restored_from": target, "withdrawn": withdrawn}
         return target, self.push(self.folder(target), manifest, over=live)
 
     def prune(self, keep: int) -> None:

@@ -48,7 +48,8 @@ def run_fn(arguments: FnArgs) -> None:
     (data, train_keys), (validation, validation_keys) = (
         _read_split(files, features, task) for files in (arguments.train_files, arguments.eval_files)
     )
-    keys, recipe = np.union1d(train_keys, validation_keys), _recipe(profile, settings, data, validation)
+    keys = np.union1d(train_keys, validation_keys)
+    material, recipe = _identify(profile, settings, (data, validation), train_keys)
 
     parent = manifest_in(arguments.base_model)
     if parent and parent["recipe"] == recipe:
@@ -92,6 +93,7 @@ def run_fn(arguments: FnArgs) -> None:
         "format_version": FORMAT_VERSION,
         "model_id": model_id,
         "recipe": recipe,
+        "material": material,
         "labels": sorted(profile["label_counts"]),
         "training": trained.summary | {"warm_started_from": parent and parent["version"]},
     }
@@ -113,18 +115,27 @@ def _read_split(patterns: Sequence[str], features: dict[str, Any], task: Task) -
     ]
     token_ids, segment_ids, lengths, targets, rows, keys = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(rows)
-    return Split(TokenRows.from_lengths(token_ids, segment_ids, lengths).take(order), targets[order]), keys
+    return Split(TokenRows.from_lengths(token_ids, segment_ids, lengths).take(order), targets[order]), keys[
+        order
+    ]
 
 
-def _recipe(profile: dict[str, Any], settings: TrainingSettings, *splits: Split) -> str:
-    """A digest of all that decides the weights, apart from a warm start's parent."""
-    content = hashlib.sha256()
-    for rows, targets in splits:
-        for array in (rows.token_ids, rows.segment_ids, rows.row_splits, targets):
-            content.update(np.ascontiguousarray(array).data)
-    return digest_of(
-        content.hexdigest(),
+def _identify(
+    profile: dict[str, Any], settings: TrainingSettings, splits: Sequence[Split], train_keys: np.ndarray
+) -> tuple[str, str]:
+    """Digests of what a model learns from, in any order, and of all that decides its cold-start weights.
+
+    A rollback goes by the first, so that neither an upgrade nor reordered rows undo it.
+    """
+    order = np.lexsort((splits[0].targets, train_keys))
+    material = digest_of(
+        _digest_arrays(train_keys[order], splits[0].targets[order]),
         [profile["label_counts"], profile["encoder"]["digest"], profile["tokens"]["max_length"]],
-        settings.model_dump(exclude={"encoder", "checkpoint_seconds", "warm_start"}),
-        code_digest(),
+        settings.model_dump(exclude={"encoder", "checkpoint_seconds"}, exclude_defaults=True),
     )
+    exact = [_digest_arrays(*vars(rows).values(), targets) for rows, targets in splits]
+    return material, digest_of(material, exact, code_digest())
+
+
+def _digest_arrays(*arrays: np.ndarray) -> list[str]:
+    return [hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for array in arrays]

@@ -12,12 +12,15 @@ import tensorflow as tf
 
 from models.checkpoint import Architecture
 from models.encoder import encode
+from models.head import is_head
 from models.layers import Dropout, Weights
 from models.tasks.base import Task
 from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled
 
 # A batch whose activations would pass this is computed in several parts, with the same result.
 _ACTIVATION_BYTES = 4 * 2**30
+# Upper layers must unlearn their pretraining task, and lower ones have only to keep what they know.
+_BOTTOM_RATE, _TOP_RATE = 0.3, 2.0
 
 
 class Body(Protocol):
@@ -32,6 +35,9 @@ class Body(Protocol):
 
     def parts(self, lengths: np.ndarray) -> int:
         """Into how many parts a batch must be cut to fit in memory."""
+
+    def rate_factor(self, weight: str) -> float:
+        """By how much the learning rate is multiplied for this weight."""
 
     def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
         """The head's input, in float32."""
@@ -59,6 +65,11 @@ class EncoderBody:
         # Roughly the floats that one layer keeps for each token until the backward pass.
         floats = 16 * size.width + 4 * size.inner_width + 4 * size.heads * int(lengths.max())
         return math.ceil(4 * floats * size.layers * int(lengths.sum()) / self.activation_bytes)
+
+    def rate_factor(self, weight: str) -> float:
+        layer, layers = weight.partition("/")[0], self.architecture.layers
+        height = (int(layer) + 1) / layers if layer.isdigit() else float(is_head(weight))
+        return _BOTTOM_RATE * (_TOP_RATE / _BOTTOM_RATE) ** height
 
     def features(
         self,
@@ -88,6 +99,9 @@ class CachedBody:
 
     def parts(self, lengths: np.ndarray) -> int:
         return 1
+
+    def rate_factor(self, weight: str) -> float:
+        return 1.0
 
     def features(
         self, weights: Weights, batch: tf.Tensor, dropout: Dropout | None, dtype: tf.DType

@@ -19,9 +19,10 @@ import safetensors.numpy
 
 from preprocessing import vocabulary
 from preprocessing.errors import InputError
+from preprocessing.progress import log
 
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
-_FILES = ("config.json", *vocabulary.FILES, *_WEIGHT_FILES)
+_SMALL_FILES = ("config.json", *vocabulary.FILES)
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 
 
@@ -100,7 +101,8 @@ FAMILIES = {
 class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = Path(name) if Path(name).is_dir() else _download(name)
+        # The weights are fetched only when needed, so that an unsupported model is refused at once.
+        self.folder = _locate(name, _SMALL_FILES)
         config = self._read_config()
         self.family = FAMILIES[config["model_type"]]
         self.architecture = self._read_architecture(config)
@@ -110,15 +112,10 @@ class Checkpoint:
                 f"The encoder {name} has {len(self.vocabulary.tokens):,} tokens in its vocabulary "
                 f"but embeds only {self.architecture.vocabulary_size:,}."
             )
-        if not self._files(_WEIGHT_FILES):
-            raise InputError(
-                f"The encoder {name} has no model.safetensors. Pickled PyTorch weights are not read: "
-                "load the model with transformers, call save_pretrained, and give that folder."
-            )
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for path in self._files(_FILES):
+        for path in (*self._files(_SMALL_FILES), *self._weight_files()):
             with path.open("rb") as file:
                 for block in iter(functools.partial(file.read, 1 << 20), b""):
                     digest.update(block)
@@ -127,7 +124,7 @@ class Checkpoint:
     def weights(self) -> dict[str, np.ndarray]:
         """The encoder's weights in float32, under its own names, with kernels as [in, out]."""
         stored: dict[str, np.ndarray] = {}
-        for path in self._files(_WEIGHT_FILES):
+        for path in self._weight_files():
             try:
                 stored |= safetensors.numpy.load_file(path)
             except safetensors.SafetensorError as error:
@@ -174,7 +171,18 @@ class Checkpoint:
         return name.removeprefix(self.family.prefix).replace(".gamma", ".weight").replace(".beta", ".bias")
 
     def _files(self, patterns: tuple[str, ...]) -> list[Path]:
-        return sorted(path for pattern in patterns for path in self.folder.glob(pattern))
+        folder = _locate(self.name, patterns)
+        return sorted(path for pattern in patterns for path in folder.glob(pattern))
+
+    def _weight_files(self) -> list[Path]:
+        if not any(self.folder.glob("*.safetensors")) and not Path(self.name).is_dir():
+            log.info("Fetching the weights of %s", self.name)
+        if files := self._files(_WEIGHT_FILES):
+            return files
+        raise InputError(
+            f"The encoder {self.name} has no model.safetensors. Pickled PyTorch weights are not read: "
+            "load the model with transformers, call save_pretrained, and give that folder."
+        )
 
     def _read_config(self) -> dict[str, Any]:
         try:
@@ -205,9 +213,11 @@ class Checkpoint:
 
 
 @functools.cache
-def _download(name: str) -> Path:
+def _locate(name: str, patterns: tuple[str, ...]) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(_FILES)))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
     # The hub's client raises its own errors, its HTTP library's and ValueError, with no common base.
     except Exception as error:
         raise InputError(

@@ -22,6 +22,7 @@ from preprocessing.progress import progress
 
 # AutoGraph would only slow tracing down: no Python control flow here depends on a tensor.
 _function = functools.partial(tf.function, autograph=False)
+_ENCODING_ROWS = 32
 
 
 class Split(NamedTuple):
@@ -81,6 +82,7 @@ class Learner:
         with self._strategy.scope():
             return AdamW(
                 self._learnt,
+                rate_factors={name: self.body.rate_factor(name) for name in self._learnt},
                 weight_decay=self._settings.weight_decay,
                 clip_norm=self._settings.clip_norm,
                 scale_loss=self._hardware.dtype == tf.float16,
@@ -110,7 +112,7 @@ class Learner:
     def features(self, rows: Any, indices: np.ndarray, activity: str | None = None) -> np.ndarray:
         """Feature vectors without dropout. Rows of like length share a batch."""
         order = np.argsort(self.body.lengths(rows, indices), kind="stable")
-        size = self._settings.batch_size
+        size = self._settings.batch_size if self._static_rows else _ENCODING_ROWS * self._replicas
         vectors = []
         for start in range(0, len(order), size):
             shards = np.array_split(indices[order[start : start + size]], self._replicas)

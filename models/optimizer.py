@@ -18,11 +18,12 @@ class AdamW:
         self,
         variables: Mapping[str, tf.Variable],
         *,
+        rate_factors: Mapping[str, float],
         weight_decay: float,
         clip_norm: float,
         scale_loss: bool,
     ) -> None:
-        self._variables = variables
+        self._variables, self._rate_factors = variables, rate_factors
         self._weight_decay, self._clip_norm, self._scale_loss = weight_decay, clip_norm, scale_loss
         self._moments = {
             name: [tf.Variable(tf.zeros(variable.shape), trainable=False) for _ in range(2)]
@@ -55,10 +56,11 @@ class AdamW:
         updates = self.updates + 1.0
         _assign(self.updates, updates)
         for name, variable in self._variables.items():
+            own_rate = rate * self._rate_factors.get(name, 1.0)
             # Biases and norms, the one-dimensional weights, do not decay.
             if self._weight_decay and variable.shape.rank > 1:
                 tf.raw_ops.ResourceApplyGradientDescent(
-                    var=variable.handle, alpha=rate * self._weight_decay, delta=variable
+                    var=variable.handle, alpha=own_rate * self._weight_decay, delta=variable
                 )
             tf.raw_ops.ResourceApplyAdam(
                 var=variable.handle,
@@ -66,7 +68,7 @@ class AdamW:
                 v=self._moments[name][1].handle,
                 beta1_power=_BETA_1**updates,
                 beta2_power=_BETA_2**updates,
-                lr=rate,
+                lr=own_rate,
                 beta1=_BETA_1,
                 beta2=_BETA_2,
                 epsilon=_EPSILON,

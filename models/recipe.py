@@ -47,8 +47,8 @@ def default_schedule(
 ) -> Schedule:
     # Wider and deeper encoders need smaller steps: 1e-4 for MiniLM-L6, 3.5e-5 for base, 1.9e-5 for large.
     rate = 1e-4 * (384 / architecture.width) * math.sqrt(6 / architecture.layers)
-    # A small set needs more passes to take enough steps, and a large one is learnt in fewer.
-    epochs = 5 if rows < 2_000 else 3 if rows < 100_000 else 2
+    # A small set needs more passes, the more so for a narrow encoder, and a large one is learnt in fewer.
+    epochs = 5 if rows < 2_000 * 768 / architecture.width else 3 if rows < 100_000 else 2
     if warm:
         epochs, rate = math.ceil(epochs / 3), rate / 2
     return Schedule(settings.epochs or epochs, settings.learning_rate or min(rate, 1e-3), settings.patience)
@@ -67,14 +67,17 @@ def fit(
     """`splits` are training and validation. `warm` says that `encoder` was fine-tuned for this job before."""
     initial, seen, (data, validation) = compact(body, encoder, splits, settings)
     learner = Learner(body, body.task, initial, hardware, settings)
-    history, state = snapshots.load() or (_fit_head(learner, data, validation, hardware, settings), None)
+    if saved := snapshots.load():
+        history, state = saved
+    else:
+        history, state = _fit_head(learner, data, validation, hardware, settings), None
+        snapshots.save((history, None))
     _announce(body.task, history.frozen)
     resumed = history.attempts[-1].step if history.attempts else 0
-    if state:
+    if resumed:
         log.info("resuming from step %d", resumed)
+    if state:
         learner.restore(state)
-    else:
-        snapshots.save((history, None))
 
     schedule = default_schedule(body.architecture, len(data.rows), settings, warm)
     while not settings.freeze_encoder and (attempt := _next_attempt(history.attempts, schedule)):
@@ -89,7 +92,7 @@ def fit(
             settings,
             lambda: snapshots.offer(lambda: (history, learner.state())),
         )
-        snapshots.save((history, learner.state()))
+        snapshots.save((history, None))
         if attempt.best:
             _announce(body.task, attempt.best)
         if attempt.collapse:

@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from components.digests import code_digest, digest_of
+from components.digests import digest_of, files_digest
 from components.must_pass import read_must_pass
 from components.serving_folder import ServingFolder
 from models.checkpoint import Checkpoint
@@ -16,6 +16,8 @@ from preprocessing.errors import InputError
 from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
+
+_OUTPUTS = ("runs", "pipeline", "serving", "checkpoints")
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,18 @@ def survey(settings: Settings) -> Inputs:
     files, data_bytes = [], 0
     # What a query returns cannot be known without running it.
     for source in [] if data.query else find_sources(data):
-        if Path(source.path).is_relative_to(settings.out):
+        if any(Path(source.path).is_relative_to(Path(settings.out, name)) for name in _OUTPUTS):
             raise InputError(
-                f"The data file {source.path} is inside the output folder. Keep --data and --out apart."
+                f"--data takes in {source.path}, which a run writes. Keep --out outside the data's folder."
+            )
+        if source.role != "test" and source.path == settings.must_pass:
+            raise InputError(
+                f"must_pass: {source.path} would be trained on. Move it out of the data's folder."
             )
         content = read_bytes(source.path)
         files.append((source.path, source.role, hashlib.sha256(content).hexdigest()))
         data_bytes += len(content)
-    data_digest = digest_of(files or uuid.uuid4().hex, code_digest())
+    data_digest = uuid.uuid4().hex if data.query else files_digest(files)
     encoder = Checkpoint(settings.encoder).digest()
     must_pass = read_must_pass(settings.must_pass, data).digest if settings.must_pass else "none"
     serving = ServingFolder(settings.out)

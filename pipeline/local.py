@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 import shutil
 import sys
 import time
@@ -29,6 +30,7 @@ from preprocessing.progress import log
 
 # Artifacts hold copies of the data and the model, so only the last runs keep theirs.
 _RUNS_WITH_ARTIFACTS = 2
+_ARTIFACT = re.compile(r"\d+(\.old)?")
 
 
 def run_locally(
@@ -106,6 +108,10 @@ class _Lineage:
         for step in self._steps:
             shutil.rmtree(self._root / step / ".system", ignore_errors=True)
             for path in (self._root / step).glob("[!.]*/*"):
-                if path.relative_to(self._root) not in kept:
+                if (
+                    _ARTIFACT.fullmatch(path.name)
+                    and path.is_dir()
+                    and path.relative_to(self._root) not in kept
+                ):
                     # Renamed first: the cache trusts any folder that exists, even a half-deleted one.
                     shutil.rmtree(path if path.suffix else path.rename(path.with_suffix(".old")))

@@ -7,9 +7,10 @@ import json
 import shlex
 import subprocess
 import time
+from pathlib import Path
 from typing import Any
 
-from components.serving_folder import ServingFolder, write_atomically
+from components.serving_folder import ServingFolder
 from pipeline.console import Console
 from pipeline.inputs import Inputs, survey
 from pipeline.settings import Settings, settings_from
@@ -36,7 +37,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         if arguments.json:
             console.result(json.dumps(summary))
     if settings.notify:
-        _notify(settings.notify, summary | {"exit_status": status, "out": settings.out}, console)
+        folder = Path(arguments.config or "").parent
+        _notify(settings.notify, folder, summary | {"exit_status": status, "out": settings.out}, console)
     return status
 
 
@@ -48,7 +50,7 @@ def _run(settings: Settings, workspace: Workspace, console: Console) -> dict[str
         reasons = ["The data, settings, encoder and code are as in the last decided run."]
         if decision["status"] == "rejected":
             reasons += [f"Its candidate was rejected: {reason}" for reason in decision["reasons"]]
-        decision |= {"status": "unchanged", "reasons": reasons}
+        outcome = {"status": "unchanged", "reasons": reasons}
     else:
         console.say("Starting TFX")
         from pipeline.local import run_locally
@@ -63,16 +65,18 @@ def _run(settings: Settings, workspace: Workspace, console: Console) -> dict[str
             serving.record(
                 {"status": "rejected", "reasons": reasons, "digest": inputs.everything, "run": workspace.run}
             )
-        decision = serving.decision()
+        decision, outcome = serving.decision(), {}
         assert decision is not None
-        workspace.forget_checkpoints()
-        write_atomically(workspace.report(workspace.run), decision | {"seconds": seconds})
+    # Also when nothing is new, in case the run that decided was killed before it got here.
+    workspace.ensure_report(decision | {"seconds": seconds})
+    workspace.forget_checkpoints(keep_newest=1)
     serving.prune(settings.keep_versions)
     workspace.prune_runs(keep=decision["run"])
 
     live = serving.live()
     return {
         **{key: decision.get(key, {}) for key in ("status", "reasons", "rows", "metrics", "training")},
+        **outcome,
         "model": live and str(serving.folder(live)),
         "report": str(workspace.report(decision["run"])),
         "seconds": seconds | {"total": round(time.monotonic() - started, 1)},
@@ -102,11 +106,16 @@ def _describe(summary: dict[str, Any]) -> str:
     )
 
 
-def _notify(command: str, summary: dict[str, Any], console: Console) -> None:
+def _notify(command: str, folder: Path, summary: dict[str, Any], console: Console) -> None:
     """The summary goes to standard input and never through a shell, since it quotes labels and file names."""
     try:
         subprocess.run(
-            shlex.split(command), input=json.dumps(summary), text=True, check=True, timeout=_NOTIFY_SECONDS
+            shlex.split(command),
+            cwd=folder,
+            input=json.dumps(summary),
+            text=True,
+            check=True,
+            timeout=_NOTIFY_SECONDS,
         )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         # Not the error's own text, which repeats the command and any token in it.

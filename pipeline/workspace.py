@@ -8,7 +8,9 @@ import re
 import shutil
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
+from components.serving_folder import write_atomically
 from preprocessing.errors import InputError, RunFailed
 
 _KEPT_RUNS = 100
@@ -52,7 +54,14 @@ class Workspace:
     def report(self, run: str) -> Path:
         return self.out / "runs" / run / "report.json"
 
-    def forget_checkpoints(self, keep_newest: int = 0) -> None:
+    def ensure_report(self, decision: dict[str, Any]) -> None:
+        report = self.report(decision["run"])
+        if not report.exists():
+            report.parent.mkdir(exist_ok=True)
+            write_atomically(report, decision)
+
+    def forget_checkpoints(self, keep_newest: int) -> None:
+        """The newest spares the training when only test rows or slices change."""
         files = [path for path in self.out.glob("checkpoints/*") if _CHECKPOINT.fullmatch(path.name)]
         for path in sorted(files, key=os.path.getmtime, reverse=True)[keep_newest:]:
             path.unlink()

@@ -67,7 +67,8 @@ def test_every_setting_is_documented_and_every_example_is_valid():
         (["--data", "{data}", "--task", "poetry"], "not one of: classification"),
         (["--data", "{data}", "--set", "max_length=100"], "at most 64 tokens"),
         (["--data", "{data}", "--out", "{folder}/a[1]"], "none of * ? [ ]"),
-        (["--data", "{folder}", "--out", "{folder}/inside"], "inside the output folder"),
+        (["--data", "{folder}", "--out", "{folder}/inside"], "Keep --out outside"),
+        (["--data", "{data}", "--set", "must_pass={data}"], "would be trained on"),
         (["--data", "{chinese}"], "bert-base-multilingual-cased"),
     ],
 )

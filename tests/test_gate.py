@@ -54,6 +54,26 @@ def test_simulated_error_rates(classes):
     assert worse_accepted <= 0.05
 
 
+@pytest.mark.parametrize("fresh_rows", [True, False])
+def test_simulated_half_years_of_equal_models(fresh_rows):
+    random, rejected = np.random.default_rng(0), []
+
+    def model():
+        # Any two of these disagree on half of 160 doubtful rows.
+        return np.concatenate([np.ones(840), random.integers(2, size=160)])
+
+    for _ in range(200):
+        live, shortfall = model(), 0.0
+        for _ in range(26):
+            candidate, live = model(), model() if fresh_rows else live
+            verdict = judge(evidence(candidate, live, shortfall=shortfall), GateSettings())
+            rejected.append(bool(verdict.faults))
+            if not verdict.faults:
+                live, shortfall = candidate, verdict.shortfall
+    print(f"fresh rows {fresh_rows}: rejected {np.mean(rejected):.1%}")
+    assert np.mean(rejected) <= 0.10
+
+
 def test_a_first_model_must_beat_the_majority_class():
     task, labels = Classification({"ok": 950, "spam": 50}), ["ok"] * 95 + ["spam"] * 5
     trivial = task.trivial_scores(labels)
@@ -68,7 +88,7 @@ def test_small_losses_do_not_add_up():
         verdict = judge(evidence(right(live - 5, start=40), right(live), shortfall=shortfall), GateSettings())
         if not verdict.faults:
             live, shortfall, accepted = live - 5, verdict.shortfall, accepted + 1
-    assert accepted == 2 and "earlier small losses" in verdict.faults[0]
+    assert accepted == 5 and "earlier small losses" in verdict.faults[0]
     recovered = judge(evidence(right(905), right(live), shortfall=shortfall), GateSettings())
     assert (recovered.faults, recovered.shortfall) == ([], 0)
 
@@ -117,7 +137,8 @@ def profile(labels=None, inputs=("text",), digest="one", **tokens):
 @pytest.mark.parametrize(
     ("new", "words", "severe"),
     [
-        (profile({"A": 500, "b": 500, "c": 60}), "New classes: c.", False),
+        (profile({"a": 500, "b": 500, "c": 60}), "New classes: c.", False),
+        (profile({"A": 500, "b": 500}), "now mostly spelt 'A'", True),
         (profile({"a": 750, "b": 250}), "mix of labels", False),
         (profile({"0": 500, "1": 500}), "mix of labels", True),
         (profile({"a": 50, "b": 50}), "100 training rows, down from 1,000", True),
@@ -145,3 +166,11 @@ def test_the_validation_loss_does_not_depend_on_the_outputs_scale():
     plain, loud = task.validate(outputs, targets), task.validate(100 * outputs, targets)
     assert loud["loss"] == pytest.approx(plain["loss"], abs=1e-4)
     assert loud["temperature"] == pytest.approx(100 * plain["temperature"], rel=1e-3)
+
+
+def test_one_class_for_every_row_is_a_collapse_only_if_it_tells_nothing():
+    task, targets = Classification({"a": 9, "b": 1}), (np.arange(100) < 10).astype(int)
+    constant = np.tile([2.0, 0.0], (100, 1))
+    assert task.collapse(constant, targets) == "it predicts 'a' for every text"
+    assert task.collapse(constant + np.outer(targets, [0, 1.9]), targets) is None
+    assert task.collapse(constant, np.zeros(100, int)) is None

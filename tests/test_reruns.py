@@ -100,8 +100,9 @@ def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollbac
     assert predictor.predict(warm["model"], {"text": [rows[-1][0]]})["label"] == ["account"]
 
     bertline("rollback", folder / "out")
-    retried = run(*command, "--set", "floors.accuracy=0.5", expect=3)
-    assert retried["reasons"][0] == "This very model was rolled back."
+    write_csv(folder / "data.csv", with_channel(rows[::-1]), HEADER)
+    retried = run(*command, expect=3)
+    assert retried["reasons"][0] == "A model trained on these very rows and settings was rolled back."
 
 
 def test_severe_drift_stops_before_training_unless_forced(folder, resumed):

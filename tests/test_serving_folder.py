@@ -25,7 +25,8 @@ def push(serving, model_id, **options):
     manifest = {
         "format_version": 1,
         "model_id": model_id,
-        "withdrawn": serving.manifest(live)["withdrawn"] if live else [],
+        "material": "rows",
+        "withdrawn": serving.manifest(live)["withdrawn"] if live else {},
     }
     return serving.push(serving.out / "model", manifest, **{"over": live} | options)
 
@@ -53,11 +54,11 @@ def test_repeated_rollbacks_go_further_back(serving):
     for model_id in "abc":
         push(serving, model_id)
     assert [serving.roll_back(None) for _ in range(2)] == [(2, 4), (1, 5)]
-    assert serving.manifest(5)["withdrawn"] == ["b", "c"]
+    assert sorted(serving.manifest(5)["withdrawn"]) == ["b", "c"]
     for target, cause in ((None, "no version to go back to"), (1, "live one already"), (9, "no version 9")):
         with pytest.raises(InputError, match=cause):
             serving.roll_back(target)
-    assert serving.roll_back(3) == (3, 6) and serving.manifest(6)["withdrawn"] == ["a", "b"]
+    assert serving.roll_back(3) == (3, 6) and sorted(serving.manifest(6)["withdrawn"]) == ["a", "b"]
 
 
 def test_retention_keeps_the_live_version_and_the_one_before(serving):
@@ -88,7 +89,7 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path, encoder):
     assert [(one["version"], one["live"]) for one in listing["versions"]] == [(2, True), (1, False)]
     bertline("rollback", out)
     answer = json.loads(bertline("predict", out, "refund my invoice").stdout)
-    assert (answer["label"], answer["score"]) == ("billing", pytest.approx(0.0, abs=1e-4))
+    assert (answer["label"], answer["score"]) == ("billing", pytest.approx(0.997458, abs=1e-4))
 
     data = write_csv(tmp_path / "data.csv", messages(900))
     summary = run("--data", data, "--encoder", encoder, "--out", out, "--warm-start")

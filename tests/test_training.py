@@ -128,7 +128,7 @@ def test_the_mixed_precision_xla_step_trains_with_few_compilations(encoder, tmp_
 def test_adamw_follows_its_formula_clips_and_spares_biases():
     start = {"kernel": np.array([[1.0, -2.0]]), "bias": np.array([3.0])}
     variables = {name: tf.Variable(value, dtype=tf.float32) for name, value in start.items()}
-    optimizer = AdamW(variables, weight_decay=0.5, clip_norm=1.0, scale_loss=False)
+    optimizer = AdamW(variables, rate_factors={}, weight_decay=0.5, clip_norm=1.0, scale_loss=False)
     expected, first, second = np.array([1.0, -2.0, 3.0]), 0, 0
     for step, gradient in enumerate(np.array([[3.0, 0.1, 4.0], [0.1, -0.2, 0.3]], np.float32), 1):
         optimizer.apply(
@@ -146,7 +146,7 @@ def test_adamw_follows_its_formula_clips_and_spares_biases():
 
 def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
     variable = tf.Variable([1.0])
-    optimizer = AdamW({"bias": variable}, weight_decay=0, clip_norm=1.0, scale_loss=True)
+    optimizer = AdamW({"bias": variable}, rate_factors={}, weight_decay=0, clip_norm=1.0, scale_loss=True)
     scale = float(optimizer.loss_scale)
     optimizer.apply({"bias": tf.constant([np.inf])}, tf.constant(0.1))
     assert (float(variable[0]), float(optimizer.loss_scale)) == (1.0, scale / 2)

@@ -41,7 +41,8 @@ def test_eight_weeks(tmp_path, encoder):
     second = run(config)
     assert (second["status"], second["model"], steps_run(second)) == ("unchanged", first["model"], set())
 
-    # 3: more data.
+    # 3: more data. Retention must leave alone what is not its own.
+    (stray := out / "pipeline" / "trainer" / "model" / ".DS_Store").touch()
     deliver(3, messages(600, seed=3))
     third = run(config)
     assert (third["status"], third["rows"]["read"]) == ("pushed", 1200)
@@ -104,4 +105,5 @@ def test_eight_weeks(tmp_path, encoder):
         "unchanged",
         "pushed",
     ]
-    assert len(list(out.glob("pipeline/trainer/model/*"))) == 2 and not list(out.glob("checkpoints/*"))
+    assert len(list(out.glob("pipeline/trainer/model/[0-9]*"))) == 2 and stray.exists()
+    assert len(list(out.glob("checkpoints/*"))) == 1

@@ -72,6 +72,10 @@ class Task(abc.ABC):
     def row_scores(self, predictions: Predictions, labels: Sequence[str]) -> np.ndarray:
         """From 0 to 1 for each row, for predictions by any model, whatever labels it was trained on."""
 
+    def knows(self, labels: Sequence[str]) -> np.ndarray:
+        """Whether this model could get each row right at all."""
+        return np.ones(len(labels), bool)
+
     @abc.abstractmethod
     def trivial_scores(self, labels: Sequence[str]) -> np.ndarray:
         """`row_scores` of the best model that ignores the text."""

@@ -59,10 +59,8 @@ class Classification(Task):
         # On lopsided data a sound model may also name one class only, but its probabilities still inform.
         chosen = np.unique(outputs.argmax(axis=1))
         shares = np.bincount(targets) / len(targets)
-        if (
-            len(chosen) > 1
-            or self.validate(outputs, targets)["loss"] < 0.97 * scipy.special.entr(shares).sum()
-        ):
+        ignorance = scipy.special.entr(shares).sum()
+        if len(chosen) > 1 or not ignorance or self.validate(outputs, targets)["loss"] < 0.97 * ignorance:
             return None
         return f"it predicts {self.labels[chosen[0]]!r} for every text"
 
@@ -91,6 +89,10 @@ class Classification(Task):
         # An earlier version may have learnt the same class in another letter case.
         pairs = zip(predictions["label"], labels, strict=True)
         return np.array([label_key(predicted) == label_key(label) for predicted, label in pairs], float)
+
+    def knows(self, labels: Sequence[str]) -> np.ndarray:
+        known = set(map(label_key, self.labels))
+        return np.array([label_key(label) in known for label in labels])
 
     def trivial_scores(self, labels: Sequence[str]) -> np.ndarray:
         majority = max(self.labels, key=self.label_counts.__getitem__)

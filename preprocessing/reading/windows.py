@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from preprocessing.errors import InputError
 
 _NUMBER = re.compile(r"\d+")
-# A year after a smaller number, as in 28-12-2026, or eight digits that are not year, month and day.
+# A year after a smaller number, as in 28-12-2026, a date with no full year, or eight digits that are not
+# year, month and day.
 _YEAR_NOT_FIRST = re.compile(
     r"^\D*\d{1,2}\D.*(?<!\d)(19|20)\d\d(?!\d)|^\D*(?!(19|20)\d\d(0[1-9]|1[0-2]))\d{4}(19|20)\d\d(?!\d)"
+    r"|^\D*\d{1,2}\D\d{1,2}\D\d{1,2}(?!\d)"
 )
 
 
@@ -42,7 +44,7 @@ def latest_spans(folder: str, paths: Sequence[str], window: int) -> list[str]:
         )
     if unclear := next(filter(_YEAR_NOT_FIRST.search, spans), None):
         raise InputError(
-            f"--window cannot order {unclear!r} in {folder}. Put the year first, as in 2026-12-28."
+            f"--window cannot order {unclear!r} in {folder}. Put the full year first, as in 2026-12-28."
         )
     latest = sorted(spans, key=lambda span: [int(number) for number in _NUMBER.findall(span)])[-window:]
     return [path for span in latest for path in spans[span]]

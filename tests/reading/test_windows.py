@@ -48,6 +48,7 @@ def test_missing_late_and_still_empty_weeks(tmp_path):
     ("spans", "cause"),
     [
         (["28-12-2026", "04-01-2027"], "year first"),
+        (["28-12-26", "04-01-27"], "year first"),
         (["28122026", "04012027"], "year first"),
         (["week-52-2026", "week-1-2027"], "year first"),
         (["week-3", "week-3-fixed"], "which of 'week-3"),
