@@ -32,6 +32,8 @@ class Executor(executor.Executor):
             "vocabulary": dataclasses.asdict(Checkpoint(profile["encoder"]["name"]).vocabulary),
             "max_length": profile["tokens"]["max_length"],
         }
+        # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.
+        self._beam_pipeline_args.append("--beam_plugin=tensorflow_text")
         super().Do(input_dict, output_dict, exec_properties | {"custom_config": json.dumps(config)})
 
 

@@ -77,7 +77,8 @@ class Console(logging.Handler):
         with contextlib.suppress(OSError):  # the disk may be full
             traceback.print_exception(error)
             sys.stderr.flush()
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        # TensorFlow and Beam put a whole traceback in the message, and the cause last.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
         return 1, f"{cause}\nThe full log is in {self.log_file}" if self.log_file else cause
 
     @contextlib.contextmanager

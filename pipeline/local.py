@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from grpc import _server as grpc_server
 from ml_metadata import metadata_store
 from ml_metadata.proto.metadata_store_pb2 import Event, Execution
 from tfx.dsl.compiler.constants import PIPELINE_RUN_ID_PARAMETER_NAME
@@ -40,6 +41,7 @@ def run_locally(
     task_named(settings.task)
     # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
     del sys.argv[1:]
+    _listen_on_loopback_only()
     pipeline = create_pipeline(settings, inputs, workspace.run)
     lineage = _Lineage(pipeline)
     # Before the run too, so that a disk which earlier failures filled is freed.
@@ -59,6 +61,16 @@ def run_locally(
 
     _WatchedRunner(workspace.run, watch).run(pipeline)
     lineage.prune(_RUNS_WITH_ARTIFACTS)
+
+
+def _listen_on_loopback_only() -> None:
+    """Beam's `GrpcServer` hands rows to workers through ports on every interface, and has no option."""
+    bind = grpc_server._Server.add_insecure_port
+
+    def bind_locally(server: object, address: str) -> int:
+        return bind(server, address.replace("[::]:", "localhost:"))
+
+    grpc_server._Server.add_insecure_port = bind_locally
 
 
 class _WatchedRunner(LocalDagRunner):

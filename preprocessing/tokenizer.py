@@ -24,7 +24,9 @@ class Tokenizer:
             split_ideographs=vocabulary.split_ideographs,
             clean_text=vocabulary.clean_text,
         )
-        self._wordpiece = _wordpiece(vocabulary)
+        # The trie is shared between graphs, so it must belong to none.
+        with tf.init_scope():
+            self._wordpiece = _wordpiece(vocabulary)
 
     def encode(self, texts: Sequence[tf.Tensor], max_length: int) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
         """Token and segment ids for one batch of texts, or for two batches that form pairs."""

@@ -1,5 +1,6 @@
 """One real pipeline run for single texts and one for pairs, and all that can be asked of their models."""
 
+import contextlib
 import csv
 import json
 import random
@@ -7,10 +8,12 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from ml_metadata import metadata_store
@@ -19,7 +22,7 @@ from ml_metadata.proto import metadata_store_pb2
 from components.pusher import check_in_fresh_process
 from models import predictor
 from preprocessing.errors import RunFailed
-from tests.commands import bertline, run
+from tests.commands import Started, bertline
 from tests.toys import FILLER, VOCABULARY, messages, write_csv, write_encoder
 
 ROOT = Path(__file__).parent.parent
@@ -204,7 +207,7 @@ def test_predict_a_file_keeps_rows_columns_and_order(job, tmp_path):
     )
 
 
-def test_pairs_from_a_headerless_tsv_with_a_test_file(tmp_path, encoder):
+def test_pairs_from_a_headerless_tsv_on_two_beam_workers(tmp_path, encoder):
     def pairs(count, seed):
         chance = random.Random(seed)
         rows = messages(count, seed, ("billing", "bug"))
@@ -223,7 +226,16 @@ def test_pairs_from_a_headerless_tsv_with_a_test_file(tmp_path, encoder):
         tmp_path / "out",
     ]
     columns = ["--text", 2, "--text", 3, "--label", 1]
-    summary = run(*files, *columns, "--encoder", encoder, "--freeze-encoder", "--set", "max_length=12")
+    options = ["--freeze-encoder", "--set", "max_length=12", "--set", "workers=2", "--json"]
+    started, listening = Started("run", *files, *columns, "--encoder", encoder, *options), set()
+    while started.process.is_alive():
+        with contextlib.suppress(psutil.Error):
+            sockets = psutil.Process(started.process.pid).net_connections()
+            listening |= {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}
+        time.sleep(0.5)
+    assert started.returncode == 0, started.stderr
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    summary = json.loads(started.stdout)
     assert (summary["rows"]["read"], summary["rows"]["test"]) == (360, 60) and summary["metrics"]["f1"] > 0.8
 
     tokens = predictor.load(summary["model"]).signatures["tokenize"](
