@@ -66,6 +66,7 @@ class Executor(executor.Executor):
             against_live=known,
             slices=slices,
             shortfall=live["gate"]["shortfall"] if live else 0.0,
+            live_record=(live["gate"]["overall"]["rows"], live["gate"]["overall"]["score"]) if live else None,
         )
         verdict = judge(evidence, settings)
         if lines := results["must_pass_failures"]:

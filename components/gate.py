@@ -15,9 +15,12 @@ from components.settings import GateSettings
 # The chance that each test fires on noise alone. All classes and slices share theirs.
 _TRIVIAL_LEVEL = 0.05
 _OVERALL_LEVEL = 0.06
+_BETTER_LEVEL = 0.025
 _SLICES_LEVEL = 0.01
 # The best of many equal versions is a lucky one, so falling short of it must be far beyond noise.
 _SHORTFALL_LEVEL = 0.001
+# A fall from the live version's own test score counts when it is this large and this far beyond noise.
+_SLUMP, _SLUMP_LEVEL = 0.05, 0.001
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 CLASS = "class"
@@ -77,6 +80,8 @@ class Evidence:
     slices: Mapping[tuple[str, str], Paired] = field(default_factory=dict)
     # How far the live version lies below the best one before it.
     shortfall: float = 0.0
+    # The rows and the score of the live version's own test, when it was pushed.
+    live_record: tuple[int, float] | None = None
 
 
 @dataclass
@@ -95,7 +100,7 @@ def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
         f"{evidence.trivial_model} ({trivial.reference:.1%}) beyond noise on {trivial.rows:,} test rows."
     )
     if evidence.against_live:
-        _compare(evidence.against_live, evidence.shortfall, verdict)
+        _compare(evidence.against_live, evidence, verdict)
 
     for name, floor in settings.floors.items():
         if name not in evidence.metrics:
@@ -118,8 +123,8 @@ def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
     return verdict
 
 
-def _compare(paired: Paired, shortfall: float, verdict: Verdict) -> None:
-    verdict.shortfall = max(shortfall - paired.change, 0.0)
+def _compare(paired: Paired, evidence: Evidence, verdict: Verdict) -> None:
+    verdict.shortfall = max(evidence.shortfall - paired.change, 0.0)
     if paired.change < -paired.margin(_OVERALL_LEVEL):
         verdict.faults.append(f"It is worse than the live model ({paired}).")
     elif paired.change < 0 and verdict.shortfall > paired.margin(_SHORTFALL_LEVEL):
@@ -127,6 +132,21 @@ def _compare(paired: Paired, shortfall: float, verdict: Verdict) -> None:
             f"It is a little worse than the live model ({paired}), and with earlier small losses it would be "
             f"{100 * verdict.shortfall:.1f} points below the best version."
         )
+    elif paired.change > paired.margin(_BETTER_LEVEL):
+        verdict.merits.append(f"It is better than the live model ({paired}).")
+    elif evidence.live_record and _has_slumped(paired, *evidence.live_record):
+        # Bad labels spoil the test rows too, and then a spoilt model ties with a good one.
+        verdict.faults.append(
+            f"It is no better than the live model ({paired}), and both are far below the "
+            f"{evidence.live_record[1]:.1%} that the live model scored on its own test rows. "
+            "The new labels may be wrong."
+        )
     else:
-        relation = "better than" if paired.change > paired.margin(0.025) else "within noise of"
-        verdict.merits.append(f"It is {relation} the live model ({paired}).")
+        verdict.merits.append(f"It is within noise of the live model ({paired}).")
+
+
+def _has_slumped(now: Paired, rows: int, score: float) -> bool:
+    """A test of two proportions, since the rows differ."""
+    pooled = (now.rows * now.score + rows * score) / (now.rows + rows)
+    noise = math.sqrt(pooled * (1 - pooled) * (1 / now.rows + 1 / rows))
+    return score - now.score > max(_SLUMP, NormalDist().inv_cdf(1 - _SLUMP_LEVEL) * noise)

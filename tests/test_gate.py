@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -91,6 +93,16 @@ def test_small_losses_do_not_add_up():
     assert accepted == 5 and "earlier small losses" in verdict.faults[0]
     recovered = judge(evidence(right(905), right(live), shortfall=shortfall), GateSettings())
     assert (recovered.faults, recovered.shortfall) == ([], 0)
+
+
+def test_a_tie_on_spoilt_test_rows_is_rejected_but_a_real_gain_on_harder_ones_is_not():
+    def judged(candidate, live):
+        found = dataclasses.replace(evidence(candidate, live), live_record=(500, 0.93))
+        return judge(found, GateSettings()).faults
+
+    assert "labels may be wrong" in judged(right(600, start=30), right(600))[0]
+    assert not judged(right(700), right(600))
+    assert not judged(right(900, start=30), right(900))
 
 
 def test_a_class_that_breaks_is_caught_though_the_total_holds():

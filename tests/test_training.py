@@ -172,8 +172,9 @@ def test_the_rate_warms_up_and_decays():
     assert rates[9:] == sorted(rates[9:], reverse=True) and 0 < rates[-1] < 0.02
 
 
-def test_fine_tuning_keeps_the_best_and_leaves_unseen_tokens_as_they_were(job):
-    frozen, tuned = job.fit(freeze_encoder=True), job.fit(learning_rate=3e-3)
+def test_fine_tuning_keeps_the_best_and_leaves_unseen_tokens_as_they_were(tmp_path):
+    job = Job(write_encoder(tmp_path, toy_weights(word_scale=0)))
+    frozen, tuned = job.fit(freeze_encoder=True), job.fit(learning_rate=1e-2)
     assert frozen.best.origin == "head on the frozen encoder" and tuned.best.origin.startswith("fine-tuning")
     assert tuned.best.validation["loss"] < frozen.best.validation["loss"]
     for name, value in job.weights.items():
@@ -210,8 +211,8 @@ class StoppingSnapshots(Snapshots):
 
 
 def test_a_stopped_run_reaches_the_uninterrupted_weights_and_the_seed_matters(tmp_path):
-    encoder = write_encoder(tmp_path, toy_weights(word_scale=0.001))
-    job, options = Job(encoder, dropout=0.1), {"learning_rate": 3e-3, "epochs": 3}
+    encoder = write_encoder(tmp_path, toy_weights(word_scale=0))
+    job, options = Job(encoder, dropout=0.1), {"learning_rate": 2e-3, "epochs": 3}
     with pytest.raises(KeyboardInterrupt):
         job.fit(StoppingSnapshots(str(tmp_path / "state")), **options)
     resumed, whole = job.fit(Snapshots(str(tmp_path / "state"), 1e9), **options), job.fit(**options)
