@@ -70,4 +70,6 @@ def test_rotten_tomatoes_needs_its_group():
     data = str(DATA / "rotten-tomatoes")
     with pytest.raises(InputError, match="--group SentenceId"):
         read_dataset(DataSettings(data=data))
-    assert [row.line for row in read_dataset(DataSettings(data=data, group="SentenceId")).skipped] == [2007]
+    assert [
+        row.line for row in read_dataset(DataSettings(data=data, group="SentenceId")).account.skipped
+    ] == [2007]
