@@ -2,7 +2,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint pins
+.PHONY: install demo flink test lint pins
 
 install: $(INSTALLED)
 
@@ -20,6 +20,10 @@ demo: install
 	@printf '\nNext:\n  %s\n  %s\n' \
 		'$(BIN)/bertline predict out/support "a message of your own"' \
 		'$(BIN)/bertline run --data YOUR_FILE.csv --out out/mine'
+
+ARGS ?= examples/support.yaml --out out/flink
+flink: install
+	@$(BIN)/python -m scripts.flink run $(ARGS)
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)

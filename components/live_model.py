@@ -14,6 +14,7 @@ from tfx.utils import io_utils, path_utils
 
 from components import artifacts
 from components.serving_folder import MANIFEST, TRAINED_ROWS, ServingFolder
+from preprocessing.places import on_disk
 
 
 @component
@@ -25,7 +26,8 @@ def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Paramet
     artifacts.write_json(model.uri, "live.json", {"version": live})
     if live is not None:
         serving.manifest(live)  # refuses a folder that is not ours
-        io_utils.copy_dir(str(serving.folder(live)), model_folder(model))
+        with on_disk(serving.folder(live)) as folder:
+            io_utils.copy_dir(str(folder), model_folder(model))
 
 
 def model_folder(model: types.Artifact) -> str:

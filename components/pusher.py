@@ -15,6 +15,7 @@ from components import artifacts
 from components.digests import CODE_ROOT
 from components.serving_folder import MANIFEST, ServingFolder
 from preprocessing.errors import RunFailed
+from preprocessing.places import place
 
 _CHECK_SECONDS = 600
 
@@ -47,7 +48,7 @@ class Executor(executor.Executor):
                 "gate": gate,
                 "withdrawn": withdrawn,
             }
-            version = serving.push(Path(model), manifest, over=over, check=check_in_fresh_process)
+            version = serving.push(place(model), manifest, over=over, check=check_in_fresh_process)
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
 
         decision = {

@@ -5,24 +5,21 @@ Nothing here imports TensorFlow.
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import json
-import os
 import shutil
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from components.shelves import GRAPH, BucketShelf, DiskShelf
 from preprocessing.errors import InputError, RunFailed
+from preprocessing.places import Place, children, on_disk, place, replacing
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 # Hashes of the rows that a version learnt from, on which it must never be scored.
 TRAINED_ROWS = "assets.extra/trained_rows.npy"
-_HIDDEN = ".staging-"
 
 Manifest = dict[str, Any]
 
@@ -31,7 +28,7 @@ class LiveVersionChanged(RunFailed):
     """Another version went live between the evaluation and the push."""
 
 
-def read_manifest(version: Path) -> Manifest:
+def read_manifest(version: Place) -> Manifest:
     try:
         manifest: Manifest = json.loads((version / MANIFEST).read_bytes())
     except (FileNotFoundError, ValueError) as error:
@@ -45,30 +42,25 @@ def read_manifest(version: Path) -> Manifest:
     return manifest
 
 
-def write_atomically(path: Path, value: Any) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=2) + "\n")
-    _sync(partial)
-    partial.replace(path)
+def write_atomically(path: Place, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
 class ServingFolder:
     def __init__(self, out: str | Path) -> None:
-        self.out = Path(out).absolute()
+        self.out = place(out)
         self.path = self.out / "serving"
+        self._shelf = DiskShelf(self.path) if isinstance(self.path, Path) else BucketShelf(self.path)
         self._decision = self.out / "decision.json"
 
     def versions(self) -> list[int]:
-        # Only a missing folder means "no versions"; any other failure to list must not pass for a first run.
-        try:
-            return sorted(int(name) for name in os.listdir(self.path) if name.isdecimal())
-        except FileNotFoundError:
-            return []
+        return self._shelf.versions()
 
     def live(self) -> int | None:
         return max(self.versions(), default=None)
 
-    def folder(self, version: int) -> Path:
+    def folder(self, version: int) -> Place:
         return self.path / str(version)
 
     def manifest(self, version: int) -> Manifest:
@@ -76,28 +68,23 @@ class ServingFolder:
 
     def push(
         self,
-        source: Path,
+        source: Place,
         manifest: Manifest,
         *,
         over: int | None,
         check: Callable[[Path], None] | None = None,
     ) -> int:
-        """Copies a model in under a hidden name, checks it there, and makes it live with one rename."""
-        version = (over or 0) + 1
-        with self._changing(), self._hidden() as staged:
-            self.require_live(over)
-            shutil.copytree(source, staged)
+        """Copies a model in, checks the copy, and makes it live, provided that `over` still is."""
+
+        def build(staged: Path, version: int) -> None:
+            with on_disk(source) as model:
+                shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             pushed = datetime.now(timezone.utc).isoformat(timespec="seconds")
             write_atomically(staged / MANIFEST, manifest | {"version": version, "pushed": pushed})
             if check:
                 check(staged)
-            for path in (*staged.rglob("*"), staged):
-                _sync(path)
-            # Again, for a writer that knows nothing of the lock. The rename fails if the number is taken.
-            self.require_live(over)
-            staged.rename(self.folder(version))
-        _sync(self.path)
-        return version
+
+        return self._shelf.add(build, lambda: self.require_live(over))
 
     def roll_back(self, target: int | None) -> tuple[int, int]:
         """Pushes an earlier version's model again, since a server follows the highest number.
@@ -132,13 +119,7 @@ class ServingFolder:
 
     def prune(self, keep: int) -> None:
         """Removes all but the newest versions, and whatever a killed push left."""
-        with self._changing():
-            for version in self.versions()[: -max(keep, 2)]:
-                # Renamed first, so that a server never sees half a version.
-                with self._hidden() as hidden:
-                    self.folder(version).rename(hidden)
-            for leftover in self.path.glob(f"{_HIDDEN}*"):
-                shutil.rmtree(leftover)
+        self._shelf.prune(max(keep, 2))
 
     def decision(self) -> dict[str, Any] | None:
         """The outcome of the last run that reached one."""
@@ -154,42 +135,17 @@ class ServingFolder:
                 "so nothing was pushed. Run the command again."
             )
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Held for seconds, unlike a run's lock, so that a rollback need not wait for training to end."""
-        with (self.out / ".serving.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
 
-    @contextlib.contextmanager
-    def _hidden(self) -> Iterator[Path]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        path = self.path / f"{_HIDDEN}{uuid.uuid4().hex}"
-        try:
-            yield path
-        finally:
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def find_version(model: str) -> Path:
+def find_version(model: str) -> Place:
     """The folder of a version, given it, a serving folder or an output folder."""
-    path = Path(model)
-    if (path / "saved_model.pb").exists():
+    path = place(model)
+    if (path / GRAPH).exists():
         return path
-    if not path.is_dir():
+    if isinstance(path, Path) and not path.is_dir():
         raise InputError(f"{model} is not a folder. Give a run's --out folder, or one version inside it.")
-    serving = ServingFolder(
-        path.absolute().parent if path.name == "serving" and not (path / "serving").exists() else path
-    )
+    is_serving = path.name == "serving" and not children(path / "serving")
+    serving = ServingFolder(str(path.parent if is_serving else path))
     live = serving.live()
     if live is None:
         raise InputError(f"No model has been pushed to {model} yet.")
     return serving.folder(live)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import tensorflow_transform as tft
 from tfx.components.trainer.fn_args_utils import FnArgs
 from tfx.utils import io_utils
@@ -19,16 +18,14 @@ from components import artifacts
 from components.digests import code_digest, digest_of
 from components.live_model import manifest_in, trained_rows
 from components.serving_folder import FORMAT_VERSION, MANIFEST, TRAINED_ROWS
-from models import predictor
+from models import machines, predictor
 from models.bodies import EncoderBody
 from models.checkpoint import Checkpoint
 from models.export import export
-from models.hardware import detect_hardware
 from models.head import is_head
+from models.job import Job, Records
 from models.learner import Split
-from models.recipe import fit
 from models.settings import TrainingSettings
-from models.snapshots import Snapshots
 from models.tasks import task_for
 from models.tasks.base import Task
 from preprocessing.errors import RunFailed
@@ -74,15 +71,9 @@ def run_fn(arguments: FnArgs) -> None:
             architecture, dropout=settings.dropout, attention_dropout=settings.dropout
         )
     body = EncoderBody(architecture, task, settings.pooling, profile["tokens"]["max_length"])
-    hardware = detect_hardware(settings)
-    log.info("training on %s", hardware)
-    snapshots = Snapshots(
-        os.path.join(arguments.custom_config["checkpoints"], model_id), settings.checkpoint_seconds
-    )
-    writer = tf.summary.create_file_writer(arguments.model_run_dir)
-    with writer.as_default():
-        trained = fit(body, encoder, (data, validation), hardware, settings, snapshots, warm=bool(parent))
-    writer.close()
+    job = Job(body, encoder, (data, validation), settings, warm=bool(parent))
+    records = Records(os.path.join(arguments.custom_config["checkpoints"], model_id), arguments.model_run_dir)
+    trained = machines.lead(job, records) if machines.role() else job.run(records)
 
     transform = SavedTransform(arguments.transform_graph_path)
     export(folder, body, trained.best, transform, profile["inputs"], checkpoint.vocabulary.padding_id)

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from models.settings import TrainingSettings
+
+Value = TypeVar("Value")
+
+_MESSAGE_WORDS = 2**22
 
 
 @dataclass(frozen=True)
@@ -20,20 +28,44 @@ class Hardware:
         return f"{self.devices}, {self.dtype.name}{', XLA' if self.xla else ''}"
 
 
-def detect_hardware(settings: TrainingSettings) -> Hardware:
-    gpus = tf.config.list_logical_devices("GPU")
+def detect_hardware(settings: TrainingSettings, strategy: tf.distribute.Strategy | None = None) -> Hardware:
+    """`strategy` is given when it spans several machines."""
     capabilities = [
         tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0))
         for gpu in tf.config.get_visible_devices("GPU")
     ]
-    # One device needs no strategy: TensorFlow puts the work on the GPU if there is one.
-    strategy = tf.distribute.MirroredStrategy() if len(gpus) > 1 else tf.distribute.get_strategy()
-    return Hardware(
-        strategy=strategy,
-        dtype=tf.as_dtype(settings.precision or best_precision(capabilities)),
-        xla=bool(gpus) if settings.xla is None else settings.xla,
-        devices={0: "CPU", 1: "1 GPU"}.get(len(gpus), f"{len(gpus)} GPUs"),
-    )
+    gpus = len(capabilities)
+    devices = {0: "CPU", 1: "1 GPU"}.get(gpus, f"{gpus} GPUs")
+    if strategy:
+        devices += f" on each of {strategy.num_replicas_in_sync // max(gpus, 1)} machines"
+    else:
+        # One device needs no strategy: TensorFlow puts the work on the GPU if there is one.
+        strategy = tf.distribute.MirroredStrategy() if gpus > 1 else tf.distribute.get_strategy()
+    precision = from_chief(strategy, lambda: settings.precision or best_precision(capabilities))
+    xla = bool(gpus) if settings.xla is None else settings.xla
+    return Hardware(strategy, tf.as_dtype(precision), xla, devices)
+
+
+def from_chief(strategy: tf.distribute.Strategy, compute: Callable[[], Value]) -> Value:
+    """Computed on the chief alone, and known to every machine. All must call this at the same point.
+
+    Processors round differently, and machines that each worked out when to stop would not stay in step.
+    """
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return compute()
+
+    def shared(words: np.ndarray) -> np.ndarray:
+        """A sum, to which all but the first replica add zeros."""
+        own = strategy.experimental_distribute_values_from_function(
+            lambda context: tf.constant(words * (context.replica_id_in_sync_group == 0), tf.int64)
+        )
+        return strategy.reduce("SUM", own, axis=None).numpy()
+
+    message = pickle.dumps(compute()) if strategy.extended.should_checkpoint else b""
+    [size] = shared(np.array([-(-len(message) // 8)]))
+    words = np.frombuffer(message.ljust(8 * size), np.int64)
+    parts = [shared(words[start : start + _MESSAGE_WORDS]) for start in range(0, size, _MESSAGE_WORDS)]
+    return pickle.loads(b"".join(part.tobytes() for part in parts))
 
 
 def best_precision(capabilities: list[tuple[int, int]]) -> str:

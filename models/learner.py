@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from models.bodies import Body
-from models.hardware import Hardware
+from models.hardware import Hardware, from_chief
 from models.head import head_outputs, is_head, is_learnt
 from models.layers import Dropout
 from models.optimizer import AdamW
@@ -47,7 +47,7 @@ class Learner:
             self._variables = {name: tf.Variable(value) for name, value in weights.items()}
         self._learnt = {name: variable for name, variable in self._variables.items() if is_learnt(name)}
 
-        self._features = self._on_each_replica(self._replica_features, [body.signature()])
+        self._features = self._on_each_replica(self._replica_features, [body.signature()], gather=True)
         vector = functools.partial(tf.TensorSpec, [None])
         targets = tf.TensorSpec.from_tensor(tf.constant(task.targets([])))
         targets = tf.TensorSpec([None, *targets.shape[1:]], targets.dtype)
@@ -117,26 +117,29 @@ class Learner:
         for start in range(0, len(order), size):
             shards = np.array_split(indices[order[start : start + size]], self._replicas)
             results = self._features([[self.body.batch(rows, own, self._static_rows)] for own in shards])
-            for own, result in zip(shards, self._strategy.experimental_local_results(results), strict=True):
-                vectors.append(result.numpy()[: len(own)])
+            ends = np.cumsum([self._static_rows or max(len(own), 1) for own in shards])
+            for own, result in zip(shards, np.split(results.numpy(), ends[:-1]), strict=True):
+                vectors.append(result[: len(own)])
             if activity:
                 progress(activity, min(start + size, len(order)), len(order))
         return np.concatenate(vectors)[np.argsort(order)]
 
     def outputs(self, rows: Any) -> np.ndarray:
-        return head_outputs(self.head(), tf.constant(self.features(rows, np.arange(len(rows))))).numpy()
+        features = self.features(rows, np.arange(len(rows)))
+        return from_chief(self._strategy, lambda: head_outputs(self.head(), tf.constant(features)).numpy())
 
     def _on_each_replica(
-        self, function: Callable[..., Any], signature: list[Any]
+        self, function: Callable[..., Any], signature: list[Any], gather: bool = False
     ) -> Callable[[list[Any]], Any]:
-        """Wraps `function` to take a list of arguments for each replica."""
+        """Wraps `function` to take a list of arguments for each replica. `gather` joins their results."""
         compiled = self._compiled(function)
 
         def run(shards: list[Any]) -> Any:
             arguments = self._strategy.experimental_distribute_values_from_function(
                 lambda context: shards[context.replica_id_in_sync_group]
             )
-            return self._strategy.run(compiled, arguments)
+            results = self._strategy.run(compiled, arguments)
+            return self._strategy.gather(results, axis=0) if gather else results
 
         return _function(run, input_signature=[[signature] * self._replicas])
 
@@ -166,6 +169,8 @@ class Learner:
         apply = self._compiled(self.optimizer.apply)
 
         def on_replica(own: Any) -> tf.Tensor:
+            # A function's argument has no device, and across machines `all_reduce` needs one.
+            own = tf.nest.map_structure(tf.identity, own)
             loss, gradients = tf.distribute.get_replica_context().all_reduce("SUM", own)
             apply(gradients, rate)
             return loss

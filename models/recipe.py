@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from models.bodies import CachedBody, EncoderBody
 from models.checkpoint import Architecture
-from models.hardware import Hardware
+from models.hardware import Hardware, from_chief
 from models.head import fit_linear_head, head_outputs, new_head, standardization
 from models.learner import Learner, Split
 from models.loop import Attempt, Candidate, Schedule, train
@@ -67,7 +67,7 @@ def fit(
     """`splits` are training and validation. `warm` says that `encoder` was fine-tuned for this job before."""
     initial, seen, (data, validation) = compact(body, encoder, splits, settings)
     learner = Learner(body, body.task, initial, hardware, settings)
-    if saved := snapshots.load():
+    if saved := from_chief(hardware.strategy, snapshots.load):
         history, state = saved
     else:
         history, state = _fit_head(learner, data, validation, hardware, settings), None
@@ -147,27 +147,35 @@ def _fit_head(
     encoding_rate = len(chosen) / (time.perf_counter() - started)
     validation = validation._replace(rows=learner.features(validation.rows, np.arange(len(validation.rows))))
 
-    head = learner.head() | standardization(data.rows)
+    frozen = from_chief(
+        hardware.strategy, lambda: _solve_head(task, learner.head(), data, validation, settings)
+    )
+    return _History(frozen, encoding_rate)
+
+
+def _solve_head(
+    task: Task, head: dict[str, np.ndarray], data: Split, validation: Split, settings: TrainingSettings
+) -> Candidate:
+    """The splits hold features."""
+    head = head | standardization(data.rows)
     if settings.hidden_layers:
         schedule = _HIDDEN_HEAD
         if settings.freeze_encoder:
             epochs, rate = settings.epochs or schedule.epochs, settings.learning_rate or schedule.peak_rate
             schedule = Schedule(epochs, rate, max(schedule.patience, settings.patience))
-        plain, attempt = dataclasses.replace(hardware, dtype=tf.float32, xla=False), Attempt("head", schedule)
-        train(
-            Learner(CachedBody(data.rows.shape[1]), task, head, plain, settings),
-            data,
-            validation,
-            attempt,
-            settings,
+        alone, attempt = (
+            Hardware(tf.distribute.get_strategy(), tf.float32, False, ""),
+            Attempt("head", schedule),
         )
+        learner = Learner(CachedBody(data.rows.shape[1]), task, head, alone, settings)
+        train(learner, data, validation, attempt, settings)
         head = attempt.best.weights if attempt.best else head
     else:
         head = fit_linear_head(task, head, data, validation)
     figures = task.validate(head_outputs(head, validation.rows).numpy(), validation.targets)
     for name, value in figures.items():
         tf.summary.scalar(f"frozen/validation_{name}", value, 0)
-    return _History(Candidate("head on the frozen encoder", head, figures), encoding_rate)
+    return Candidate("head on the frozen encoder", head, figures)
 
 
 def _summary(history: _History, best: Candidate) -> dict[str, Any]:

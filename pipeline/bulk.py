@@ -6,12 +6,14 @@ import argparse
 import json
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from components.serving_folder import Manifest
 from components.spreadsheet import write_rows
+from pipeline.beam import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.errors import InputError
 from preprocessing.progress import log
@@ -72,7 +74,6 @@ def _scored(
     scratch: str,
 ) -> Iterator[dict[str, list[Any]]]:
     """The table's columns and the task's, a chunk of rows at a time."""
-    from components.scoring import score_on_beam
     from models.tasks import task_for
 
     task, start = task_for(manifest), 0
@@ -80,9 +81,7 @@ def _scored(
         name: table.columns[column].to_pylist()
         for name, column in zip(manifest["inputs"], columns, strict=True)
     }
-    for predictions in score_on_beam(
-        str(version.absolute()), texts, settings.beam_args, os.path.abspath(scratch)
-    ):
+    for predictions in _predictions(version, texts, settings, scratch):
         added = task.columns(predictions)
         count = len(next(iter(added.values())))
         chunk = table.columns.slice(start, count).to_pydict()
@@ -93,3 +92,25 @@ def _scored(
             chunk[name] = values
         start += count
         yield chunk
+
+
+def _predictions(version: Path, texts: Any, settings: PredictSettings, scratch: str) -> Iterator[Any]:
+    from components.scoring import score_on_beam
+
+    listen_on_loopback_only()
+    if not settings.scratch:
+        yield from score_on_beam(str(version), texts, settings.beam_options(), os.path.abspath(scratch))
+        return
+    from tfx.utils import io_utils
+
+    # Workers on other machines find the model and the rows there.
+    shared = os.path.join(
+        settings.scratch if "://" in settings.scratch else os.path.abspath(settings.scratch),
+        f"bertline-{uuid.uuid4().hex}",
+    )
+    model = os.path.join(shared, "model")
+    io_utils.copy_dir(str(version), model)
+    try:
+        yield from score_on_beam(model, texts, settings.beam_options(), shared)
+    finally:
+        io_utils.delete_dir(shared)

@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 def _examine(settings: Settings) -> dict[str, Any]:
     from preprocessing.dataset import read_dataset
 
-    dataset = read_dataset(settings.section(DataSettings), settings.beam_args)
+    dataset = read_dataset(settings.section(DataSettings), settings.beam_options())
     # Only now TensorFlow, so that a bad file is refused at once.
     from models.checkpoint import Checkpoint
     from models.fitness import examine_texts

@@ -6,6 +6,7 @@ import argparse
 import importlib
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -19,7 +20,10 @@ _MODULES = {
     "models": "pipeline.models",
     "rollback": "pipeline.rollback",
     "schedule": "pipeline.schedule",
+    "kubeflow": "pipeline.kubeflow.command",
+    "step": "pipeline.kubeflow.step",
 }
+_SIDES = ("invocation", "inputs_spec")
 ENVIRONMENT = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -63,9 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     schedule = command("schedule", "print or install a systemd timer or a crontab line")
     schedule.add_argument("config", metavar="CONFIG.yaml")
-    schedule.add_argument(
-        "--cron", default="0 3 * * 1", help="five fields (default: %(default)s, Mondays at 03:00)"
-    )
+    _add_cron(schedule)
     schedule.add_argument("--with", dest="scheduler", choices=("systemd", "cron"), default="systemd")
     schedule.add_argument(
         "--name", help="a schedule of the same name is replaced (default: from the file's path)"
@@ -73,7 +75,39 @@ def build_parser() -> argparse.ArgumentParser:
     schedule.add_argument(
         "--install", action="store_true", help="install it for this user instead of printing it"
     )
+    _add_kubeflow_actions(command("kubeflow", "compile, run or schedule the pipeline for KFP or Vertex"))
+
+    # What a compiled spec calls. With no `help`, it is not listed. The long names are TFX's.
+    step = commands.add_parser("step", allow_abbrev=False)
+    for name in ("settings", "executor_class_path", *(f"json_serialized_{side}_args" for side in _SIDES)):
+        step.add_argument(f"--{name}", required=True)
+    step.add_argument("--in-training-job", action="store_true")
     return parser
+
+
+def _add_kubeflow_actions(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        own = actions.add_parser(name, help=summary, description=summary)
+        own.add_argument("config", metavar="CONFIG.yaml", help="the settings file, as for `bertline run`")
+        group = own.add_argument_group("settings", argument_default=argparse.SUPPRESS)
+        group.add_argument("--target", choices=("kfp", "vertex"))
+        group.add_argument("--image", metavar="IMAGE", help="built from the Dockerfile")
+        _add_set(own)
+        return own
+
+    action("compile", "write the pipeline's spec").add_argument(
+        "--output", metavar="FILE", required=True, help="a .yaml file; for Vertex also .json"
+    )
+    action("run", "start one run").add_argument("--wait", action="store_true", help="wait for its end")
+    _add_cron(action("schedule", "create the schedule, or replace the one of the same pipeline_name"))
+
+
+def _add_cron(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cron", default="0 3 * * 1", help="five fields (default: %(default)s, Mondays at 03:00)"
+    )
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +142,12 @@ def _add_set(parser: argparse.ArgumentParser) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    arguments = build_parser().parse_args(argv)
+    argv, parser = list(sys.argv[1:] if argv is None else argv), build_parser()
+    if argv[:1] == ["step"]:
+        arguments, beam_options = parser.parse_known_args(argv)
+        arguments.argv, arguments.beam_options = argv, beam_options
+    else:
+        arguments = parser.parse_args(argv)
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

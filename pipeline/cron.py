@@ -35,6 +35,14 @@ class Cron:
     def __str__(self) -> str:
         return " ".join(self.fields)
 
+    def in_numbers(self) -> str:
+        """The same moments with no names, and Sunday as 0: KFP refuses 7."""
+        values = (*self.values[:4], sorted({value % 7 for value in self.values[4]}))
+        return " ".join(
+            field if field.startswith("*") and "," not in field else ",".join(map(str, numbers))
+            for field, numbers in zip(self.fields, values, strict=True)
+        )
+
     def calendars(self) -> list[str]:
         """The same moments as systemd's OnCalendar expressions."""
         minute, hour, day, month, _ = (

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from grpc import _server as grpc_server
 from ml_metadata import metadata_store
 from ml_metadata.proto.metadata_store_pb2 import Event, Execution
 from tfx.dsl.compiler.constants import PIPELINE_RUN_ID_PARAMETER_NAME
@@ -22,8 +21,10 @@ from tfx.proto.orchestration import pipeline_pb2
 
 from components import artifacts
 from models.tasks import task_named
+from pipeline.beam import listen_on_loopback_only
 from pipeline.console import Console
 from pipeline.inputs import Inputs
+from pipeline.outcome import forget_checkpoints
 from pipeline.pipeline import create_pipeline
 from pipeline.settings import Settings
 from pipeline.workspace import Workspace
@@ -41,12 +42,12 @@ def run_locally(
     task_named(settings.task)
     # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
     del sys.argv[1:]
-    _listen_on_loopback_only()
+    listen_on_loopback_only()
     pipeline = create_pipeline(settings, inputs, workspace.run)
     lineage = _Lineage(pipeline)
     # Before the run too, so that a disk which earlier failures filled is freed.
     lineage.prune(_RUNS_WITH_ARTIFACTS)
-    workspace.forget_checkpoints(keep_newest=2)
+    forget_checkpoints(settings.out, keep_newest=2)
 
     def watch(step: str, launch: Callable[[], None]) -> None:
         console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
@@ -61,16 +62,6 @@ def run_locally(
 
     _WatchedRunner(workspace.run, watch).run(pipeline)
     lineage.prune(_RUNS_WITH_ARTIFACTS)
-
-
-def _listen_on_loopback_only() -> None:
-    """Beam's `GrpcServer` hands rows to workers through ports on every interface, and has no option."""
-    bind = grpc_server._Server.add_insecure_port
-
-    def bind_locally(server: object, address: str) -> int:
-        return bind(server, address.replace("[::]:", "localhost:"))
-
-    grpc_server._Server.add_insecure_port = bind_locally
 
 
 class _WatchedRunner(LocalDagRunner):

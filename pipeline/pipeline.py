@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
+from collections.abc import Callable
 
+from ml_metadata.proto.metadata_store_pb2 import ConnectionConfig
 from tfx.components import ExampleValidator, Pusher, SchemaGen, StatisticsGen, Trainer
+from tfx.dsl.components.base.base_component import BaseComponent
 from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
-from tfx.orchestration import metadata
 from tfx.orchestration.pipeline import Pipeline
 from tfx.proto import trainer_pb2
 
@@ -24,10 +26,34 @@ from pipeline.inputs import Inputs
 from pipeline.settings import Settings
 from preprocessing.settings import DataSettings
 
+Steps = list[BaseComponent]
 
-def create_pipeline(settings: Settings, inputs: Inputs, run: str) -> Pipeline:
+
+def create_pipeline(
+    settings: Settings,
+    inputs: Inputs,
+    run: str,
+    *,
+    name: str = "bertline",
+    root: str | None = None,
+    surround: Callable[[Callable[[], Steps]], Steps] = lambda steps: steps(),
+) -> Pipeline:
+    """`surround` lets an orchestrator put the steps under a condition, and its own before and after."""
+    return Pipeline(
+        pipeline_name=name,
+        pipeline_root=root or os.path.join(settings.out, "pipeline"),
+        components=surround(lambda: _steps(settings, inputs, run)),
+        metadata_connection_config=ConnectionConfig(
+            sqlite={"filename_uri": os.path.join(settings.out, "metadata.sqlite")}
+        ),
+        beam_pipeline_args=settings.beam_options(),
+        enable_cache=True,
+    )
+
+
+def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     """Each step gets only its own settings and digests, so the cache reruns just what a change affects."""
-    out, data = Path(settings.out), settings.section(DataSettings)
+    data = settings.section(DataSettings)
 
     live = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
     example_gen = ExampleGen(data, inputs.data).with_id("example-gen")
@@ -61,7 +87,7 @@ def create_pipeline(settings: Settings, inputs: Inputs, run: str) -> Pipeline:
         eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
         custom_config={
             "settings": settings.section(TrainingSettings).model_dump(),
-            "checkpoints": str(out / "checkpoints"),
+            "checkpoints": os.path.join(settings.out, "checkpoints"),
         },
     ).with_id("trainer")
     model = trainer.outputs["model"]
@@ -89,25 +115,6 @@ def create_pipeline(settings: Settings, inputs: Inputs, run: str) -> Pipeline:
     ).with_id("pusher")
 
     for step in (statistics, transform):
-        step.with_beam_pipeline_args(settings.worker_args(inputs.data_bytes))
-    return Pipeline(
-        pipeline_name="bertline",
-        pipeline_root=str(out / "pipeline"),
-        components=[
-            example_gen,
-            live,
-            statistics,
-            schema,
-            validator,
-            profile,
-            data_gate,
-            transform,
-            trainer,
-            predict,
-            evaluator,
-            push,
-        ],
-        metadata_connection_config=metadata.sqlite_metadata_connection_config(str(out / "metadata.sqlite")),
-        beam_pipeline_args=list(settings.beam_args),
-        enable_cache=True,
-    )
+        step.with_beam_pipeline_args(settings.process_options(inputs.data_bytes))
+    checks = [statistics, schema, validator, profile, data_gate]
+    return [example_gen, live, *checks, transform, trainer, predict, evaluator, push]

@@ -13,16 +13,17 @@ from pathlib import Path
 from components.serving_folder import Manifest, find_version, read_manifest
 from pipeline.console import Console
 from preprocessing.errors import InputError
+from preprocessing.places import on_disk
 
 _BATCH_LINES = 256
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
-    version = find_version(arguments.model)
-    manifest = read_manifest(version)
+    stored = find_version(arguments.model)
+    manifest = read_manifest(stored)
     if bool(arguments.input) != bool(arguments.output) or (arguments.input and arguments.texts):
         raise InputError("Give texts, or else both --input FILE and --output FILE.")
-    with console.temporary_log():
+    with console.temporary_log(), on_disk(stored) as version:
         if arguments.input:
             from pipeline.bulk import score_file
 

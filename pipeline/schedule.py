@@ -13,7 +13,7 @@ from pathlib import Path
 from components.digests import digest_of
 from pipeline.console import Console
 from pipeline.cron import Cron
-from pipeline.settings import load_settings
+from pipeline.settings import Settings, load_settings
 from preprocessing.errors import InputError, RunFailed
 
 # A scheduler starts with a bare environment. These say where the encoder's files are, and hold no secret.
@@ -23,10 +23,7 @@ _CARRIED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
 def main(arguments: argparse.Namespace, console: Console) -> int:
     config, cron = Path(arguments.config).absolute(), Cron.parse(arguments.cron)
     settings = load_settings(str(config), {}, [])
-    if settings.force:
-        raise InputError(
-            "force: a schedule with this setting would push every model, however bad. Remove it."
-        )
+    refuse_forced(settings)
     name = "bertline-" + (arguments.name or digest_of(str(config))[:8])
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise InputError(f"--name {arguments.name}: use letters, digits, hyphens and underscores.")
@@ -56,6 +53,13 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
             "\n".join(f"# {file}\n{text}" for file, text in systemd_units(name, cron, command).items())
         )
     return 0
+
+
+def refuse_forced(settings: Settings) -> None:
+    if settings.force:
+        raise InputError(
+            "force: a schedule with this setting would push every model, however bad. Remove it."
+        )
 
 
 def crontab_line(name: str, cron: Cron, command: list[str]) -> str:

@@ -7,39 +7,28 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import pydantic
 import yaml
 
 from components.settings import GateSettings, ServingSettings
 from models.settings import TrainingSettings
+from pipeline.beam import BeamSettings
+from pipeline.kubeflow.settings import KubeflowSettings
 from preprocessing.errors import InputError
-from preprocessing.settings import DataSettings, FormatSettings, OneOrMore, Section
+from preprocessing.settings import DataSettings, FormatSettings, Section
 
 Part = TypeVar("Part", bound=Section)
 
-LOCAL_RUNNER = (
-    # Named, because Beam's default runner first tries to download Prism.
-    "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner",
-    # No container runs. Without the flag, `make_beam_dependency_flags` packages TFX anew for every step.
-    "--sdk_container_image=none",
-)
-# Each worker process spends some ten seconds on imports, which only this much text repays.
-_PARALLEL_BYTES = 30 * 2**20
-_PATHS = ("data", "validation_data", "test_data", "must_pass", "out")
-
-
-class BeamSettings(Section):
-    beam_args: Annotated[tuple[str, ...], OneOrMore] = LOCAL_RUNNER
+_PATHS = ("data", "validation_data", "test_data", "must_pass", "out", "scratch")
 
 
 class PredictSettings(FormatSettings, BeamSettings):
     pass
 
 
-class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings):
-    workers: int | None = pydantic.Field(None, ge=1)
+class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings, KubeflowSettings):
     notify: str | None = None
 
     def section(self, kind: type[Part]) -> Part:
@@ -51,13 +40,6 @@ class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, Be
             name for kind in (DataSettings, TrainingSettings, GateSettings) for name in kind.model_fields
         }
         return self.model_dump(mode="json", include=names - {"force", "checkpoint_seconds"})
-
-    def worker_args(self, data_bytes: int) -> list[str]:
-        """Beam options for the steps whose work is Python on every row."""
-        workers = self.workers or (min(os.cpu_count() or 1, 8) if data_bytes > _PARALLEL_BYTES else 1)
-        if workers == 1 or self.beam_args != LOCAL_RUNNER:
-            return []
-        return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
@@ -101,7 +83,10 @@ def validated(kind: type[Part], values: Mapping[str, Any]) -> Part:
                     f"{name}: there is no such setting." + (f" Did you mean {close[0]}?" if close else "")
                 )
             else:
-                faults.append(f"{name} = {fault['input']!r}: {fault['msg'].removeprefix('Value error, ')}.")
+                # What was typed for a secret's name may be the secret itself.
+                value = "" if name.startswith("secret_") else f" = {fault['input']!r}"
+                where = f"{name}{value}: " if name else ""
+                faults.append(f"{where}{fault['msg'].removeprefix('Value error, ')}.")
         raise InputError("\n  ".join(["Bad settings:", *faults])) from None
 
 

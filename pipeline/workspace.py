@@ -1,22 +1,13 @@
-"""The output folder as one run's own: its lock, log and report."""
+"""The output folder as one run's own: its lock and its log."""
 
 from __future__ import annotations
 
 import fcntl
 import os
-import re
-import shutil
-from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
-from components.serving_folder import write_atomically
+from pipeline.outcome import new_run_id
 from preprocessing.errors import InputError, RunFailed
-
-_KEPT_RUNS = 100
-# Only what bears our own names is ever removed: --out may be a folder with other things in it.
-_RUN = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
-_CHECKPOINT = re.compile(r"[0-9a-f]{16}(\.partial)?")
 
 
 class Workspace:
@@ -25,7 +16,7 @@ class Workspace:
             # TFX finds its artifacts by glob patterns that begin with this path.
             raise InputError(f"--out {out}: give a local folder whose path has none of * ? [ ] \\ in it.")
         self.out = Path(out)
-        self.run = datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%fZ")
+        self.run = new_run_id()
         self.folder = self.out / "runs" / self.run
         self.log = self.folder / "run.log"
 
@@ -50,24 +41,3 @@ class Workspace:
 
     def __exit__(self, *_: object) -> None:
         self._lock.close()
-
-    def report(self, run: str) -> Path:
-        return self.out / "runs" / run / "report.json"
-
-    def ensure_report(self, decision: dict[str, Any]) -> None:
-        report = self.report(decision["run"])
-        if not report.exists():
-            report.parent.mkdir(exist_ok=True)
-            write_atomically(report, decision)
-
-    def forget_checkpoints(self, keep_newest: int) -> None:
-        """The newest spares the training when only test rows or slices change."""
-        files = [path for path in self.out.glob("checkpoints/*") if _CHECKPOINT.fullmatch(path.name)]
-        for path in sorted(files, key=os.path.getmtime, reverse=True)[keep_newest:]:
-            path.unlink()
-
-    def prune_runs(self, keep: str) -> None:
-        runs = sorted(path for path in self.folder.parent.iterdir() if _RUN.fullmatch(path.name))
-        for path in runs[:-_KEPT_RUNS]:
-            if path.name != keep:
-                shutil.rmtree(path)

@@ -3,6 +3,7 @@
 Runs on whatever Python 3 the machine has, so it uses the standard library only.
 """
 
+import argparse
 import glob
 import os
 import platform
@@ -88,7 +89,11 @@ def find_python(uv: str, versions: "list[str]") -> "tuple[str, str]":
 
 
 def main() -> None:
-    venv = ROOT / sys.argv[1]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("venv")
+    parser.add_argument("--image", metavar="EXTRAS", help="install a copy, without the tools for tests")
+    arguments = parser.parse_args()
+    venv = ROOT / arguments.venv
     libc = " ".join(platform.libc_ver()).strip()
     stack = os.environ.get("TFX") or choose_stack(platform.system(), platform.machine(), libc)
     if stack not in PYTHONS:
@@ -97,9 +102,13 @@ def main() -> None:
     version, python = find_python(uv, PYTHONS[stack])
     print(f"Installing TFX {stack} and Bertline into {venv.name} (a few minutes, once)", flush=True)
     install = [uv, "pip", "install", "--quiet", "--python", str(venv), "--compile-bytecode"]
+    pins = f"requirements/python-{version}.txt"
+    what = ["--requirement", pins, "--editable", "."]
+    if arguments.image is not None:
+        what = ["--constraint", pins, "." + arguments.image]
     for command in (
         [uv, "venv", "--quiet", "--clear", "--python", python, str(venv)],
-        [*install, "--requirement", f"requirements/python-{version}.txt", "--editable", "."],
+        [*install, *what],
     ):
         if subprocess.call(command, cwd=str(ROOT)):
             sys.exit("Set-up failed; the cause is above.")

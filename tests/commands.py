@@ -1,8 +1,11 @@
 """Runs `bertline` as a real process. Most fork from one that has imported TFX, which saves time."""
 
+import contextlib
+import functools
 import json
 import multiprocessing
 import os
+import socket
 import subprocess
 import sysconfig
 import tempfile
@@ -14,7 +17,9 @@ EXECUTABLE = str(Path(sysconfig.get_path("scripts")) / "bertline")
 # Google's clients must never look for a metadata server.
 os.environ.update(cli.ENVIRONMENT, NO_GCE_CHECK="true")
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["pipeline.local", "components.trainer", "sklearn.metrics"])
+_FORKS.set_forkserver_preload(
+    ["pipeline.local", "components.trainer", "sklearn.metrics", "pipeline.kubeflow.spec"]
+)
 
 
 def _child(arguments, folder, prepare):
@@ -54,6 +59,22 @@ class Started:
             self.process.kill()
             raise TimeoutError(self.stderr)
         return self
+
+
+def set_environment(variables):
+    os.environ.update(variables)
+
+
+def free_addresses(count):
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+
+
+def machine(cluster, kind, index, **variables):
+    """A `prepare` that makes a process one machine of a cluster."""
+    config = json.dumps({"cluster": cluster, "task": {"type": kind, "index": index}})
+    return functools.partial(set_environment, {"TF_CONFIG": config, **variables})
 
 
 def run(*arguments, expect=0):

@@ -43,7 +43,7 @@ def signal_during_training(started, folder, number):
     times = set()
     while len(times) < 3:
         assert started.process.is_alive(), started.stderr
-        saved = [path.stat() for path in folder.glob("out/checkpoints/*") if not path.suffix]
+        saved = [path.stat() for path in folder.glob("out/checkpoints/[!.]*")]
         times |= {stat.st_mtime_ns for stat in saved if stat.st_size > 100_000}
         time.sleep(0.01)
     os.kill(started.process.pid, number)

@@ -1,0 +1,8 @@
+"""Compiles, runs or schedules the pipeline for Kubeflow or Vertex, as `bertline kubeflow` does."""
+
+import sys
+
+from pipeline.cli import main
+
+if __name__ == "__main__":
+    main(["kubeflow", *sys.argv[1:]])

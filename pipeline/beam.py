@@ -1,0 +1,90 @@
+"""Where Beam's work runs, as settings and as Beam's own options."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Annotated, Literal
+
+import pydantic
+
+from preprocessing.settings import OneOrMore, Section
+
+# Each worker process spends some ten seconds on imports, which only this much text repays.
+_PARALLEL_BYTES = 30 * 2**20
+_THIS_MACHINE = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):\d+")
+
+
+class BeamSettings(Section):
+    beam: Literal["local", "flink", "dataflow"] = "local"
+    beam_args: Annotated[tuple[str, ...], OneOrMore] = ()
+    workers: int | None = pydantic.Field(None, ge=1)
+    scratch: str | None = None
+    flink_job_server: str = "localhost:8099"
+    flink_worker_pool: str | None = None
+    image: str | None = None
+    project: str | None = None
+    region: str | None = None
+    service_account: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _complete(self) -> BeamSettings:
+        if self.beam == "dataflow":
+            if not (self.image and self.project and self.region and str(self.scratch).startswith("gs://")):
+                raise ValueError("beam = dataflow needs image, project, region, and a scratch under gs://")
+        elif self.beam == "flink" and not (self.flink_worker_pool or self._flink_is_here() or self.image):
+            raise ValueError("Flink on other machines needs flink_worker_pool or image, to run our code in")
+        return self
+
+    def beam_options(self) -> list[str]:
+        """The user's own come last, and so win."""
+        # With no image named, `make_beam_dependency_flags` packages TFX anew for every step.
+        options: dict[str, object] = {"sdk_container_image": self.image or "none"}
+        if self.beam == "local":
+            # Named, because Beam's default runner first tries to download Prism.
+            options["runner"] = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
+        elif self.beam == "flink":
+            inside = "LOOPBACK" if self._flink_is_here() else "DOCKER"
+            options |= {
+                "runner": "PortableRunner",
+                "job_endpoint": self.flink_job_server,
+                "parallelism": self.workers,
+                "environment_type": "EXTERNAL" if self.flink_worker_pool else inside,
+                "environment_config": self.flink_worker_pool,
+                "sdk_location": "container",
+            }
+        else:
+            options |= {
+                "runner": "DataflowRunner",
+                "project": self.project,
+                "region": self.region,
+                "temp_location": self.scratch,
+                "service_account_email": self.service_account,
+                "max_num_workers": self.workers,
+                "sdk_location": "container",
+                # The default disk of 25 GB is too small for an image with TFX.
+                "disk_size_gb": 100,
+            }
+        return [*(f"--{name}={value}" for name, value in options.items() if value), *self.beam_args]
+
+    def process_options(self, data_bytes: int) -> list[str]:
+        """More options for the steps whose work is Python on every row."""
+        workers = self.workers or (min(os.cpu_count() or 1, 8) if data_bytes > _PARALLEL_BYTES else 1)
+        if workers == 1 or self.beam != "local":
+            return []
+        return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
+
+    def _flink_is_here(self) -> bool:
+        return _THIS_MACHINE.fullmatch(self.flink_job_server) is not None
+
+
+def listen_on_loopback_only() -> None:
+    """Beam's `GrpcServer` hands rows to workers through ports on every interface, and has no option."""
+    from grpc import _server as grpc_server
+
+    bind = grpc_server._Server.add_insecure_port
+
+    def bind_locally(server: object, address: str) -> int:
+        return bind(server, address.replace("[::]:", "localhost:"))
+
+    grpc_server._Server.add_insecure_port = bind_locally

@@ -1,0 +1,60 @@
+"""The first and last steps on a cluster, which do what `bertline run` does around the local pipeline."""
+
+import dataclasses
+
+from tfx import types
+from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
+from tfx.dsl.component.experimental.decorators import component
+from tfx.types.experimental.simple_artifacts import File, Metrics
+from tfx.types.standard_artifacts import HyperParameters, PushedModel
+from tfx.utils import io_utils
+
+from components import artifacts
+from pipeline import outcome
+from pipeline.inputs import survey as survey_inputs
+from pipeline.kubeflow.checks import check_in_pod
+from pipeline.settings import Settings
+from preprocessing.places import place
+from preprocessing.progress import log
+
+# The property of Survey's output that decides whether the other steps run.
+NEW = "new"
+
+
+@component
+def Survey(survey: OutputArtifact[HyperParameters], settings: Parameter[str]) -> None:
+    known = Settings.model_validate_json(settings)
+    check_in_pod(known)
+    inputs = survey_inputs(known)
+    unchanged = outcome.nothing_new(known, inputs)
+    artifacts.write_json(survey.uri, "survey.json", {})
+    for name, value in (dataclasses.asdict(inputs) | {"run": outcome.new_run_id()}).items():
+        survey.set_string_custom_property(name, str(value))
+    survey.set_int_custom_property(NEW, int(not unchanged))
+    if unchanged:
+        _announce(known, outcome.conclude(known, {}) | unchanged, survey)
+    else:
+        outcome.forget_checkpoints(known.out, keep_newest=2)
+
+
+@component
+def Summary(
+    pushed_model: InputArtifact[PushedModel],
+    metrics: OutputArtifact[Metrics],
+    report: OutputArtifact[File],
+    settings: Parameter[str],
+) -> None:
+    known = Settings.model_validate_json(settings)
+    summary = outcome.conclude(known, {})
+    io_utils.write_bytes_file(report.uri, place(summary["report"]).read_bytes())
+    artifacts.write_json(metrics.uri, "summary.json", summary)
+    for name, value in summary["metrics"].items():
+        metrics.set_float_custom_property(name, value)
+    _announce(known, summary, metrics)
+
+
+def _announce(settings: Settings, summary: outcome.Summary, artifact: types.Artifact) -> None:
+    artifact.set_string_custom_property("status", summary["status"])
+    artifact.set_string_custom_property("reasons", " ".join(summary["reasons"])[:2000])
+    log.info("%s", outcome.describe(summary))
+    outcome.notify(settings, summary, outcome.EXIT_STATUS[summary["status"]])

@@ -1,0 +1,135 @@
+"""Vertex AI, through its SDK: pipeline runs, schedules and training jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from google.api_core import exceptions, retry
+from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import GoogleAuthError
+from google.cloud import aiplatform_v1 as api
+from requests import RequestException
+
+from pipeline.cron import Cron
+from pipeline.kubeflow.service import wait_for
+from pipeline.settings import Settings
+from preprocessing.errors import RunFailed
+from preprocessing.progress import log
+
+# For calls that only read: one bad reply must not end hours of waiting.
+_PATIENT = retry.Retry(timeout=600)
+_FAILED = ("FAILED", "CANCELLED", "EXPIRED")
+
+
+@contextlib.contextmanager
+def _asking() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.GoogleAPICallError as error:
+        raise RunFailed(f"Vertex AI answered {error}") from error
+    except GoogleAuthError as error:
+        raise RunFailed(
+            f"No credentials for Vertex AI; `gcloud auth application-default login` gives some. {error}"
+        ) from error
+    except (RequestException, exceptions.RetryError) as error:
+        raise RunFailed(f"Cannot reach Vertex AI; check region. {error}") from error
+
+
+class Vertex:
+    @_asking()
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._name, self._parent = settings, str(settings.pipeline_name), _parent(settings)
+        self._runs = _client(api.PipelineServiceClient, settings)
+        self._schedules = _client(api.ScheduleServiceClient, settings)
+
+    @_asking()
+    def start(self, job: dict[str, Any]) -> str:
+        request = self._request(job)
+        request.pipeline_job_id = f"{self._name}-{uuid.uuid4().hex[:12]}"
+        return self._runs.create_pipeline_job(request).name
+
+    @_asking()
+    def failure(self, run: str) -> str | None:
+        return _failure(self._runs.get_pipeline_job(name=run, retry=_PATIENT))
+
+    @_asking()
+    def schedules(self) -> list[str]:
+        request = {"parent": self._parent, "filter": f'display_name="{self._name}"'}
+        return [one.name for one in self._schedules.list_schedules(request) if one.display_name == self._name]
+
+    @_asking()
+    def schedule(self, job: dict[str, Any], cron: Cron) -> str:
+        schedule = api.Schedule(
+            display_name=self._name,
+            cron=cron.in_numbers(),
+            create_pipeline_job_request=self._request(job),
+            # The first limits only how many runs may be starting at once.
+            max_concurrent_run_count=1,
+            max_concurrent_active_run_count=1,
+            allow_queueing=False,
+        )
+        return self._schedules.create_schedule(parent=self._parent, schedule=schedule).name
+
+    @_asking()
+    def unschedule(self, schedule: str) -> None:
+        self._schedules.delete_schedule(name=schedule).result()
+
+    def _request(self, job: dict[str, Any]) -> Any:
+        run = api.PipelineJob.from_json(json.dumps(job))
+        run.service_account = self._settings.service_account or ""
+        return api.CreatePipelineJobRequest(parent=self._parent, pipeline_job=run)
+
+
+@_asking()
+def run_training_job(settings: Settings, command: list[str]) -> None:
+    """The chief runs `command`, which is the Trainer step. Vertex gives each machine its TF_CONFIG."""
+    wanted = settings.resources_of("trainer")
+    machine: dict[str, object] = {"machine_type": settings.training_machine_type}
+    if wanted.gpus:
+        machine |= {"accelerator_type": wanted.gpu_type, "accelerator_count": wanted.gpus}
+    pools = [
+        {
+            "machine_spec": machine,
+            "replica_count": count,
+            "container_spec": {"image_uri": settings.image, "command": words[:2], "args": words[2:]},
+        }
+        for count, words in ((1, command), ((settings.training_machines or 1) - 1, ["bertline", "run"]))
+        if count
+    ]
+    client = _client(api.JobServiceClient, settings)
+    job = {
+        "display_name": f"{settings.pipeline_name}-training",
+        "job_spec": {"worker_pool_specs": pools, "service_account": settings.service_account or ""},
+    }
+    name = client.create_custom_job(parent=_parent(settings), custom_job=job).name
+    log.info("training in %s", name)
+    try:
+        failure = wait_for(lambda: _failure(client.get_custom_job(name=name, retry=_PATIENT)))
+    except BaseException:
+        # Or its machines would go on, and be paid for, after the pipeline has stopped.
+        client.cancel_custom_job(name=name)
+        raise
+    if failure:
+        raise RunFailed(f"The training job {name} failed: {failure}")
+
+
+def _client(kind: Any, settings: Settings) -> Any:
+    endpoint = settings.vertex_endpoint or f"{settings.region}-aiplatform.googleapis.com"
+    # Credentials never travel unencrypted.
+    credentials = AnonymousCredentials() if endpoint.startswith("http://") else None
+    return kind(transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint})
+
+
+def _parent(settings: Settings) -> str:
+    return f"projects/{settings.project}/locations/{settings.region}"
+
+
+def _failure(job: Any) -> str | None:
+    state = job.state.name.partition("_STATE_")[2]
+    if state in _FAILED:
+        return job.error.message or state.lower()
+    return "" if state == "SUCCEEDED" else None

@@ -1,0 +1,123 @@
+"""How a run begins and ends on every orchestrator: is anything new, what is kept, and who is told."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import subprocess
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from components.serving_folder import ServingFolder, write_atomically
+from pipeline.inputs import Inputs
+from pipeline.settings import Settings
+from preprocessing.errors import DataRejected
+from preprocessing.places import Place, children, modified, place, remove
+from preprocessing.progress import log
+
+EXIT_STATUS = {"pushed": 0, "unchanged": 0, "rejected": 3}
+_NOTIFY_SECONDS = 120
+_SHOWN_REASONS = 8
+_KEPT_RUNS = 100
+# Only what bears our own names is ever removed: --out may be a folder with other things in it.
+_RUN = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
+_CHECKPOINT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.partial")
+
+Summary = dict[str, Any]
+
+
+def new_run_id() -> str:
+    return datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%fZ")
+
+
+def nothing_new(settings: Settings, inputs: Inputs) -> Summary | None:
+    """The status and reasons of a run that need not be, because the last decision still holds."""
+    serving = ServingFolder(settings.out)
+    decision = serving.decision()
+    # --force reopens any decision, and an emptied serving folder one that had filled it.
+    if not decision or decision["digest"] != inputs.everything or settings.force:
+        return None
+    reasons = ["The data, settings, encoder and code are as in the last decided run."]
+    if decision["status"] == "rejected":
+        reasons += [f"Its candidate was rejected: {reason}" for reason in decision["reasons"]]
+    elif serving.live() is None:
+        return None
+    return {"status": "unchanged", "reasons": reasons}
+
+
+def record_stop(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
+    reasons = [*rejection.args[0], "The data gate stopped the run before training; --force overrides it."]
+    ServingFolder(settings.out).record(
+        {"status": "rejected", "reasons": reasons, "digest": digest, "run": run}
+    )
+
+
+def conclude(settings: Settings, seconds: dict[str, float]) -> Summary:
+    """Writes the last decision's report, tidies up and sums up.
+
+    Also called when nothing is new, in case the run that decided was killed before it got here.
+    """
+    serving = ServingFolder(settings.out)
+    decision = serving.decision()
+    assert decision is not None
+    runs = serving.out / "runs"
+    report = runs / decision["run"] / "report.json"
+    if not report.exists():
+        write_atomically(report, decision | {"seconds": seconds})
+    forget_checkpoints(settings.out, keep_newest=1)
+    serving.prune(settings.keep_versions)
+    for path in _named(runs, _RUN)[:-_KEPT_RUNS]:
+        if path.name != decision["run"]:
+            remove(path)
+    live = serving.live()
+    return {
+        **{key: decision.get(key, {}) for key in ("status", "reasons", "rows", "metrics", "training")},
+        "model": live and str(serving.folder(live)),
+        "report": str(report),
+    }
+
+
+def forget_checkpoints(out: str, keep_newest: int) -> None:
+    """The newest spares the training when only test rows, slices or floors change."""
+    files = _named(place(out) / "checkpoints", _CHECKPOINT)
+    for path in sorted(files, key=modified, reverse=True)[keep_newest:]:
+        remove(path)
+
+
+def describe(summary: Summary) -> str:
+    reasons = summary["reasons"]
+    lines = [f"{summary['status'].capitalize()}.", *(f"  {reason}" for reason in reasons[:_SHOWN_REASONS])]
+    if len(reasons) > _SHOWN_REASONS:
+        lines.append(f"  The report has {len(reasons) - _SHOWN_REASONS} more.")
+    if summary["metrics"] and summary["status"] != "unchanged":
+        lines.append(
+            "Test:   " + ", ".join(f"{name} {value:.3f}" for name, value in summary["metrics"].items())
+        )
+    return "\n".join(
+        [*lines, f"Live:   {summary['model'] or 'no model yet'}", f"Report: {summary['report']}"]
+    )
+
+
+def notify(settings: Settings, summary: Summary, status: int, folder: Path | None = None) -> None:
+    """The summary goes to standard input and never through a shell, since it quotes labels and file names."""
+    if not settings.notify:
+        return
+    try:
+        subprocess.run(
+            shlex.split(settings.notify),
+            cwd=folder,
+            input=json.dumps(summary | {"exit_status": status, "out": settings.out}),
+            text=True,
+            check=True,
+            timeout=_NOTIFY_SECONDS,
+        )
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        # Not the error's own text, which repeats the command and any token in it.
+        cause = getattr(error, "strerror", None) or getattr(error, "returncode", None) or type(error).__name__
+        log.warning("bertline: the notify command failed (%s).", cause)
+
+
+def _named(folder: Place, pattern: re.Pattern[str]) -> list[Place]:
+    return [path for path in children(folder) if pattern.fullmatch(path.name)]

@@ -1,0 +1,109 @@
+"""Runs a `bertline` command with Beam on Flink, with parallelism 2, all on this machine.
+
+python -m scripts.flink run examples/support.yaml
+
+Beam's job server and worker pool listen on every interface, whatever they are told, and run whatever they are
+sent. So everything happens in a network namespace that has loopback only.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.cli import ENVIRONMENT
+
+_FLINK = "1.20"
+_JOB_PORT, _POOL_PORT = 8099, 50000
+_START_SECONDS = 120
+_INSIDE = "--inside"
+_SCRIPTS = sysconfig.get_path("scripts")
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+def job_server_jar() -> str:
+    """The one that FLINK_JOB_SERVER names, or else Maven Central's for the installed Beam."""
+    from apache_beam.utils.subprocess_server import JavaJarServer
+
+    address = os.environ.get("FLINK_JOB_SERVER") or JavaJarServer.path_to_beam_jar(
+        f":runners:flink:{_FLINK}:job-server:shadowJar"
+    )
+    return JavaJarServer.local_jar(address)
+
+
+def flink_server(jar: str) -> list[str]:
+    ports = [f"--job-port={_JOB_PORT}", "--artifact-port=0", "--expansion-port=0"]
+    return ["java", "-Xmx2g", "-jar", jar, *ports, "--artifacts-dir=artifacts", "--flink-master=[local]"]
+
+
+def isolated(server: list[str], arguments: list[str]) -> list[str]:
+    """The command that runs `bertline` with `arguments` beside the job server that `server` starts."""
+    namespaces = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+    return [*namespaces, sys.executable, __file__, _INSIDE, *server, _INSIDE, *arguments]
+
+
+@contextlib.contextmanager
+def _serving(command: list[str], port: int, folder: str) -> Iterator[None]:
+    """The folder is empty, so a worker has only what is installed."""
+    log = Path(folder, f"{port}.log")
+    with log.open("w") as file, subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as process:
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _answers(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
+                time.sleep(0.2)
+            yield
+        finally:
+            process.kill()
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _inside(server: list[str], arguments: list[str]) -> int:
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
+    os.environ.update(ENVIRONMENT, HF_HUB_OFFLINE="1")
+    pool = [sys.executable, "-m", "pipeline.worker_pool", f"--service_port={_POOL_PORT}"]
+    settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{_POOL_PORT}"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _serving(server, _JOB_PORT, folder),
+        _serving(pool, _POOL_PORT, folder),
+    ):
+        return subprocess.call([f"{_SCRIPTS}/bertline", *arguments, *(f"--set={one}" for one in settings)])
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[0] == _INSIDE:
+        middle = arguments.index(_INSIDE, 1)
+        return _inside(arguments[1:middle], arguments[middle + 1 :])
+    try:
+        jar = job_server_jar()
+    except RuntimeError as error:
+        sys.exit(f"Beam's Flink job server could not be fetched; FLINK_JOB_SERVER may name a copy. {error}")
+    if arguments[0] == "run":
+        from models.checkpoint import Checkpoint
+        from pipeline.cli import build_parser
+        from pipeline.settings import settings_from
+
+        # Fetched now, while there is a network.
+        Checkpoint(settings_from(build_parser().parse_args(arguments)).encoder).digest()
+    return subprocess.call(isolated(flink_server(os.path.abspath(jar)), arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,13 @@
+import pytest
+
+from preprocessing import places
+from tests.kubeflow.stand_ins import Storage
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    with Storage() as storage:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", storage.url)
+        places._client.cache_clear()
+        yield storage
+    places._client.cache_clear()

@@ -1,0 +1,69 @@
+import json
+from datetime import timedelta
+
+import pytest
+from google.api_core.exceptions import GoogleAPICallError
+
+from components.serving_folder import LiveVersionChanged, ServingFolder, find_version
+from preprocessing.errors import InputError, RunFailed
+from preprocessing.places import on_disk
+
+
+@pytest.fixture
+def serving(bucket):
+    return ServingFolder("gs://models/tickets/")
+
+
+@pytest.fixture
+def push(serving, tmp_path):
+    (tmp_path / "variables").mkdir()
+    (tmp_path / "saved_model.pb").write_text("graph")
+
+    def push(model_id, size=1, **options):
+        (tmp_path / "variables" / "data").write_bytes(model_id.encode() * size)
+        manifest = {"format_version": 1, "model_id": model_id, "material": model_id, "withdrawn": {}}
+        return serving.push(tmp_path, manifest, **{"over": serving.live()} | options)
+
+    return push
+
+
+def test_versions_are_pushed_rolled_back_and_pruned(serving, push, bucket):
+    assert [push(model_id) for model_id in "abc"] + [push("d", size=9_000_000)] == [1, 2, 3, 4]
+    assert bucket.written[-1] == "tickets/serving/4/saved_model.pb"
+    assert serving.roll_back(None) == (3, 5)
+    serving.prune(2)
+    assert {name.split("/")[2] for name in bucket.objects} == {"4", "5"}
+    for address in ("gs://models/tickets", "gs://models/tickets/serving", "gs://models/tickets/serving/5"):
+        with on_disk(find_version(address)) as folder:
+            assert (folder / "variables" / "data").read_text() == "c"
+            assert json.loads((folder / "manifest.json").read_text())["restored_from"] == 3
+
+
+def test_a_push_that_died_is_never_live_and_is_swept_up_later(serving, push, bucket):
+    push("a")
+    bucket.store("tickets/serving/2/manifest.json", b"{}")
+    assert serving.live() == 1 and push("b") == 3
+    serving.prune(5)
+    content, updated = bucket.objects["tickets/serving/2/manifest.json"]
+    bucket.objects["tickets/serving/2/manifest.json"] = content, updated - timedelta(hours=2)
+    serving.prune(5)
+    assert {name.split("/")[2] for name in bucket.objects} == {"1", "3"}
+
+
+def test_of_two_pushes_at_once_only_one_lands(serving, push, bucket):
+    with pytest.raises(RunFailed, match="Another push has taken"):
+        push("a", check=lambda _: push("b"))
+    with pytest.raises(LiveVersionChanged):
+        push("c", check=lambda _: bucket.store("tickets/serving/9/saved_model.pb", b""))
+    assert {name.split("/")[2] for name in bucket.objects} == {"1", "9"}
+    assert serving.manifest(1)["model_id"] == "b"
+
+
+def test_a_bucket_that_cannot_be_listed_is_not_a_first_run(serving, bucket):
+    with pytest.raises(GoogleAPICallError):
+        ServingFolder("gs://misspelt/tickets").live()
+    bucket.refusals["GET"] = 403
+    with pytest.raises(GoogleAPICallError):
+        serving.live()
+    with pytest.raises(InputError, match="not under s3://"):
+        ServingFolder("s3://models/tickets")
