@@ -1,16 +1,21 @@
-"""Beam's worker pool, to run beside each of Flink's task managers. It takes that program's arguments.
+"""A pool of Beam workers, to run beside each of Flink's task managers.
 
-python -m pipeline.worker_pool --service_port=50000
+python -m pipeline.worker_pool [PORT]
+
+Beam's own program starts a process for each job, and each would spend ten seconds on imports.
 """
 
 import sys
 
 from pipeline.beam import listen_on_loopback_only
 
+PORT = 50000
+
 if __name__ == "__main__":
-    # Beam's pool ignores `--beam_plugin`, and Transform's graph needs these ops.
+    # A pool ignores `--beam_plugin`, and Transform's graph needs these ops.
     import tensorflow_text  # noqa: F401
-    from apache_beam.runners.worker import worker_pool_main
+    from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
 
     listen_on_loopback_only()
-    worker_pool_main.main(sys.argv[1:])
+    _, server = BeamFnExternalWorkerPoolServicer.start(port=int(sys.argv[1]) if sys.argv[1:] else PORT)
+    server.wait_for_termination()

@@ -18,13 +18,15 @@ import sys
 import sysconfig
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from pipeline import worker_pool
 from pipeline.cli import ENVIRONMENT
 
 _FLINK = "1.20"
-_JOB_PORT, _POOL_PORT = 8099, 50000
+_JOB_PORT = 8099
 _START_SECONDS = 120
 _INSIDE = "--inside"
 _SCRIPTS = sysconfig.get_path("scripts")
@@ -77,20 +79,22 @@ def _inside(server: list[str], arguments: list[str]) -> int:
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
     os.environ.update(ENVIRONMENT, HF_HUB_OFFLINE="1")
-    pool = [sys.executable, "-m", "pipeline.worker_pool", f"--service_port={_POOL_PORT}"]
-    settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{_POOL_PORT}"]
+    pool = [sys.executable, "-m", "pipeline.worker_pool"]
+    settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{worker_pool.PORT}"]
     with (
         tempfile.TemporaryDirectory() as folder,
         _serving(server, _JOB_PORT, folder),
-        _serving(pool, _POOL_PORT, folder),
+        _serving(pool, worker_pool.PORT, folder),
     ):
         return subprocess.call([f"{_SCRIPTS}/bertline", *arguments, *(f"--set={one}" for one in settings)])
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str]) -> None:
     if arguments[0] == _INSIDE:
         middle = arguments.index(_INSIDE, 1)
-        return _inside(arguments[1:middle], arguments[middle + 1 :])
+        sys.exit(_inside(arguments[1:middle], arguments[middle + 1 :]))
+    # Google's clients warn about Python 3.10 when Beam imports them.
+    warnings.simplefilter("ignore", FutureWarning)
     try:
         jar = job_server_jar()
     except RuntimeError as error:
@@ -102,8 +106,8 @@ def main(arguments: list[str]) -> int:
 
         # Fetched now, while there is a network.
         Checkpoint(settings_from(build_parser().parse_args(arguments)).encoder).digest()
-    return subprocess.call(isolated(flink_server(os.path.abspath(jar)), arguments))
+    os.execvp("unshare", isolated(flink_server(os.path.abspath(jar)), arguments))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])

@@ -44,7 +44,7 @@ def token_ids(out):
 def test_a_job_server_gives_the_local_runs_rows_tokens_and_verdict(server, tmp_path, encoder):
     def on_server(*arguments):
         command = flink.isolated(server, list(map(str, arguments)))
-        result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=400)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
