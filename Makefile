@@ -2,7 +2,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo flink test lint pins
+.PHONY: install demo flink test test-cluster lint pins
 
 install: $(INSTALLED)
 
@@ -26,7 +26,11 @@ flink: install
 	@$(BIN)/python -m scripts.flink run $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/cluster $(TESTS)
+
+# Kubeflow, Vertex, Flink and several machines, all on loopback.
+test-cluster: install
+	$(BIN)/pytest -n 2 --dist loadfile tests/cluster
 
 lint: install
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ def main() -> None:
         weights, _, [split] = compact(
             body, checkpoint.weights(), (Split(rows, task.targets(labels)),), settings
         )
-        learner = Learner(body, task, weights, detect_hardware(settings), settings)
+        learner = Learner(body, task, weights, detect_hardware(settings, body.architecture.width), settings)
         ours = theirs = 0.0
         for round_number in range(arguments.rounds):
             order = np.random.default_rng(round_number).permutation(len(rows))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import pickle
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +18,8 @@ from models.settings import TrainingSettings
 Value = TypeVar("Value")
 
 _MESSAGE_WORDS = 2**22
+# In a narrower encoder the casts cost a CPU more than the products save.
+_LEAST_BFLOAT16_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,10 @@ class Hardware:
         return f"{self.devices}, {self.dtype.name}{', XLA' if self.xla else ''}"
 
 
-def detect_hardware(settings: TrainingSettings, strategy: tf.distribute.Strategy | None = None) -> Hardware:
-    """`strategy` is given when it spans several machines."""
+def detect_hardware(
+    settings: TrainingSettings, width: int, strategy: tf.distribute.Strategy | None = None
+) -> Hardware:
+    """`width` is the encoder's. `strategy` is given when it spans several machines."""
     capabilities = [
         tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0))
         for gpu in tf.config.get_visible_devices("GPU")
@@ -41,8 +48,10 @@ def detect_hardware(settings: TrainingSettings, strategy: tf.distribute.Strategy
     else:
         # One device needs no strategy: TensorFlow puts the work on the GPU if there is one.
         strategy = tf.distribute.MirroredStrategy() if gpus > 1 else tf.distribute.get_strategy()
-    precision = from_chief(strategy, lambda: settings.precision or best_precision(capabilities))
     xla = bool(gpus) if settings.xla is None else settings.xla
+    on_cpu = not (gpus or xla) and width >= _LEAST_BFLOAT16_WIDTH and _cpu_multiplies_bfloat16()
+    best = "bfloat16" if on_cpu else best_precision(capabilities)
+    precision = from_chief(strategy, lambda: settings.precision or best)
     return Hardware(strategy, tf.as_dtype(precision), xla, devices)
 
 
@@ -72,3 +81,10 @@ def best_precision(capabilities: list[tuple[int, int]]) -> str:
     """Tensor cores take float16 from compute capability 7, and bfloat16 from 8."""
     oldest = min(capabilities, default=(0, 0))
     return "bfloat16" if oldest >= (8, 0) else "float16" if oldest >= (7, 0) else "float32"
+
+
+def _cpu_multiplies_bfloat16() -> bool:
+    """Only oneDNN uses those instructions; without it bfloat16 is many times slower than float32."""
+    cpu = Path("/proc/cpuinfo")
+    enabled = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and cpu.exists()
+    return enabled and re.search(r"\b(avx512|amx)_bf16\b", cpu.read_text()) is not None

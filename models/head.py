@@ -12,6 +12,7 @@ from models.layers import Dropout, Weights, dense, gelu
 from models.tasks.base import Task
 
 _HIDDEN_DROPOUT = 0.1
+_FRESH_SPREAD = 0.02
 # Tried in turn, each fit starting from the one before, until validation gets worse.
 _PENALTIES = (1e-1, 1e-2, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6)
 _ITERATIONS = 60
@@ -35,7 +36,8 @@ def new_head(width: int, hidden_layers: Sequence[int], outputs: int, seed: int) 
         head[f"head/{layer}/kernel"] = random.normal(0, np.sqrt(1 / width), (width, units))
         head[f"head/{layer}/bias"] = np.zeros(units)
         width = units
-    head |= {"head/output/kernel": np.zeros((width, outputs)), "head/output/bias": np.zeros(outputs)}
+    head["head/output/kernel"] = random.normal(0, _FRESH_SPREAD, (width, outputs))
+    head["head/output/bias"] = np.zeros(outputs)
     return {name: value.astype(np.float32) for name, value in head.items()}
 
 

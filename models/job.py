@@ -33,7 +33,7 @@ class Job:
     warm: bool = False
 
     def run(self, records: Records | None, strategy: tf.distribute.Strategy | None = None) -> Trained:
-        hardware = detect_hardware(self.settings, strategy)
+        hardware = detect_hardware(self.settings, self.body.architecture.width, strategy)
         log.info("training on %s", hardware)
         snapshots = Snapshots(records.checkpoint if records else None, self.settings.checkpoint_seconds)
         writer = tf.summary.create_file_writer(records.logs) if records else tf.summary.create_noop_writer()

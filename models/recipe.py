@@ -80,9 +80,11 @@ def fit(
         learner.restore(state)
 
     schedule = default_schedule(body.architecture, len(data.rows), settings, warm)
+    # A pretrained encoder does not yet compare the texts of a pair, and a head fitted to it holds it back.
+    start = {} if data.rows.segment_ids.any() and not warm else history.frozen.weights
     while not settings.freeze_encoder and (attempt := _next_attempt(history.attempts, schedule)):
         if attempt.step == 0:
-            learner.assign(initial | history.frozen.weights)
+            learner.assign(initial | start)
             learner.optimizer.reset()
         train(
             learner,

@@ -16,8 +16,8 @@ from pipeline import cli
 EXECUTABLE = str(Path(sysconfig.get_path("scripts")) / "bertline")
 # Google's clients must never look for a metadata server.
 os.environ.update(cli.ENVIRONMENT, NO_GCE_CHECK="true")
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     ["pipeline.local", "components.trainer", "sklearn.metrics", "pipeline.kubeflow.spec"]
 )
 
@@ -36,7 +36,7 @@ class Started:
         self._folder = tempfile.TemporaryDirectory()
         for name in ("stdout", "stderr"):
             Path(self._folder.name, name).touch()
-        self.process = _FORKS.Process(
+        self.process = FORKS.Process(
             target=_child, args=(list(map(str, arguments)), self._folder.name, prepare)
         )
         self.process.start()

@@ -48,7 +48,7 @@ class Job:
         weights, _, splits = compact(self.body, self.weights, self.splits, settings)
         weights["head/output/kernel"] = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
         return Learner(
-            body or self.body, self.task, weights, hardware or detect_hardware(settings), settings
+            body or self.body, self.task, weights, hardware or detect_hardware(settings, 32), settings
         ), splits
 
     def fit(self, snapshots=None, **options):
@@ -57,7 +57,7 @@ class Job:
             self.body,
             self.weights,
             self.splits,
-            detect_hardware(settings),
+            detect_hardware(settings, 32),
             settings,
             snapshots or Snapshots(None, 1e9),
         )

@@ -7,8 +7,15 @@ import numpy as np
 import pytest
 
 from models import machines, predictor
+from models.hardware import detect_hardware
+from models.job import Job, Records
+from models.learner import Learner
+from models.recipe import compact
+from models.settings import TrainingSettings
 from preprocessing.errors import InputError
-from tests.commands import Started, free_addresses, machine, run
+from tests.commands import FORKS, Started, free_addresses, machine
+from tests.test_training import Job as ToyJob
+from tests.test_training import after_uneven_batches
 from tests.toys import messages, toy_weights, write_csv, write_encoder
 
 
@@ -29,7 +36,32 @@ def start(job):
     return chief, Started("run", prepare=machine(cluster, "worker", 1))
 
 
-def test_two_workers_fail_together_resume_and_match_one(job):
+class ThreeSteps(Job):
+    def run(self, records, strategy=None):
+        weights, _, (data, _) = compact(self.body, self.encoder, self.splits, self.settings)
+        hardware = detect_hardware(self.settings, 32, strategy)
+        learner = Learner(self.body, self.body.task, weights, hardware, self.settings)
+        return hardware.devices, after_uneven_batches(learner, data)
+
+
+def take_part(prepare, job, results):
+    prepare()
+    results.put(machines.lead(job, Records("unused", "unused")) if job else machines.follow())
+
+
+def test_two_workers_give_one_worker_s_update_from_an_odd_number_of_rows(encoder):
+    toy = ToyJob(encoder)
+    job = ThreeSteps(toy.body, toy.weights, toy.splits, TrainingSettings())
+    cluster, results = {"worker": free_addresses(2)}, [FORKS.Queue(), FORKS.Queue()]
+    for index, own in enumerate((job, None)):
+        FORKS.Process(target=take_part, args=(machine(cluster, "worker", index), own, results[index])).start()
+    (devices, together), followed = (queue.get(timeout=180) for queue in results)
+    assert devices == "CPU on each of 2 machines" and followed
+    for name, value in job.run(None)[1].items():
+        np.testing.assert_allclose(together[name], value, atol=2e-5, err_msg=name)
+
+
+def test_two_workers_fail_together_and_resume(job):
     chief, worker = start(job)
     while not [path for path in job.parent.glob("out/checkpoints/[!.]*") if path.stat().st_size > 100_000]:
         assert chief.returncode is None, chief.stderr
@@ -40,14 +72,11 @@ def test_two_workers_fail_together_resume_and_match_one(job):
 
     chief, worker = (process.wait() for process in start(job))
     assert (chief.returncode, worker.returncode) == (0, 0), chief.stderr + worker.stderr
-    together, alone = json.loads(chief.stdout), run(job, "--out", job.parent / "alone")
+    together = json.loads(chief.stdout)
     assert together["training"]["resumed_from_step"] > 0 and "2 machines" in together["training"]["hardware"]
-    # Batches of five are shared three to two, and the last one leaves a worker with nothing.
-    assert together["rows"]["train"] % 10 == 1 and together["training"]["kept"].startswith("fine-tuning")
-    texts = {"text": [text for text, _ in messages(30, seed=9)]}
-    np.testing.assert_allclose(
-        *(predictor.predict(one["model"], texts)["probabilities"] for one in (together, alone)), atol=1e-3
-    )
+    assert together["status"] == "pushed" and together["training"]["kept"].startswith("fine-tuning")
+    texts, labels = zip(*messages(60, seed=9), strict=True)
+    assert np.mean(predictor.predict(together["model"], {"text": texts})["label"] == labels) > 0.8
 
     chief, worker = (process.wait() for process in start(job))
     assert json.loads(chief.stdout)["status"] == "unchanged"

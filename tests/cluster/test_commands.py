@@ -18,8 +18,8 @@ from components.digests import CODE_ROOT
 from components.serving_folder import ServingFolder
 from pipeline.cron import Cron
 from pipeline.kubeflow.settings import Step
+from tests.cluster import stand_ins
 from tests.commands import Started, set_environment
-from tests.kubeflow import stand_ins
 
 JOB = {"data": "gs://texts/weeks", "window": 4, "out": "gs://models/tickets", "image": "bertline:1"}
 

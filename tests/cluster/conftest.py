@@ -1,7 +1,7 @@
 import pytest
 
 from preprocessing import places
-from tests.kubeflow.stand_ins import Storage
+from tests.cluster.stand_ins import Storage
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 from components.serving_folder import ServingFolder
 from models import predictor
 from preprocessing.places import on_disk
+from tests.cluster import interpreter, stand_ins
 from tests.commands import Started, bertline, free_addresses, machine, run
-from tests.kubeflow import interpreter, stand_ins
 from tests.toys import messages, write_csv
 
 TEXTS = {"text": [text for text, _ in messages(30, seed=9)]}
