@@ -53,7 +53,7 @@ def test_every_setting_is_documented_and_every_example_is_valid():
     manual = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
     examples = sorted(ROOT.glob("examples/**/*.yaml"))
-    assert len(examples) == 4
+    assert len(examples) >= 6
     assert all(load_settings(str(path), {}, []).data for path in examples)
 
 
