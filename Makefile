@@ -2,7 +2,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo flink test test-cluster lint pins
+.PHONY: install demo flink test test-long lint pins
 
 install: $(INSTALLED)
 
@@ -26,11 +26,11 @@ flink: install
 	@$(BIN)/python -m scripts.flink run $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/cluster $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not long" $(TESTS)
 
-# Kubeflow, Vertex, Flink and several machines, all on loopback.
-test-cluster: install
-	$(BIN)/pytest -n 2 --dist loadfile tests/cluster
+# Kubeflow, Vertex, Flink and several machines, all on loopback, and the tokenizers on all public data.
+test-long: install
+	$(BIN)/pytest -n 2 --dist loadfile -m long $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ from models.checkpoint import Checkpoint
 from models.settings import ModelSettings
 from preprocessing.dataset import read_dataset
 from preprocessing.features import LABEL, TEXTS
+from preprocessing.labels.plain import OneClass
 from preprocessing.packing import TokenRows
 from preprocessing.settings import DataSettings
 from preprocessing.tokenizer import Tokenizer
@@ -36,7 +37,9 @@ def parser_with_peer(description: str | None) -> argparse.ArgumentParser:
 
 def training_rows(folder: Path, name: str, checkpoint: Checkpoint) -> tuple[TokenRows, list[str]]:
     file, text, label = SETS[name]
-    table = read_dataset(DataSettings(data=str(folder / file), text=text, label=(label,))).splits["train"]
+    table = read_dataset(DataSettings(data=str(folder / file), text=text, label=(label,)), OneClass()).splits[
+        "train"
+    ]
     texts = [tf.constant(table[column].to_pylist()) for column in TEXTS[: len(text)]]
     token_ids, segment_ids = Tokenizer(checkpoint.vocabulary).encode(texts, MAX_LENGTH)
     rows = TokenRows(token_ids.values.numpy(), segment_ids.values.numpy(), token_ids.row_splits.numpy())

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.common import ask_peer, parser_with_peer, training_rows
-from models.checkpoint import Checkpoint
+from models.checkpoint import Pretrained, open_checkpoint
 from models.encoder import encode
 from preprocessing.packing import TokenRows
 
@@ -18,7 +18,8 @@ _ROWS = 4
 
 def main() -> None:
     arguments = parser_with_peer(__doc__).parse_args()
-    checkpoint = Checkpoint(arguments.encoder)
+    checkpoint = open_checkpoint(arguments.encoder)
+    assert isinstance(checkpoint, Pretrained)
     # Short texts and long pairs together, so that some rows share a line of the attention grid.
     parts = [
         training_rows(arguments.data, name, checkpoint)[0].take(np.arange(_ROWS))
@@ -42,6 +43,8 @@ def main() -> None:
 
     def gradient_error(name: str, sources: list[str]) -> float:
         theirs = np.concatenate([expected[source] for source in sources])
+        # RoBERTa's first positions are never used, and we leave them out.
+        theirs = theirs[-len(weights[name].numpy()) :] if name == "positions" else theirs
         return np.abs(
             tf.convert_to_tensor(gradients[name]) - (theirs.T if name.endswith("kernel") else theirs)
         ).max()

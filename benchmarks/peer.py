@@ -58,11 +58,15 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Each real token's output, and the gradients of those outputs' product with `probe`."""
-    model = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False).eval()
+    model = transformers.AutoModel.from_pretrained(folder).eval()
     batch = padded(data, np.arange(len(data["row_splits"]) - 1))
+    if model.config.model_type == "distilbert":
+        del batch["token_type_ids"]
     outputs = model(**batch).last_hidden_state[batch["attention_mask"].bool()]
     (outputs * torch.from_numpy(data["probe"])).sum().backward()
-    gradients = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+    gradients = {
+        name: weight.grad.numpy() for name, weight in model.named_parameters() if weight.grad is not None
+    }
     return {"outputs": outputs.detach().numpy(), **gradients}
 
 

@@ -19,11 +19,12 @@ def main() -> None:
 
     from benchmarks.common import MAX_LENGTH, SETS, ask_peer, parser_with_peer, training_rows
     from models.bodies import EncoderBody
-    from models.checkpoint import Checkpoint
+    from models.checkpoint import open_checkpoint
     from models.hardware import detect_hardware
-    from models.learner import Learner, Split
+    from models.learner import Learner
     from models.recipe import compact
     from models.settings import TrainingSettings
+    from models.split import Split
     from models.tasks.classification import Classification
 
     parser = parser_with_peer(__doc__)
@@ -31,7 +32,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
-    checkpoint, settings = Checkpoint(arguments.encoder), TrainingSettings()
+    checkpoint, settings = open_checkpoint(arguments.encoder), TrainingSettings()
 
     for name in arguments.sets:
         rows, labels = training_rows(arguments.data, name, checkpoint)

@@ -55,12 +55,13 @@ def describe_examples(examples: types.Artifact, splits: list[str]) -> None:
 
 
 def write_examples(folder: str, shard: int, table: pa.Table) -> None:
-    """One file of tf.Example records, as TFX stores them, from a table of strings and numbers."""
+    """One file of tf.Example records, as TFX stores them, from strings, numbers or lists of them."""
     tf.io.gfile.makedirs(folder)
-    offsets = pa.array(np.arange(len(table) + 1))
     lists = []
     for column in table.columns:
-        values = column.combine_chunks()
+        values, offsets = column.combine_chunks(), pa.array(np.arange(len(table) + 1))
+        if pa.types.is_list(values.type):
+            values, offsets = values.values, values.offsets.cast(pa.int64())
         values = values.cast(pa.large_binary()) if pa.types.is_string(values.type) else values
         lists.append(pa.LargeListArray.from_arrays(offsets, values))
     records = example_coder.RecordBatchToExamples(pa.RecordBatch.from_arrays(lists, table.column_names))

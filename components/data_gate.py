@@ -19,7 +19,7 @@ from components import artifacts
 from components.drift import Finding, drift
 from components.live_model import manifest_in, model_folder
 from preprocessing.errors import DataRejected
-from preprocessing.features import TEXTS
+from preprocessing.features import LABEL, TEXTS
 from preprocessing.progress import log
 
 # TFDV guesses from the training split which strings a feature may hold, such as only numbers. Ours are names
@@ -54,8 +54,8 @@ def _anomalies(artifact: types.Artifact) -> Iterator[Finding]:
         ).anomaly_info.items():
             kinds = [anomalies_pb2.AnomalyInfo.Type.Name(reason.type) for reason in anomaly.reason]
             mild = all(kind.startswith(_VALUE_ANOMALIES) for kind in kinds)
-            # With under 100 training texts TFDV takes them for the only texts allowed.
-            if not (mild and feature in TEXTS):
+            # TFDV takes fewer than 100 texts or labels for the only ones allowed. ExampleGen checks labels.
+            if not (mild and feature in (*TEXTS, LABEL)):
                 yield Finding(
                     f"TFDV, {split} split, {feature}: {anomaly.short_description}.", severe=not mild
                 )

@@ -50,6 +50,18 @@ def drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> list[Finding]:
         moved, 0.1, 0.5, f"The mix of labels has changed: {moved:.0%} of the rows would have to move back."
     )
 
+    options = [profile.get("task_options", {}) for profile in (new, live)]
+    if all("spread" in one for one in options):
+        (mean, spread), (old_mean, old_spread) = ((one["mean"], one["spread"]) for one in options)
+        measure(
+            abs(mean - old_mean) / old_spread,
+            0.25,
+            2,
+            f"The labels' mean is {mean:.4g}; it was {old_mean:.4g}.",
+        )
+        change = max(spread / old_spread, old_spread / spread)
+        measure(change, 1.5, 4, f"The labels' standard deviation is {spread:.4g}; it was {old_spread:.4g}.")
+
     rows, before = new["data"]["rows"]["train"], live["data"]["rows"]["train"]
     measure(before / rows, 1.25, 5, f"There are {rows:,} training rows, down from {before:,}.")
 
@@ -85,6 +97,8 @@ def _moved_share(first: Sequence[int], second: Sequence[int]) -> float:
     """The total variation distance of two histograms, less what sampling alone would give."""
     counts = np.array([first, second], float)
     totals = counts.sum(axis=1)
+    if not totals.all():
+        return 0.0
     distance = np.abs(counts[0] / totals[0] - counts[1] / totals[1]).sum() / 2
     pooled = counts.sum(axis=0) / totals.sum()
     noise = np.sqrt(pooled * (1 - pooled) * (1 / totals).sum() / (2 * np.pi)).sum()

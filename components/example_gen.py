@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import io
 import json
@@ -21,9 +20,10 @@ from components import artifacts
 from components.beam_map import map_on_beam
 from components.digests import files_digest
 from components.spreadsheet import write_rows
+from models.tasks import task_named
 from preprocessing.dataset import Dataset, build_dataset, read_source
 from preprocessing.errors import RunFailed
-from preprocessing.features import LABEL, ROW
+from preprocessing.features import ROW
 from preprocessing.progress import log
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
@@ -33,7 +33,7 @@ _SHARD_BYTES = 4 * 2**20
 
 
 class Spec(types.ComponentSpec):
-    PARAMETERS: ClassVar = {"settings": ExecutionParameter(type=str), "digest": ExecutionParameter(type=str)}
+    PARAMETERS: ClassVar = {name: ExecutionParameter(type=str) for name in ("settings", "task", "digest")}
     INPUTS: ClassVar[dict[str, ChannelParameter]] = {}
     OUTPUTS: ClassVar = {"examples": ChannelParameter(type=standard_artifacts.Examples)}
 
@@ -47,9 +47,9 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         on_beam = functools.partial(map_on_beam, beam_args=self._beam_pipeline_args, scratch=examples.uri)
 
         sources = find_sources(settings, self._beam_pipeline_args, examples.uri)
-        dataset = build_dataset(
-            list(on_beam(functools.partial(read_source, settings=settings), sources)), settings
-        )
+        labelling = task_named(exec_properties["task"]).labelling
+        sheets = on_beam(functools.partial(read_source, settings=settings, labelling=labelling), sources)
+        dataset = build_dataset(list(sheets), settings, labelling)
         read = [(file.path, file.role, file.digest) for file in dataset.account.files]
         if not settings.query and files_digest(read) != exec_properties["digest"]:
             raise RunFailed("The data changed while the run was starting. Run it again.")
@@ -57,7 +57,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         artifacts.describe_examples(examples, list(dataset.splits))
 
         account = dataset.account.to_json()
-        account["train_labels"] = collections.Counter(dataset.splits["train"][LABEL].to_pylist())
+        account |= {"label_counts": dataset.label_counts, "label_statistics": dataset.label_statistics}
         artifacts.write_json(examples.uri, artifacts.ACCOUNT, account)
         skipped = io.StringIO()
         write_rows(
@@ -76,10 +76,12 @@ class ExampleGen(base_beam_component.BaseBeamComponent):
     SPEC_CLASS = Spec
     EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
 
-    def __init__(self, settings: DataSettings, digest: str) -> None:
+    def __init__(self, settings: DataSettings, task: str, digest: str) -> None:
         """`digest` stands for what TFX's cache cannot see: the files' content, and the code."""
         examples = types.Channel(type=standard_artifacts.Examples)
-        super().__init__(Spec(settings=json.dumps(settings.model_dump()), digest=digest, examples=examples))
+        super().__init__(
+            Spec(settings=json.dumps(settings.model_dump()), task=task, digest=digest, examples=examples)
+        )
 
 
 def _shards(dataset: Dataset, uri: str) -> Iterator[tuple[str, int, pa.Table]]:

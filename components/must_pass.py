@@ -8,9 +8,12 @@ from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
 
 
-def read_must_pass(path: str, settings: DataSettings) -> Sheet:
+def read_must_pass(path: str, settings: DataSettings, task: str) -> Sheet:
     """It has the data's text and label columns. A row that cannot be read must not pass by being skipped."""
-    sheet = read_source(Source(path, "test"), settings.model_copy(update={"group": None, "slices": ()}))
+    from models.tasks import task_named  # and so TensorFlow, which a run with nothing new can often spare
+
+    plain = settings.model_copy(update={"group": None, "slices": ()})
+    sheet = read_source(Source(path, "test"), plain, task_named(task).labelling)
     if sheet.skipped:
         raise InputError(f"{path}, line {sheet.skipped[0].line}: {sheet.skipped[0].reason}.")
     return sheet

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,12 +19,13 @@ from components import artifacts
 from components.gate import CLASS, Paired
 from components.live_model import manifest_in, model_folder, trained_rows
 from components.must_pass import read_must_pass
-from components.scoring import Texts, score_on_beam
+from components.scoring import score_on_beam
 from components.serving_folder import MANIFEST
+from models.predictor import joined
 from models.tasks import task_for
-from models.tasks.base import Predictions, Task
+from models.tasks.base import Ask, Predictions, Rows, Task
 from preprocessing.errors import InputError
-from preprocessing.features import KEY, LABEL, SLICE_PREFIX
+from preprocessing.features import KEY, LABEL, SLICE_PREFIX, TEXTS
 from preprocessing.settings import DataSettings
 
 # The features of the scores: the candidate's, and the live model's or else the trivial model's.
@@ -58,53 +58,46 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         config, [scores] = json.loads(exec_properties["config"]), output_dict["scores"]
         settings = DataSettings.model_validate(config["data"])
         candidate, live = model_folder(input_dict["model"][0]), model_folder(input_dict["live"][0])
-        manifest, live_manifest = artifacts.read_json(candidate, MANIFEST), manifest_in(live)
-        task, inputs = task_for(manifest), manifest["inputs"]
+        manifest = artifacts.read_json(candidate, MANIFEST)
+        task = task_for(manifest)
 
-        def predict(model: str, texts: Texts) -> Predictions:
-            chunks = list(score_on_beam(model, texts, self._beam_pipeline_args, scores.uri))
-            return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        def ask(model: str, texts: Rows, signature: str) -> Predictions:
+            return joined(list(score_on_beam(model, texts, self._beam_pipeline_args, scores.uri, signature)))
 
-        names = [*inputs, LABEL, *(SLICE_PREFIX + name for name in settings.slices)]
+        texts = TEXTS[: len(manifest["data"]["columns"]["text"])]
+        names = [*texts, LABEL, *(SLICE_PREFIX + name for name in settings.slices)]
         dtypes = dict.fromkeys(names, tf.string) | {KEY: tf.int64}
         test = artifacts.read_columns(input_dict["examples"][0].uri, "test", dtypes)
-        unseen = ~np.isin(test[KEY], trained_rows(candidate))
-        if not unseen.any():
-            raise InputError(
-                "The live model was trained on every test row, so a warm start from it cannot be judged. "
-                "Give test rows that it has not seen, or leave out --warm-start."
-            )
-        # A live model that takes other inputs cannot be compared. Only --force gets such data this far.
-        live_task = task_for(live_manifest) if live_manifest and live_manifest["inputs"] == inputs else None
-        fair = unseen & ~np.isin(test[KEY], trained_rows(live)) if live_task else unseen
-        live_task = live_task if fair.any() else None
-        rows = _select(test, np.flatnonzero(fair if fair.any() else unseen))
+        rows, live_task, live_saw_every_row = _fair_rows(test, candidate, live)
 
-        texts, labels = {name: rows[name] for name in inputs}, rows[LABEL]
-        predictions = predict(candidate, texts)
-        failed = _must_pass(
-            config["must_pass"], settings, task, inputs, functools.partial(predict, candidate)
+        predictions = task.predict(functools.partial(ask, candidate), rows)
+        failed = _must_pass(config["must_pass"], settings, manifest, functools.partial(ask, candidate))
+        own, trivial = task.row_scores(predictions, rows), task.trivial_scores(rows)
+        reference = (
+            task.row_scores(live_task.predict(functools.partial(ask, live), rows), rows)
+            if live_task
+            else trivial
         )
-        own, trivial = task.row_scores(predictions, labels), task.trivial_scores(labels)
-        reference = task.row_scores(predict(live, texts), labels) if live_task else trivial
 
-        slices = _slices(rows, inputs, settings)
-        known = live_task.knows(labels) if live_task else np.zeros(len(labels), bool)
+        slices = _slices(task, rows, settings)
+        known = live_task.knows(rows) if live_task else np.zeros(len(own), bool)
         slices[SLICE_PREFIX + KNOWN[0]] = np.where(known, KNOWN[1], "no").tolist()
         # Thirty copies of one canned message are one piece of evidence, not thirty.
         distinct = sorted(
-            {pair: row for row, pair in enumerate(zip(rows[KEY], labels, strict=True))}.values()
+            {pair: row for row, pair in enumerate(zip(rows[KEY], rows[LABEL], strict=True))}.values()
         )
         table = pa.table({SCORE: own.astype(np.float32), REFERENCE: reference.astype(np.float32), **slices})
         artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table.take(distinct))
         artifacts.describe_examples(scores, ["test"])
+        weights = task.row_weights(rows)[distinct]
+        weights /= weights.mean()
         results = {
-            "metrics": task.metrics(predictions, labels),
-            "trivial": dataclasses.asdict(Paired.of(own[distinct], trivial[distinct])),
+            "metrics": task.metrics(predictions, rows),
+            "trivial": dataclasses.asdict(Paired.of(own[distinct] * weights, trivial[distinct] * weights)),
             "compared": bool(live_task),
             "slices": list(slices),
-            "rows_seen_in_training": len(test[KEY]) - len(labels),
-            "live_saw_every_row": not fair.any(),
+            "rows_seen_in_training": len(test[KEY]) - len(own),
+            "live_saw_every_row": live_saw_every_row,
             "must_pass_failures": failed,
         }
         artifacts.write_json(scores.uri, artifacts.RESULTS, results)
@@ -123,14 +116,33 @@ class Predict(base_beam_component.BaseBeamComponent):
         super().__init__(Spec(config=config, digest=digest, scores=scores, **inputs))
 
 
-def _select(columns: dict[str, list[Any]], rows: np.ndarray) -> dict[str, list[Any]]:
-    return {name: [values[row] for row in rows] for name, values in columns.items()}
+def _fair_rows(
+    test: dict[str, list[Any]], candidate: str, live: str
+) -> tuple[dict[str, list[Any]], Task | None, bool]:
+    """The rows that neither model learnt, the live model's task if it can be compared, and if it saw all."""
+    unseen = ~np.isin(test[KEY], trained_rows(candidate))
+    if not unseen.any():
+        raise InputError(
+            "The model that training started from had learnt every test row, so the result cannot be judged. "
+            "Give test rows that it has not seen, or leave out --warm-start or change --encoder."
+        )
+    # A live model with another task or other inputs cannot be compared. Only --force gets that far.
+    ours, theirs = artifacts.read_json(candidate, MANIFEST), manifest_in(live)
+    live_task = (
+        task_for(theirs) if theirs and all(theirs[key] == ours[key] for key in ("task", "inputs")) else None
+    )
+    fair = unseen & ~np.isin(test[KEY], trained_rows(live)) if live_task else unseen
+    kept = np.flatnonzero(fair if fair.any() else unseen)
+    rows = {name: [values[row] for row in kept] for name, values in test.items()}
+    return rows, live_task if fair.any() else None, not fair.any()
 
 
-def _slices(rows: dict[str, list[Any]], inputs: list[str], settings: DataSettings) -> dict[str, list[str]]:
-    characters = np.sum([[len(text) for text in rows[name]] for name in inputs], axis=0)
+def _slices(task: Task, rows: Rows, settings: DataSettings) -> dict[str, Any]:
+    characters = np.sum([[len(text) for text in rows[name]] for name in TEXTS if name in rows], axis=0)
+    # A row with several classes is in the slice of each.
+    classes = [sorted(set(task.labelling.names(label))) or ["(none)"] for label in rows[LABEL]]
     slices = {
-        CLASS: rows[LABEL],
+        **({CLASS: classes} if task.labels else {}),
         "text length": np.take(_LENGTH_NAMES, np.digitize(characters, _LENGTH_EDGES)).tolist(),
         # Marked, so that a column called "class" is not taken for the classes.
         **{f"column {name}": rows[SLICE_PREFIX + name] for name in settings.slices},
@@ -138,16 +150,10 @@ def _slices(rows: dict[str, list[Any]], inputs: list[str], settings: DataSetting
     return {SLICE_PREFIX + kind: values for kind, values in slices.items()}
 
 
-def _must_pass(
-    path: str | None,
-    settings: DataSettings,
-    task: Task,
-    inputs: list[str],
-    predict: Callable[[Texts], Predictions],
-) -> list[int]:
+def _must_pass(path: str | None, settings: DataSettings, manifest: dict[str, Any], ask: Ask) -> list[int]:
     """The lines of the must-pass file that the candidate gets wrong."""
     if not path:
         return []
-    rows = read_must_pass(path, settings).rows.to_pydict()
-    scores = task.row_scores(predict({name: rows[name] for name in inputs}), rows[LABEL])
-    return [line for line, score in zip(rows["line"], scores, strict=True) if score < 1]
+    task, rows = task_for(manifest), read_must_pass(path, settings, manifest["task"]).rows.to_pydict()
+    scores = task.row_scores(task.predict(ask, rows), rows)
+    return [line for line, score in zip(rows["line"], scores, strict=True) if score < task.pass_mark]

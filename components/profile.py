@@ -8,9 +8,10 @@ from tfx.dsl.component.experimental.decorators import component
 from tfx.types.standard_artifacts import Examples, HyperParameters
 
 from components import artifacts
-from models.checkpoint import Checkpoint
+from models.checkpoint import open_checkpoint
 from models.fitness import examine_texts
 from models.settings import ModelSettings
+from models.tasks import task_named
 from preprocessing.features import TEXTS
 from preprocessing.profile import sample_rows
 from preprocessing.progress import log
@@ -25,24 +26,29 @@ def Profile(
 ) -> None:
     """`digest` stands for the encoder's files, which TFX's cache cannot see."""
     model = ModelSettings.model_validate_json(settings)
-    checkpoint = Checkpoint(model.encoder)
+    checkpoint = open_checkpoint(model.encoder)
     account = artifacts.read_json(examples.uri, artifacts.ACCOUNT)
-    inputs = TEXTS[: len(account["columns"]["text"])]
+    columns = TEXTS[: len(account["columns"]["text"])]
+    kind = task_named(model.task)
+    options = account.pop("label_statistics") | kind.choose_options(model, checkpoint, len(columns))
+    task = kind(account.pop("label_counts"), options)
     sample = sample_rows(account["rows"]["train"])
-    texts = artifacts.read_columns(examples.uri, "train", dict.fromkeys(inputs, tf.string), sample)
-    tokens = examine_texts(checkpoint, list(texts.values()), model)
+    texts = artifacts.read_columns(examples.uri, "train", dict.fromkeys(columns, tf.string), sample)
+    tokens = examine_texts(task, checkpoint, list(texts.values()), model)
+    cut = f"which cuts {tokens.truncated_share:.1%} of rows"
     log.info(
-        "maximum length: %d tokens, which cuts %.1f%% of rows",
+        "maximum length: %d tokens, %s",
         tokens.max_length,
-        100 * tokens.truncated_share,
+        "with longer texts read in windows" if task.reads_whole_texts else cut,
     )
     artifacts.write_json(
         profile.uri,
         artifacts.PROFILE,
         {
             "task": model.task,
-            "inputs": inputs,
-            "label_counts": account.pop("train_labels"),
+            "task_options": options,
+            "inputs": task.inputs(len(columns)),
+            "label_counts": task.label_counts,
             "encoder": {"name": model.encoder, "digest": checkpoint.digest()},
             "tokens": dataclasses.asdict(tokens),
             "data": account,

@@ -14,19 +14,27 @@ _CHUNK_ROWS = 2048
 Texts = Mapping[str, Sequence[str]]
 
 
-def score_on_beam(model: str, texts: Texts, beam_args: Sequence[str], scratch: str) -> Iterator[Predictions]:
+def score_on_beam(
+    model: str, texts: Texts, beam_args: Sequence[str], scratch: str, signature: str = "serving_default"
+) -> Iterator[Predictions]:
     """The predictions for one chunk of rows after another."""
     total = len(next(iter(texts.values())))
     chunks = (
-        (model, {name: column[start : start + _CHUNK_ROWS] for name, column in texts.items()}, start, total)
+        (
+            model,
+            signature,
+            {name: column[start : start + _CHUNK_ROWS] for name, column in texts.items()},
+            start,
+            total,
+        )
         for start in range(0, total, _CHUNK_ROWS)
     )
     return map_on_beam(_score, chunks, beam_args, scratch)
 
 
-def _score(chunk: tuple[str, Texts, int, int]) -> Predictions:
-    model, texts, start, total = chunk
-    predictions = predictor.predict(model, texts)
+def _score(chunk: tuple[str, str, Texts, int, int]) -> Predictions:
+    model, signature, texts, start, total = chunk
+    predictions = predictor.predict(model, texts, signature)
     if total > _CHUNK_ROWS:
         progress("scoring", min(start + _CHUNK_ROWS, total), total)
     return predictions

@@ -9,10 +9,26 @@ from pydantic import Field
 from preprocessing.settings import Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
+# Those of the tasks' metrics in which more is better.
+Metric = Literal[
+    "accuracy",
+    "f1",
+    "macro_f1",
+    "micro_f1",
+    "row_f1",
+    "precision",
+    "recall",
+    "recall_at_10",
+    "mrr",
+    "exact_match",
+    "pearson",
+    "spearman",
+    "closeness",
+]
 
 
 class GateSettings(Section):
-    floors: dict[Literal["accuracy", "macro_f1", "f1"], Share] = Field(default_factory=dict)
+    floors: dict[Metric, Share] = Field(default_factory=dict)
     class_floor: Share | None = None
     slice_floor: Share | None = None
     must_pass: str | None = None

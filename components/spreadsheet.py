@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import json
 import re
 from collections.abc import Iterable
 from typing import TextIO
@@ -17,6 +18,8 @@ def write_rows(file: TextIO, rows: Iterable[Iterable[object]], separator: str = 
 
 
 def _as_text(cell: object) -> object:
+    if isinstance(cell, list):
+        return json.dumps(cell, ensure_ascii=False)
     return (
         f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from typing import Any, ClassVar
 
@@ -14,7 +13,8 @@ from tfx.types import standard_artifacts, standard_component_specs
 from tfx.types.component_spec import ChannelParameter
 
 from components import artifacts
-from models.checkpoint import Checkpoint
+from models.checkpoint import open_checkpoint
+from models.tasks import task_for
 
 
 class Spec(standard_component_specs.TransformSpec):
@@ -28,9 +28,11 @@ class Executor(executor.Executor):
         self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
     ) -> None:
         profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
+        task = task_for(profile)
         config = {
-            "vocabulary": dataclasses.asdict(Checkpoint(profile["encoder"]["name"]).vocabulary),
-            "max_length": profile["tokens"]["max_length"],
+            "vocabulary": vars(open_checkpoint(profile["encoder"]["name"]).vocabulary),
+            "most_pieces": None if task.reads_whole_texts else profile["tokens"]["max_length"],
+            "offsets": task.labelling.has_offsets,
         }
         # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.
         self._beam_pipeline_args.append("--beam_plugin=tensorflow_text")

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from models.checkpoint import Architecture
 from models.encoder import encode
-from models.head import is_head
+from models.families import Architecture
+from models.head import head_outputs, is_head
 from models.layers import Dropout, Weights
 from models.tasks.base import Task
-from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled
+from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled, members
 
 # A batch whose activations would pass this is computed in several parts, with the same result.
 _ACTIVATION_BYTES = 4 * 2**30
@@ -33,6 +33,15 @@ class Body(Protocol):
     def lengths(self, rows: Any, indices: np.ndarray) -> np.ndarray:
         """The work in each row."""
 
+    def units(self, rows: Any, indices: np.ndarray) -> np.ndarray:
+        """The places, among a split's targets, of the feature vectors that these rows give."""
+
+    def unit_counts(self, rows: Any, indices: np.ndarray) -> np.ndarray:
+        """How many of them each row gives."""
+
+    def size(self, batch: Any) -> int:
+        """The feature vectors that a batch gives, filler included."""
+
     def parts(self, lengths: np.ndarray) -> int:
         """Into how many parts a batch must be cut to fit in memory."""
 
@@ -41,6 +50,9 @@ class Body(Protocol):
 
     def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
         """The head's input, in float32."""
+
+    def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
+        """The head's output."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,15 @@ class EncoderBody:
     def lengths(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
         return rows.lengths(indices)
 
+    def units(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
+        return members(rows.unit_splits, indices)
+
+    def unit_counts(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
+        return rows.unit_splits[indices + 1] - rows.unit_splits[indices]
+
+    def size(self, batch: PackedBatch) -> int:
+        return len(batch.wanted)
+
     def parts(self, lengths: np.ndarray) -> int:
         size = self.architecture
         # Roughly the floats that one layer keeps for each token until the backward pass.
@@ -68,6 +89,8 @@ class EncoderBody:
 
     def rate_factor(self, weight: str) -> float:
         layer, layers = weight.partition("/")[0], self.architecture.layers
+        if layer.isdigit() and self.architecture.shared_layers:
+            return 1.0
         height = (int(layer) + 1) / layers if layer.isdigit() else float(is_head(weight))
         return _BOTTOM_RATE * (_TOP_RATE / _BOTTOM_RATE) ** height
 
@@ -78,10 +101,11 @@ class EncoderBody:
         dropout: Dropout | None = None,
         dtype: tf.DType = tf.float32,
     ) -> tf.Tensor:
-        encode_tokens = functools.partial(
-            encode, self.architecture, weights, batch, dropout=dropout, dtype=dtype
-        )
+        encode_tokens = functools.partial(encode, self.architecture, weights, dropout=dropout, dtype=dtype)
         return self.task.features(self.pooling, batch, encode_tokens)
+
+    def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
+        return self.task.outputs(self.architecture, weights, features, dropout)
 
 
 @dataclass(frozen=True)
@@ -97,6 +121,15 @@ class CachedBody:
     def lengths(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return np.ones(len(indices), int)
 
+    def units(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return indices
+
+    def unit_counts(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return self.lengths(rows, indices)
+
+    def size(self, batch: np.ndarray) -> int:
+        return len(batch)
+
     def parts(self, lengths: np.ndarray) -> int:
         return 1
 
@@ -107,3 +140,6 @@ class CachedBody:
         self, weights: Weights, batch: tf.Tensor, dropout: Dropout | None, dtype: tf.DType
     ) -> tf.Tensor:
         return batch
+
+    def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
+        return head_outputs(weights, features, dropout)

@@ -1,13 +1,13 @@
-"""Finds a pretrained checkpoint and reads it. All knowledge of Hugging Face's format is here."""
+"""Finds a pretrained checkpoint and reads it: Hugging Face's, Google's original, or a version of our own."""
 
 from __future__ import annotations
 
+import abc
 import functools
 import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,199 +17,254 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from models.families import FAMILIES, Architecture, Entry
 from preprocessing import vocabulary
 from preprocessing.errors import InputError
 from preprocessing.progress import log
+from preprocessing.vocabulary import Vocabulary
 
+# In each version, so that it can be another run's encoder.
+ENCODER_FILE = "assets.extra/encoder.json"
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 _SMALL_FILES = ("config.json", *vocabulary.FILES)
-ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
+# sentence-transformers writes this beside an encoder that was trained to embed whole texts.
+_MODULES_FILE = "modules.json"
+_MOST_SMALL_FILE_BYTES = 20 * 2**20
+
+Arrays = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Architecture:
-    layers: int
-    heads: int
-    width: int
-    inner_width: int
-    vocabulary_size: int
-    positions: int = 512
-    segments: int = 2
-    activation: str = "gelu"
-    norm_epsilon: float = 1e-12
-    dropout: float = 0.1
-    attention_dropout: float = 0.1
+class Checkpoint(abc.ABC):
+    """The weights are read only when asked for, so that an unsupported model is refused at once."""
 
+    name: str
+    folder: Path
+    architecture: Architecture
+    vocabulary: Vocabulary
+    embeds_texts = False
 
-@dataclass(frozen=True)
-class Family:
-    """How one kind of checkpoint names what the encoder needs."""
+    @abc.abstractmethod
+    def weights(self, head: str | None = None) -> Arrays:
+        """In float32, under the encoder's own names, with kernels as [in, out].
 
-    prefix: str
-    settings: dict[str, str]  # Architecture field: key in config.json
-    supported: dict[str, tuple[Any, ...]]  # key in config.json: the values that the encoder computes
-    embeddings: dict[str, str]
-    layer: dict[str, tuple[str, ...]]  # several modules are joined into one
+        With `head`, as much of a trained head of that kind as the checkpoint has.
+        """
 
-
-FAMILIES = {
-    "bert": Family(
-        prefix="bert.",
-        settings={
-            "layers": "num_hidden_layers",
-            "heads": "num_attention_heads",
-            "width": "hidden_size",
-            "inner_width": "intermediate_size",
-            "vocabulary_size": "vocab_size",
-            "positions": "max_position_embeddings",
-            "segments": "type_vocab_size",
-            "activation": "hidden_act",
-            "norm_epsilon": "layer_norm_eps",
-            "dropout": "hidden_dropout_prob",
-            "attention_dropout": "attention_probs_dropout_prob",
-        },
-        supported={
-            "hidden_act": ACTIVATIONS,
-            "position_embedding_type": ("absolute",),
-            "is_decoder": (False,),
-            "add_cross_attention": (False,),
-            "pruned_heads": ({},),
-            "auto_map": (),
-            "quantization_config": (),
-        },
-        embeddings={
-            "words": "embeddings.word_embeddings.weight",
-            "positions": "embeddings.position_embeddings.weight",
-            "segments": "embeddings.token_type_embeddings.weight",
-            "norm/scale": "embeddings.LayerNorm.weight",
-            "norm/bias": "embeddings.LayerNorm.bias",
-        },
-        layer={
-            "attention_in": tuple(
-                f"encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")
-            ),
-            "attention_out": ("encoder.layer.{}.attention.output.dense",),
-            "attention_norm": ("encoder.layer.{}.attention.output.LayerNorm",),
-            "inner": ("encoder.layer.{}.intermediate.dense",),
-            "outer": ("encoder.layer.{}.output.dense",),
-            "outer_norm": ("encoder.layer.{}.output.LayerNorm",),
-        },
-    ),
-}
-
-
-class Checkpoint:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        # The weights are fetched only when needed, so that an unsupported model is refused at once.
-        self.folder = _locate(name, _SMALL_FILES)
-        config = self._read_config()
-        self.family = FAMILIES[config["model_type"]]
-        self.architecture = self._read_architecture(config)
-        self.vocabulary = vocabulary.read_vocabulary(self.folder)
-        if len(self.vocabulary.tokens) > self.architecture.vocabulary_size:
-            raise InputError(
-                f"The encoder {name} has {len(self.vocabulary.tokens):,} tokens in its vocabulary "
-                f"but embeds only {self.architecture.vocabulary_size:,}."
-            )
+    @abc.abstractmethod
+    def files(self) -> list[Path]: ...
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for path in (*self._files(_SMALL_FILES), *self._weight_files()):
+        for path in self.files():
             with path.open("rb") as file:
                 for block in iter(functools.partial(file.read, 1 << 20), b""):
                     digest.update(block)
         return digest.hexdigest()
 
-    def weights(self) -> dict[str, np.ndarray]:
-        """The encoder's weights in float32, under its own names, with kernels as [in, out]."""
-        stored: dict[str, np.ndarray] = {}
+
+def open_checkpoint(name: str) -> Checkpoint:
+    path = Path(name)
+    versions = [
+        graph.parent for graph in path.glob("serving/*/saved_model.pb") if graph.parent.name.isdecimal()
+    ]
+    checkpoint: Checkpoint
+    if versions or ((path / "saved_model.pb").exists() and (path / "manifest.json").exists()):
+        checkpoint = Version(name, max(versions, key=lambda one: int(one.name), default=path))
+    elif Path(f"{name}.index").exists():
+        checkpoint = _Google(name, Path(f"{name}.index"))
+    elif (saved := list(path.glob("*.index"))) and not any(path.glob("*.safetensors")):
+        checkpoint = _Google(name, max(saved, key=lambda one: [*map(int, re.findall(r"\d+", one.name))][-1:]))
+    else:
+        checkpoint = _HuggingFace(name)
+    tokens, rows = len(checkpoint.vocabulary.tokens), checkpoint.architecture.vocabulary_size
+    if tokens > rows:
+        raise InputError(
+            f"The encoder {name} has {tokens:,} tokens in its vocabulary but embeds only {rows:,}."
+        )
+    return checkpoint
+
+
+def exported_weights(folder: str) -> Arrays:
+    """All the weights of a SavedModel of ours, its head's included."""
+    stored = _read_tensorflow(f"{folder}/variables/variables", r"weights/([^/]+)/\.ATTRIBUTES/VARIABLE_VALUE")
+    return {name.replace(".S", "/"): np.asarray(value) for name, value in stored.items()}
+
+
+class Pretrained(Checkpoint):
+    """A checkpoint with a config JSON, whose weights can be given Hugging Face's names."""
+
+    def __init__(self, name: str, config_file: Path) -> None:
+        self.name, self.folder = name, config_file.parent
+        try:
+            # Checkpoints older than the model_type key are all BERT.
+            config = {"model_type": "bert"} | json.loads(config_file.read_bytes())
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"The encoder {name} has no readable {config_file.name}: {error}") from error
+        if config["model_type"] not in FAMILIES:
+            raise InputError(
+                f"The encoder {name} is a {config['model_type']} model. "
+                f"The supported families are: {', '.join(FAMILIES)}."
+            )
+        self._family = FAMILIES[config["model_type"]]
+        self._check_config(config)
+        self.architecture = self._family.architecture(config)
+        self._skipped_positions = config.get("max_position_embeddings", 512) - self.architecture.positions
+
+    @abc.abstractmethod
+    def _stored(self) -> Arrays: ...
+
+    def layout(self) -> Iterator[Entry]:
+        return self._family.layout(self.architecture)
+
+    def weights(self, head: str | None = None) -> Arrays:
+        stored = {
+            name.removeprefix(self._family.prefix)
+            .replace(".gamma", ".weight")
+            .replace(".beta", ".bias"): value
+            for name, value in self._stored().items()
+        }
+        optional = self._family.head_layout(head, self.architecture) if head else ()
+        weights = {}
+        for name, sources, shape in (*self.layout(), *(one for one in optional if one[1][0] in stored)):
+            if missing := [source for source in sources if source not in stored]:
+                raise InputError(f"The encoder {self.name} lacks the weight {missing[0]}.")
+            value = np.concatenate([stored.pop(source) for source in sources])
+            value = value[self._skipped_positions :] if name == "positions" else value
+            weights[name] = np.ascontiguousarray(value.T if name.endswith("kernel") else value, np.float32)
+            if weights[name].shape != shape:
+                raise InputError(
+                    f"In the encoder {self.name}, the shape of {sources[0]} does not fit its config."
+                )
+        # Heads and the pooler are expected to be left over; a part of the encoder itself is not.
+        if unused := [
+            name for name in stored if re.match(r"(encoder|transformer|embeddings).*\.(weight|bias)$", name)
+        ]:
+            raise InputError(
+                f"The encoder {self.name} has a weight that its family does not use: {unused[0]}."
+            )
+        return weights
+
+    def _check_config(self, config: dict[str, Any]) -> None:
+        for key, values in self._family.supported.items():
+            if config.get(key) is not None and config[key] not in values:
+                raise InputError(
+                    f"The encoder {self.name} sets {key} to {config[key]!r}, which is not supported."
+                )
+        # Only a field with a default is an attribute of the class.
+        settings = self._family.settings.items()
+        if missing := [
+            key for field, key in settings if key not in config and not hasattr(Architecture, field)
+        ]:
+            raise InputError(f"The config of the encoder {self.name} lacks {', '.join(missing)}.")
+
+
+class _HuggingFace(Pretrained):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, _locate(name, (*_SMALL_FILES, _MODULES_FILE)) / "config.json")
+        self.vocabulary = vocabulary.read_vocabulary(self.folder)
+        self.embeds_texts = (self.folder / _MODULES_FILE).exists()
+
+    def files(self) -> list[Path]:
+        return [
+            *sorted(path for name in _SMALL_FILES for path in self.folder.glob(name)),
+            *self._weight_files(),
+        ]
+
+    def _stored(self) -> Arrays:
+        stored: Arrays = {}
         for path in self._weight_files():
             try:
                 stored |= safetensors.numpy.load_file(path)
             except safetensors.SafetensorError as error:
                 raise InputError(f"{path} is damaged: {error}") from error
-        stored = {self._plain_name(name): value for name, value in stored.items()}
-
-        weights = {}
-        for name, sources, shape in self.layout():
-            if missing := [source for source in sources if source not in stored]:
-                raise InputError(f"The encoder {self.name} lacks the weight {missing[0]}.")
-            value = np.concatenate([stored.pop(source) for source in sources])
-            weights[name] = np.ascontiguousarray(value.T if name.endswith("kernel") else value, np.float32)
-            if weights[name].shape != shape:
-                raise InputError(
-                    f"In the encoder {self.name}, the shape of {sources[0]} does not fit config.json."
-                )
-        # Heads and the pooler are expected to be left over; a part of the encoder itself is not.
-        if unused := [name for name in stored if re.match(r"(encoder|embeddings)\..*\.(weight|bias)$", name)]:
-            raise InputError(f"The encoder {self.name} has a weight that BERT does not use: {unused[0]}.")
-        return weights
-
-    def layout(self) -> Iterator[tuple[str, list[str], tuple[int, ...]]]:
-        """Each weight's own name, the checkpoint's names for its parts, and its shape."""
-        size = self.architecture
-        width, inner = size.width, size.inner_width
-        table_rows = {"words": size.vocabulary_size, "positions": size.positions, "segments": size.segments}
-        for name, source in self.family.embeddings.items():
-            yield name, [source], (table_rows[name], width) if name in table_rows else (width,)
-        kernels = {
-            "attention_in": (width, 3 * width),
-            "attention_out": (width, width),
-            "inner": (width, inner),
-            "outer": (inner, width),
-        }
-        for layer in range(size.layers):
-            for name, patterns in self.family.layer.items():
-                modules = [pattern.format(layer) for pattern in patterns]
-                shape = kernels.get(name, (width,))
-                kind = "kernel" if name in kernels else "scale"
-                yield f"{layer}/{name}/{kind}", [f"{module}.weight" for module in modules], shape
-                yield f"{layer}/{name}/bias", [f"{module}.bias" for module in modules], shape[-1:]
-
-    def _plain_name(self, name: str) -> str:
-        return name.removeprefix(self.family.prefix).replace(".gamma", ".weight").replace(".beta", ".bias")
-
-    def _files(self, patterns: tuple[str, ...]) -> list[Path]:
-        folder = _locate(self.name, patterns)
-        return sorted(path for pattern in patterns for path in folder.glob(pattern))
+        return stored
 
     def _weight_files(self) -> list[Path]:
         if not any(self.folder.glob("*.safetensors")) and not Path(self.name).is_dir():
             log.info("Fetching the weights of %s", self.name)
-        if files := self._files(_WEIGHT_FILES):
+        folder = _locate(self.name, _WEIGHT_FILES)
+        if files := sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
             return files
         raise InputError(
             f"The encoder {self.name} has no model.safetensors. Pickled PyTorch weights are not read: "
             "load the model with transformers, call save_pretrained, and give that folder."
         )
 
-    def _read_config(self) -> dict[str, Any]:
-        try:
-            # Checkpoints older than the model_type key are all BERT.
-            config = {"model_type": "bert"} | json.loads((self.folder / "config.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"The encoder {self.name} has no readable config.json: {error}") from error
-        if config["model_type"] not in FAMILIES:
-            raise InputError(
-                f"The encoder {self.name} is a {config['model_type']} model. "
-                f"The supported families are: {', '.join(FAMILIES)}."
-            )
-        return config
 
-    def _read_architecture(self, config: dict[str, Any]) -> Architecture:
-        for key, values in self.family.supported.items():
-            if config.get(key) is not None and config[key] not in values:
-                raise InputError(
-                    f"The encoder {self.name} sets {key} to {config[key]!r}, which is not supported."
-                )
-        settings = self.family.settings
-        # Only a field with a default is an attribute of the class.
-        if missing := [
-            key for field, key in settings.items() if key not in config and not hasattr(Architecture, field)
-        ]:
-            raise InputError(f"The config.json of the encoder {self.name} lacks {', '.join(missing)}.")
-        return Architecture(**{field: config[key] for field, key in settings.items() if key in config})
+class _Google(Pretrained):
+    """A TensorFlow checkpoint of BERT, beside a config and a vocabulary that are known by their content."""
+
+    def __init__(self, name: str, index: Path) -> None:
+        self.name, self._index = name, index
+        self._config = self._only("config JSON", rb'(?s)\A\s*\{.*"hidden_size"')
+        self._listing = self._only("vocabulary", rb"(?m)^\[CLS\]\r?$")
+        super().__init__(name, self._config)
+        self.vocabulary = vocabulary.read_vocabulary(self.folder, self._listing)
+
+    def files(self) -> list[Path]:
+        shards = [path for path in self.folder.iterdir() if path.name.startswith(f"{self._index.stem}.data-")]
+        stated = self.folder.glob("tokenizer_config.json")
+        return [self._config, self._listing, *stated, self._index, *sorted(shards)]
+
+    def _stored(self) -> Arrays:
+        stored = {}
+        weights = r"((?:bert|cls)/.*(?:kernel|bias|gamma|beta|_embeddings|_weights))"
+        for name, value in _read_tensorflow(str(self._index.with_suffix("")), weights).items():
+            plain = re.sub(r"layer_(?=\d)", "layer.", name).replace("/", ".").replace("output_bias", "bias")
+            plain = re.sub(r"(kernel|output_weights)$", "weight", plain).replace(
+                "_embeddings", "_embeddings.weight"
+            )
+            stored[plain] = value.T if name.endswith("kernel") else value
+        return stored
+
+    def _only(self, what: str, pattern: bytes) -> Path:
+        found = [
+            path
+            for path in sorted(self._index.parent.iterdir())
+            if path.is_file()
+            and path.stat().st_size < _MOST_SMALL_FILE_BYTES
+            and re.search(pattern, path.read_bytes())
+        ]
+        if len(found) != 1:
+            names = f"several: {', '.join(path.name for path in found)}" if found else "none"
+            raise InputError(
+                f"The encoder {self.name} needs one {what} beside {self._index.name}, and has {names}."
+            )
+        return found[0]
+
+
+class Version(Checkpoint):
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        try:
+            stored = json.loads((folder / ENCODER_FILE).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"The version {folder} has no readable {ENCODER_FILE}: {error}") from error
+        self.architecture = Architecture(**stored["architecture"])
+        self.vocabulary = Vocabulary.from_json(stored["vocabulary"])
+        self._head, self.embeds_texts = stored["head"], stored["embeds_texts"]
+
+    def files(self) -> list[Path]:
+        return [self.folder / ENCODER_FILE, *sorted((self.folder / "variables").iterdir())]
+
+    def weights(self, head: str | None = None) -> Arrays:
+        kept = head is not None and head == self._head
+        stored = exported_weights(str(self.folder))
+        return {name: value for name, value in stored.items() if kept or not name.startswith("head/")}
+
+
+def _read_tensorflow(prefix: str, pattern: str) -> Arrays:
+    """The variables whose names match, each under the pattern's group."""
+    import tensorflow as tf
+
+    try:
+        reader = tf.train.load_checkpoint(prefix)
+        found = filter(
+            None, (re.fullmatch(pattern, name) for name in sorted(reader.get_variable_to_shape_map()))
+        )
+        return {match[1]: reader.get_tensor(match[0]) for match in found}
+    except (tf.errors.OpError, ValueError, IndexError) as error:
+        raise InputError(f"The checkpoint {prefix} is damaged or incomplete: {error}") from error
 
 
 @functools.cache

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from models.checkpoint import Architecture
+from models.families import Architecture
 from models.layers import Dropout, Weights, dense, gelu, layer_norm, rearrange
 from preprocessing.packing import PackedBatch
 
-_ACTIVATIONS: Mapping[str, Callable[[tf.Tensor], tf.Tensor]] = {
+ACTIVATIONS: Mapping[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "gelu": gelu,
     "gelu_new": functools.partial(tf.nn.gelu, approximate=True),
     "gelu_pytorch_tanh": functools.partial(tf.nn.gelu, approximate=True),
@@ -33,19 +33,20 @@ def encode(
     drop = dropout or Dropout(None)
     epsilon = architecture.norm_epsilon
     attention = _Attention(architecture, batch, drop)
-    hidden = (
-        tf.gather(weights["words"], batch.token_ids)
-        + tf.gather(weights["positions"], batch.positions)
-        + tf.gather(weights["segments"], batch.segment_ids)
-    )
+    hidden = tf.gather(weights["words"], batch.token_ids) + tf.gather(weights["positions"], batch.positions)
+    if architecture.segments:
+        hidden += tf.gather(weights["segments"], tf.minimum(batch.segment_ids, architecture.segments - 1))
     hidden = drop(tf.cast(layer_norm(weights, "norm", hidden, epsilon), dtype), architecture.dropout)
-    for layer in range(architecture.layers):
+    if architecture.embedding_width:
+        hidden = dense(weights, "projection", hidden)
+    for number in range(architecture.layers):
+        layer = 0 if architecture.shared_layers else number
         context = attention(dense(weights, f"{layer}/attention_in", hidden))
-        if wanted is not None and layer == architecture.layers - 1:
+        if wanted is not None and number == architecture.layers - 1:
             hidden, context = tf.gather(hidden, wanted), tf.gather(context, wanted)
         update = drop(dense(weights, f"{layer}/attention_out", context), architecture.dropout)
         hidden = layer_norm(weights, f"{layer}/attention_norm", hidden + update, epsilon)
-        inner = _ACTIVATIONS[architecture.activation](dense(weights, f"{layer}/inner", hidden))
+        inner = ACTIVATIONS[architecture.activation](dense(weights, f"{layer}/inner", hidden))
         update = drop(dense(weights, f"{layer}/outer", inner), architecture.dropout)
         hidden = layer_norm(weights, f"{layer}/outer_norm", hidden + update, epsilon)
     return tf.cast(hidden, tf.float32)

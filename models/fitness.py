@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from models.checkpoint import Checkpoint
 from models.settings import ModelSettings
-from models.tasks import task_named
+from models.tasks.base import Task
 from preprocessing.errors import InputError
 from preprocessing.profile import TokenProfile, profile_tokens
 from preprocessing.tokenizer import Tokenizer
 
 _MOST_UNKNOWN_SHARE = 0.10
 _MOST_UNREADABLE_SHARE = 0.10
-_WIDER_ENCODERS = "google-bert/bert-base-multilingual-cased (104 languages) or google-bert/bert-base-chinese"
+_WIDER_ENCODERS = (
+    "google-bert/bert-base-multilingual-cased or FacebookAI/xlm-roberta-base (about 100 languages each)"
+)
 
 
 def examine_texts(
-    checkpoint: Checkpoint, texts: Sequence[Sequence[str]], settings: ModelSettings
+    task: Task, checkpoint: Checkpoint, texts: Sequence[Sequence[str]], settings: ModelSettings
 ) -> TokenProfile:
     """`texts` holds one column, or two for pairs."""
-    task_named(settings.task)
     size = checkpoint.architecture
-    if len(texts) > size.segments:
-        raise InputError(f"The encoder {checkpoint.name} has one segment type, so it cannot read pairs.")
     if (settings.max_length or 0) > size.positions:
         raise InputError(
             f"max_length = {settings.max_length}: the encoder reads at most {size.positions} tokens."
@@ -35,4 +35,4 @@ def examine_texts(
             f"tokens are unknown to it, and {profile.unreadable_share:.0%} of the rows are a third unknown "
             f"or more. Give --encoder one that knows the language, such as {_WIDER_ENCODERS}."
         )
-    return profile
+    return dataclasses.replace(profile, truncated_share=0.0) if task.reads_whole_texts else profile

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
 from models.layers import Dropout, Weights, dense, gelu
-from models.tasks.base import Task
+from models.split import Split
+
+if TYPE_CHECKING:
+    from models.tasks.base import Task
 
 _HIDDEN_DROPOUT = 0.1
 _FRESH_SPREAD = 0.02
@@ -59,13 +63,15 @@ def is_learnt(name: str) -> bool:
 
 
 def fit_linear_head(
-    task: Task,
-    head: dict[str, np.ndarray],
-    train: tuple[np.ndarray, np.ndarray],
-    validation: tuple[np.ndarray, np.ndarray],
+    task: Task, head: dict[str, np.ndarray], train: Split, validation: Split
 ) -> dict[str, np.ndarray]:
     """Solves for the output layer by L-BFGS, with the L2 penalty that validates best."""
-    features, targets = map(tf.constant, train)
+    features, targets, shares = (
+        tf.constant(train.rows),
+        tf.constant(train.targets),
+        task.weights(train.targets),
+    )
+    shares = tf.constant(shares / shares.sum())
 
     def with_output(flat: tf.Tensor) -> dict[str, tf.Tensor]:
         matrix = tf.reshape(tf.cast(flat, tf.float32), [-1, task.width])
@@ -76,7 +82,7 @@ def fit_linear_head(
         with tf.GradientTape() as tape:
             tape.watch(flat)
             weights = with_output(flat)
-            loss = tf.reduce_mean(task.losses(head_outputs(weights, features), targets))
+            loss = tf.reduce_sum(task.losses(head_outputs(weights, features), targets) * shares)
             loss += penalty * tf.nn.l2_loss(weights["head/output/kernel"])
         return loss, tape.gradient(loss, flat)
 
@@ -91,7 +97,8 @@ def fit_linear_head(
             method="L-BFGS-B",
             options={"maxiter": _ITERATIONS, "ftol": 1e-5},
         ).x
-        loss = task.validate(head_outputs(with_output(flat), validation[0]).numpy(), validation[1])["loss"]
+        outputs = head_outputs(with_output(flat), validation.rows).numpy()
+        loss = task.validate(*validation.merged(outputs))["loss"]
         if loss >= best_loss:
             break
         best_loss, best = loss, flat

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from models.bodies import EncoderBody
 from models.hardware import detect_hardware
-from models.learner import Split
 from models.recipe import Trained, fit
 from models.settings import TrainingSettings
 from models.snapshots import Snapshots
+from models.split import Split
 from preprocessing.progress import log
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from models.bodies import Body
 from models.hardware import Hardware, from_chief
-from models.head import head_outputs, is_head, is_learnt
+from models.head import is_head, is_learnt
 from models.layers import Dropout
 from models.optimizer import AdamW
 from models.settings import TrainingSettings
+from models.split import Split
 from models.tasks.base import Task
 from preprocessing.packing import filled
 from preprocessing.progress import progress
@@ -23,11 +24,8 @@ from preprocessing.progress import progress
 # AutoGraph would only slow tracing down: no Python control flow here depends on a tensor.
 _function = functools.partial(tf.function, autograph=False)
 _ENCODING_ROWS = 32
-
-
-class Split(NamedTuple):
-    rows: Any  # what the body takes
-    targets: np.ndarray
+# Validation holds the features of this many rows, and the outputs of this many units, at a time.
+_BLOCK_ROWS, _BLOCK_UNITS = 1024, 1024
 
 
 class Learner:
@@ -48,13 +46,7 @@ class Learner:
         self._learnt = {name: variable for name, variable in self._variables.items() if is_learnt(name)}
 
         self._features = self._on_each_replica(self._replica_features, [body.signature()], gather=True)
-        vector = functools.partial(tf.TensorSpec, [None])
-        targets = tf.TensorSpec.from_tensor(tf.constant(task.targets([])))
-        targets = tf.TensorSpec([None, *targets.shape[1:]], targets.dtype)
-        self._gradients = self._on_each_replica(
-            self._replica_gradients,
-            [body.signature(), targets, vector(tf.float32), tf.TensorSpec([2], tf.int64)],
-        )
+        self._gradients: Callable[[list[Any]], Any] | None = None
         self._add = _function(lambda *terms: self._strategy.run(_add_structures, terms))
         self._apply = _function(self._combine_and_apply)
 
@@ -90,21 +82,26 @@ class Learner:
 
     def step(self, split: Split, indices: np.ndarray, rate: float, number: int) -> float:
         """One update from the mean loss of the given rows, which it returns. `number` seeds the dropout."""
-        self.optimizer  # noqa: B018 - its variables must exist before tracing
+        if not self._gradients:
+            self.optimizer  # noqa: B018 - its variables must exist before tracing
+            targets = tf.TensorSpec([None, *split.targets.shape[1:]], split.targets.dtype)
+            signature = [self.body.signature(), targets, tf.TensorSpec([None]), tf.TensorSpec([2], tf.int64)]
+            self._gradients = self._on_each_replica(self._replica_gradients, signature)
+        weight = self.task.weights(split.targets[self.body.units(split.rows, indices)]).sum() or 1.0
         parts = self.body.parts(self.body.lengths(split.rows, indices))
         parts = min(math.ceil(parts / self._replicas), len(indices))
         total = None
         for part, rows in enumerate(np.array_split(indices, parts)):
             shards = []
             for replica, own in enumerate(np.array_split(rows, self._replicas)):
-                size = self._static_rows or max(len(own), 1)
-                # Filler rows weigh nothing, so uneven shards add up to the mean over the whole batch.
-                shares = filled(np.full(len(own), 1 / len(indices), np.float32), size)
+                batch = self.body.batch(split.rows, own, self._static_rows)
+                own_targets, size = split.targets[self.body.units(split.rows, own)], self.body.size(batch)
+                # Filler weighs nothing, so uneven shards add up to the mean over the whole batch.
+                shares = filled((self.task.weights(own_targets) / weight).astype(np.float32), size)
                 seed = np.array(
                     [self._settings.seed, (number << 24) + part * self._replicas + replica], np.int64
                 )
-                batch = self.body.batch(split.rows, own, self._static_rows)
-                shards.append([batch, filled(split.targets[own], size), shares, seed])
+                shards.append([batch, filled(own_targets, size), shares, seed])
             result = self._gradients(shards)
             total = result if total is None else self._add(total, result)
         return float(self._apply(total, np.array(rate, np.float32)))
@@ -113,20 +110,36 @@ class Learner:
         """Feature vectors without dropout. Rows of like length share a batch."""
         order = np.argsort(self.body.lengths(rows, indices), kind="stable")
         size = self._settings.batch_size if self._static_rows else _ENCODING_ROWS * self._replicas
-        vectors = []
+        vectors: dict[int, np.ndarray] = {}
         for start in range(0, len(order), size):
-            shards = np.array_split(indices[order[start : start + size]], self._replicas)
-            results = self._features([[self.body.batch(rows, own, self._static_rows)] for own in shards])
-            ends = np.cumsum([self._static_rows or max(len(own), 1) for own in shards])
-            for own, result in zip(shards, np.split(results.numpy(), ends[:-1]), strict=True):
-                vectors.append(result[: len(own)])
+            shards = np.array_split(order[start : start + size], self._replicas)
+            batches = [self.body.batch(rows, indices[own], self._static_rows) for own in shards]
+            results = self._features([[batch] for batch in batches]).numpy()
+            ends = np.cumsum([self.body.size(batch) for batch in batches])
+            for own, result in zip(shards, np.split(results, ends[:-1]), strict=True):
+                edges = np.cumsum(self.body.unit_counts(rows, indices[own]), dtype=int)
+                vectors.update(zip(own.tolist(), np.split(result, edges), strict=False))
             if activity:
                 progress(activity, min(start + size, len(order)), len(order))
-        return np.concatenate(vectors)[np.argsort(order)]
+        return np.concatenate([vectors[place] for place in range(len(indices))])
 
-    def outputs(self, rows: Any) -> np.ndarray:
-        features = self.features(rows, np.arange(len(rows)))
-        return from_chief(self._strategy, lambda: head_outputs(self.head(), tf.constant(features)).numpy())
+    def outputs(self, split: Split) -> np.ndarray:
+        """Every unit's outputs, as the task condenses them."""
+        weights = self.head() | (
+            {"words": tf.constant(self._variables["words"].numpy())} if self.task.scores_every_word else {}
+        )
+        results = []
+        for start in range(0, len(split.rows), _BLOCK_ROWS):
+            indices = np.arange(start, min(start + _BLOCK_ROWS, len(split.rows)))
+            features, targets = (
+                self.features(split.rows, indices),
+                split.targets[self.body.units(split.rows, indices)],
+            )
+            for first in range(0, len(features), _BLOCK_UNITS):
+                block = slice(first, first + _BLOCK_UNITS)
+                outputs = self.body.outputs(weights, tf.constant(features[block]))
+                results.append(self.task.condense(outputs, targets[block]))
+        return from_chief(self._strategy, lambda: np.concatenate(results))
 
     def _on_each_replica(
         self, function: Callable[..., Any], signature: list[Any], gather: bool = False
@@ -159,7 +172,7 @@ class Learner:
         dropout = Dropout(seed)
         with tf.GradientTape() as tape:
             features = self.body.features(self._variables, batch, dropout, self._hardware.dtype)
-            outputs = head_outputs(self._variables, features, dropout)
+            outputs = self.body.outputs(self._variables, features, dropout)
             loss = tf.reduce_sum(self.task.losses(outputs, targets) * shares)
             scaled = loss * self.optimizer.loss_scale
         gradients = tape.gradient(scaled, self._learnt)

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from models.learner import Learner, Split
+from models.learner import Learner
 from models.settings import TrainingSettings
+from models.split import Split
+from models.tasks.base import Figures
 from preprocessing.progress import log, progress
 
 
@@ -19,7 +21,7 @@ from preprocessing.progress import log, progress
 class Candidate:
     origin: str
     weights: dict[str, np.ndarray]
-    validation: dict[str, float]
+    validation: Figures
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,14 @@ def train(
     steps = attempt.schedule.epochs * per_epoch
     while not attempt.finished:
         # Order and dropout follow from the seed and the step alone, so that a resumed run repeats them.
-        order = np.random.default_rng([settings.seed, attempt.epochs]).permutation(len(data.rows))
+        random = np.random.default_rng([settings.seed, attempt.epochs])
+        order = random.permutation(len(data.rows))
+        drawn = data.redraw(random) if data.redraw else data
         for start in range(attempt.step % per_epoch * size, len(order), size):
             indices = order[start : start + size]
             rate = learning_rate(attempt.schedule.peak_rate, attempt.step, steps, settings.warmup)
             started = time.perf_counter()
-            loss = learner.step(data, indices, rate, attempt.step)
+            loss = learner.step(drawn, indices, rate, attempt.step)
             if attempt.step > first_step:  # the first step is mostly tracing
                 attempt.timed_examples += len(indices)
                 attempt.timed_seconds += time.perf_counter() - started
@@ -84,16 +88,21 @@ def train(
             progress(attempt.name, attempt.step, steps)
 
 
+def write_figures(stage: str, figures: Figures, step: int) -> None:
+    for name, value in figures.items():
+        if isinstance(value, float):
+            tf.summary.scalar(f"{stage}/validation_{name}", value, step)
+
+
 def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
-    task, outputs = learner.task, learner.outputs(validation.rows)
+    task, (outputs, targets) = learner.task, validation.merged(learner.outputs(validation))
     attempt.epochs += 1
     finite = np.isfinite(outputs).all()
-    attempt.collapse = task.collapse(outputs, validation.targets) if finite else "its outputs are not numbers"
+    attempt.collapse = task.collapse(outputs, targets) if finite else "its outputs are not numbers"
     if not attempt.collapse:
-        figures = task.validate(outputs, validation.targets)
+        figures = task.validate(outputs, targets)
         log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, figures)
-        for name, value in figures.items():
-            tf.summary.scalar(f"{attempt.name}/validation_{name}", value, attempt.step)
+        write_figures(attempt.name, figures, attempt.step)
         if attempt.best is None or figures["loss"] < attempt.best.validation["loss"]:
             attempt.best = Candidate(f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), figures)
             attempt.best_epoch = attempt.epochs

@@ -102,7 +102,7 @@ def _take_part(job: Job | None, records: Records | None, seconds: float | None =
 
 class _Forwarder(logging.handlers.QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
-        self.queue.send(record)  # type: ignore[union-attr]
+        self.queue.send(record)  # type: ignore[attr-defined]
 
 
 def _work(parent: Connection) -> None:

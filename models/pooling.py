@@ -8,16 +8,31 @@ import tensorflow as tf
 
 from preprocessing.packing import PackedBatch
 
-# `encoder.encode` with all but `wanted` filled in.
+# `encoder.encode` with all but the batch and `wanted` filled in.
 EncodeTokens = Callable[..., tf.Tensor]
 
 
 def pool(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
     if kind == "cls":
-        return encode_tokens(wanted=batch.starts)
+        return encode_tokens(batch, wanted=batch.starts)
     # The segment ops ignore filler tokens, whose row is negative.
-    hidden, rows = encode_tokens(), tf.size(batch.starts)
+    hidden, rows = encode_tokens(batch), tf.size(batch.starts)
     sizes = tf.math.unsorted_segment_sum(tf.ones_like(hidden[:, :1]), batch.rows, rows)
     if kind == "max":
         return tf.where(sizes > 0, tf.math.unsorted_segment_max(hidden, batch.rows, rows), 0.0)
     return tf.math.unsorted_segment_sum(hidden, batch.rows, rows) / tf.maximum(sizes, 1.0)
+
+
+def pool_apart(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tuple[tf.Tensor, tf.Tensor]:
+    """Unit vectors for the two segments of each row, each encoded as if it were a row of its own."""
+    rows = tf.where(batch.rows >= 0, 2 * batch.rows + batch.segment_ids, -1)
+    first_lengths = tf.math.unsorted_segment_sum(1 - batch.segment_ids, batch.rows, tf.size(batch.starts))
+    starts = tf.reshape(tf.stack([batch.starts, batch.starts + first_lengths], 1), [-1])
+    halves = batch._replace(
+        rows=rows,
+        starts=starts,
+        positions=batch.positions - batch.segment_ids * tf.gather(first_lengths, tf.maximum(batch.rows, 0)),
+        segment_ids=tf.zeros_like(batch.segment_ids),
+    )
+    vectors = tf.math.l2_normalize(pool(kind, halves, encode_tokens), 1)
+    return vectors[::2], vectors[1::2]

@@ -18,11 +18,27 @@ def load(folder: str) -> tf.Module:
     return tf.saved_model.load(folder)
 
 
-def predict(folder: str, texts: Mapping[str, Sequence[str | bytes]]) -> Predictions:
-    signature = load(folder).signatures["serving_default"]
-    outputs = signature(**{name: tf.constant(column, tf.string) for name, column in texts.items()})
+def predict(
+    folder: str, texts: Mapping[str, Sequence[str | bytes]], signature: str = "serving_default"
+) -> Predictions:
+    outputs = load(folder).signatures[signature](
+        **{name: tf.constant(column, tf.string) for name, column in texts.items()}
+    )
     decode = np.vectorize(functools.cache(bytes.decode), otypes=[object])
     return {
         name: decode(value.numpy()) if value.dtype == tf.string else value.numpy()
         for name, value in outputs.items()
     }
+
+
+def joined(chunks: Sequence[Predictions]) -> Predictions:
+    """Outputs such as entities are as wide as their call's fullest row, so narrower ones are filled up."""
+    results = {}
+    for name in chunks[0]:
+        parts = [chunk[name] for chunk in chunks]
+        shape, filler = np.max([part.shape for part in parts], axis=0), "" if parts[0].dtype == object else 0
+        gaps = ([(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])] for part in parts)
+        results[name] = np.concatenate(
+            [np.pad(part, gap, constant_values=filler) for part, gap in zip(parts, gaps, strict=True)]
+        )
+    return results

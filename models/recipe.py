@@ -12,18 +12,21 @@ import numpy as np
 import tensorflow as tf
 
 from models.bodies import CachedBody, EncoderBody
-from models.checkpoint import Architecture
+from models.families import Architecture
 from models.hardware import Hardware, from_chief
-from models.head import fit_linear_head, head_outputs, new_head, standardization
-from models.learner import Learner, Split
-from models.loop import Attempt, Candidate, Schedule, train
+from models.head import fit_linear_head, is_head, standardization
+from models.learner import Learner
+from models.loop import Attempt, Candidate, Schedule, train, write_figures
 from models.settings import TrainingSettings
 from models.snapshots import Snapshots
+from models.split import Split
 from models.tasks.base import Task
 from preprocessing.progress import log
 
 # Before fine-tuning the head needs only a good start, so a large set lends it a sample.
-_MOST_HEAD_ROWS = 20_000
+_MOST_HEAD_ROWS, _MOST_HEAD_UNITS = 20_000, 100_000
+# A frozen encoder lends it every row, but not every word.
+_MOST_FROZEN_WORDS = 500_000
 _HIDDEN_HEAD = Schedule(epochs=30, peak_rate=1e-3, patience=10)
 _MOST_ATTEMPTS = 3
 _RETRY_DIVISOR = 5
@@ -64,13 +67,17 @@ def fit(
     *,
     warm: bool = False,
 ) -> Trained:
-    """`splits` are training and validation. `warm` says that `encoder` was fine-tuned for this job before."""
+    """`splits` are training and validation. `warm` says that `encoder` was fine-tuned for this job before.
+
+    A head that comes with `encoder` is a trained one, and is kept.
+    """
+    inherited = any(map(is_head, encoder))
     initial, seen, (data, validation) = compact(body, encoder, splits, settings)
     learner = Learner(body, body.task, initial, hardware, settings)
     if saved := from_chief(hardware.strategy, snapshots.load):
         history, state = saved
     else:
-        history, state = _fit_head(learner, data, validation, hardware, settings), None
+        history, state = _start(learner, data, validation, hardware, settings, inherited), None
         snapshots.save((history, None))
     _announce(body.task, history.frozen)
     resumed = history.attempts[-1].step if history.attempts else 0
@@ -81,7 +88,7 @@ def fit(
 
     schedule = default_schedule(body.architecture, len(data.rows), settings, warm)
     # A pretrained encoder does not yet compare the texts of a pair, and a head fitted to it holds it back.
-    start = {} if data.rows.segment_ids.any() and not warm else history.frozen.weights
+    start = {} if body.task.reads_pairs_together and not warm else history.frozen.weights
     while not settings.freeze_encoder and (attempt := _next_attempt(history.attempts, schedule)):
         if attempt.step == 0:
             learner.assign(initial | start)
@@ -116,7 +123,7 @@ def compact(
 
     The table is half of a small encoder's weights, and the optimizer would sweep all of it at every step.
     """
-    used = np.zeros(len(encoder["words"]), bool)
+    used = np.full(len(encoder["words"]), body.task.scores_every_word)
     for split in splits:
         used[split.rows.token_ids] = True
     numbers = np.cumsum(used, dtype=np.int32) - 1
@@ -124,8 +131,10 @@ def compact(
         split._replace(rows=dataclasses.replace(split.rows, token_ids=numbers[split.rows.token_ids]))
         for split in splits
     ]
-    head = new_head(body.architecture.width, settings.hidden_layers, body.task.width, settings.seed)
-    return encoder | head | {"words": encoder["words"][used]}, np.flatnonzero(used), renumbered
+    head = body.task.new_head(body.architecture, splits[0], settings)
+    # A checkpoint's head may have parts that this run does not use.
+    encoder = {name: value for name, value in encoder.items() if name in head or not is_head(name)}
+    return head | encoder | {"words": encoder["words"][used]}, np.flatnonzero(used), renumbered
 
 
 def _next_attempt(attempts: list[Attempt], schedule: Schedule) -> Attempt | None:
@@ -138,26 +147,54 @@ def _next_attempt(attempts: list[Attempt], schedule: Schedule) -> Attempt | None
     return None if attempts[-1].finished else attempts[-1]
 
 
-def _fit_head(
-    learner: Learner, data: Split, validation: Split, hardware: Hardware, settings: TrainingSettings
+def _start(
+    learner: Learner,
+    data: Split,
+    validation: Split,
+    hardware: Hardware,
+    settings: TrainingSettings,
+    inherited: bool,
 ) -> _History:
-    task, started = learner.task, time.perf_counter()
-    chosen = np.random.default_rng(settings.seed).permutation(len(data.rows))
-    if not settings.freeze_encoder:
-        chosen = chosen[:_MOST_HEAD_ROWS]
-    data = Split(learner.features(data.rows, chosen, "encoding"), data.targets[chosen])
-    encoding_rate = len(chosen) / (time.perf_counter() - started)
-    validation = validation._replace(rows=learner.features(validation.rows, np.arange(len(validation.rows))))
+    """The best model that leaves the encoder as it is."""
+    task, head, started = learner.task, learner.head(), time.perf_counter()
+    if inherited or "head/output/kernel" not in head:
+        origin, outputs = "the model as it came", learner.outputs(validation)
+        rate = len(validation.rows) / (time.perf_counter() - started)
+    else:
+        origin = "head on the frozen encoder"
+        sample, rows = _encoded(learner, data, settings, "encoding")
+        rate = rows / (time.perf_counter() - started)
+        held_out, rows = _encoded(learner, validation, settings)
+        head = from_chief(hardware.strategy, lambda: _solve_head(task, head, sample, held_out, settings))
+        learner.assign(head)
+        if rows == len(validation.rows):
+            outputs = from_chief(hardware.strategy, lambda: learner.body.outputs(head, held_out.rows).numpy())
+        else:
+            outputs = learner.outputs(validation)
+    figures = task.validate(*validation.merged(outputs))
+    write_figures("frozen", figures, 0)
+    return _History(Candidate(origin, head, figures), rate)
 
-    frozen = from_chief(
-        hardware.strategy, lambda: _solve_head(task, learner.head(), data, validation, settings)
-    )
-    return _History(frozen, encoding_rate)
+
+def _encoded(
+    learner: Learner, split: Split, settings: TrainingSettings, activity: str | None = None
+) -> tuple[Split, int]:
+    """The features of a split, or of a sample of a large one, and the rows that gave them."""
+    chosen = np.random.default_rng(settings.seed).permutation(len(split.rows))
+    units = np.cumsum(learner.body.unit_counts(split.rows, chosen))
+    if not settings.freeze_encoder:
+        chosen = chosen[units <= _MOST_HEAD_UNITS][:_MOST_HEAD_ROWS]
+    elif split.rows.wanted is not None:
+        chosen = chosen[units <= _MOST_FROZEN_WORDS]
+    chosen = np.sort(chosen)
+    own = learner.body.units(split.rows, chosen)
+    owners = None if split.owners is None else split.owners[own]
+    return Split(learner.features(split.rows, chosen, activity), split.targets[own], owners), len(chosen)
 
 
 def _solve_head(
     task: Task, head: dict[str, np.ndarray], data: Split, validation: Split, settings: TrainingSettings
-) -> Candidate:
+) -> dict[str, np.ndarray]:
     """The splits hold features."""
     head = head | standardization(data.rows)
     if settings.hidden_layers:
@@ -171,13 +208,8 @@ def _solve_head(
         )
         learner = Learner(CachedBody(data.rows.shape[1]), task, head, alone, settings)
         train(learner, data, validation, attempt, settings)
-        head = attempt.best.weights if attempt.best else head
-    else:
-        head = fit_linear_head(task, head, data, validation)
-    figures = task.validate(head_outputs(head, validation.rows).numpy(), validation.targets)
-    for name, value in figures.items():
-        tf.summary.scalar(f"frozen/validation_{name}", value, 0)
-    return Candidate("head on the frozen encoder", head, figures)
+        return attempt.best.weights if attempt.best else head
+    return fit_linear_head(task, head, data, validation)
 
 
 def _summary(history: _History, best: Candidate) -> dict[str, Any]:
@@ -187,6 +219,7 @@ def _summary(history: _History, best: Candidate) -> dict[str, Any]:
     return {
         "kept": best.origin,
         "validation": best.validation,
+        "validation_before_fine_tuning": history.frozen.validation,
         "epochs": attempts[-1].epochs if attempts else 0,
         "learning_rate": attempts[-1].schedule.peak_rate if attempts else None,
         "collapses": [_collapse(attempt) for attempt in attempts if attempt.collapse],
@@ -199,5 +232,4 @@ def _collapse(attempt: Attempt) -> str:
 
 
 def _announce(task: Task, candidate: Candidate) -> None:
-    figures = candidate.validation
-    log.info("%s: validation %s %.1f%%", candidate.origin, task.headline, 100 * figures[task.headline])
+    log.info("%s: validation %s", candidate.origin, task.describe(candidate.validation))

@@ -19,7 +19,9 @@ from tensorflow_serving.apis import prediction_log_pb2
 from models.export import WARMUP_FILE
 
 # Of TF.text's ops, those that Bertline has use for and that every stock server since 2.12.1 links.
-TEXT_OPS = frozenset({"FastWordpieceTokenizeWithOffsets"})
+TEXT_OPS = frozenset(
+    {"FastWordpieceTokenizeWithOffsets", "SentencepieceOp", "SentencepieceTokenizeWithOffsetsOp"}
+)
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 # A GPU that multiplies in TF32 wrote the expected answers, and a CPU may be checking them.
 _TOLERANCE = 1e-2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from preprocessing.settings import OneOrMore, Section
 
@@ -13,12 +13,17 @@ class ModelSettings(Section):
     task: str = "classification"
     encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     max_length: int | None = Field(None, ge=8)
+    # Each task says which of these apply to it.
+    hidden_layers: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
+    windows: bool = False
+    pairs: Literal["together", "apart"] | None = None
+    next_sentence: bool = False
 
 
 class TrainingSettings(ModelSettings):
     freeze_encoder: bool = False
     pooling: Literal["mean", "cls", "max"] = "mean"
-    hidden_layers: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
     epochs: int | None = Field(None, ge=1)
     patience: int = Field(2, ge=1)
     batch_size: int = Field(32, ge=1)

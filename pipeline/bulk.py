@@ -18,7 +18,7 @@ from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.errors import InputError
 from preprocessing.progress import log
 from preprocessing.reading.columns import find_column, text_columns
-from preprocessing.reading.tables import Table, read_table
+from preprocessing.reading.tables import Table
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
 
@@ -30,8 +30,14 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         raise InputError(f"--output {output}: the name must end in one of {', '.join(_SEPARATORS)}.")
     if output.resolve() == Path(arguments.input).resolve():
         raise InputError("--output names the input file. Give another name.")
-    trained_on = [name for name in manifest["data"]["columns"]["text"] if not name.isdecimal()]
-    table = read_table(arguments.input, settings, arguments.text or trained_on)
+    from models.tasks import task_for
+
+    task, count = task_for(manifest), len(manifest["inputs"])
+    trained_on = [name for name in manifest["data"]["columns"]["text"][:count] if not name.isdecimal()]
+    # "text" needs no naming, and naming it would have a .txt file taken for a table.
+    table = task.labelling.read(
+        arguments.input, settings, arguments.text or trained_on * (trained_on != ["text"])
+    )
     if table.skipped:
         first = table.skipped[0]
         raise InputError(
@@ -40,7 +46,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     for note in table.notes:
         log.info("%s", note)
     named = arguments.text or (trained_on if all(find_column(table, name) for name in trained_on) else [])
-    columns = text_columns(table, named, len(manifest["inputs"]))
+    columns = text_columns(table, named, count)
 
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -50,9 +56,12 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     with scratch:
         partial, separator = Path(scratch.name) / "output", _SEPARATORS[output.suffix.lower()]
         with partial.open("w", encoding="utf-8", newline="") as file:
-            for number, chunk in enumerate(
-                _scored(version, manifest, table, columns, settings, scratch.name)
-            ):
+            texts = {
+                name: table.columns[column].to_pylist()
+                for name, column in zip(manifest["inputs"], columns, strict=True)
+            }
+            predictions = _predictions(version, texts, settings, scratch.name)
+            for number, chunk in enumerate(_beside(table, map(task.columns, predictions))):
                 rows = zip(*chunk.values(), strict=True)
                 if separator:
                     write_rows(file, rows if number else [chunk, *rows], separator)
@@ -65,24 +74,10 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     return table.columns.num_rows
 
 
-def _scored(
-    version: Path,
-    manifest: Manifest,
-    table: Table,
-    columns: list[str],
-    settings: PredictSettings,
-    scratch: str,
-) -> Iterator[dict[str, list[Any]]]:
+def _beside(table: Table, chunks: Iterator[dict[str, list[Any]]]) -> Iterator[dict[str, list[Any]]]:
     """The table's columns and the task's, a chunk of rows at a time."""
-    from models.tasks import task_for
-
-    task, start = task_for(manifest), 0
-    texts = {
-        name: table.columns[column].to_pylist()
-        for name, column in zip(manifest["inputs"], columns, strict=True)
-    }
-    for predictions in _predictions(version, texts, settings, scratch):
-        added = task.columns(predictions)
+    start = 0
+    for added in chunks:
         count = len(next(iter(added.values())))
         chunk = table.columns.slice(start, count).to_pydict()
         for name, values in added.items():

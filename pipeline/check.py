@@ -24,19 +24,21 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _examine(settings: Settings) -> dict[str, Any]:
-    from preprocessing.dataset import read_dataset
-
-    dataset = read_dataset(settings.section(DataSettings), settings.beam_options())
-    # Only now TensorFlow, so that a bad file is refused at once.
-    from models.checkpoint import Checkpoint
+    from models.checkpoint import open_checkpoint
     from models.fitness import examine_texts
+    from models.tasks import task_named
+    from preprocessing.dataset import read_dataset
     from preprocessing.features import TEXTS
     from preprocessing.profile import LENGTH_EDGES, sample_rows
 
+    kind = task_named(settings.task)
+    dataset = read_dataset(settings.section(DataSettings), kind.labelling, settings.beam_options())
     train = dataset.splits["train"]
     sample = train.take(sample_rows(len(train)))
     texts = [sample[name].to_pylist() for name in TEXTS if name in sample.column_names]
-    tokens = examine_texts(Checkpoint(settings.encoder), texts, settings)
+    checkpoint = open_checkpoint(settings.encoder)
+    options = dataset.label_statistics | kind.choose_options(settings, checkpoint, len(texts))
+    tokens = examine_texts(kind(dataset.label_counts, options), checkpoint, texts, settings)
     names = [*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}"]
     return dataset.account.to_json() | {
         "max_length": tokens.max_length,
@@ -78,7 +80,7 @@ def _describe(findings: dict[str, Any]) -> str:
 
 
 def _histogram(counts: dict[str, int]) -> list[str]:
-    width, most = max(map(len, counts)), max(counts.values())
+    width, most = max(map(len, counts), default=0), max(counts.values(), default=1)
     return [
         f"{name:{width}} {count:9,} {'#' * round(_BAR * count / most)}".rstrip()
         for name, count in counts.items()

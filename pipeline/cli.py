@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_run_options(command("run", "train, judge and push a model"))
     _add_run_options(command("check", "read the data as `run` would and describe it; trains nothing"))
 
-    predict = command("predict", "classify texts, standard input's lines, or a file")
+    predict = command("predict", "answer for texts, standard input's lines, or a file")
     predict.add_argument("model", metavar="MODEL", help="an output folder (its live version), or a version")
     predict.add_argument("texts", metavar="TEXT", nargs="*", help="two at a time for a model of pairs")
     predict.add_argument("--input", metavar="FILE", help="a table to score; its columns are kept")
@@ -119,12 +119,16 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--text", metavar="COLUMN", action="append", help="a name, or a number from 1; twice for a pair"
     )
-    group.add_argument("--label", metavar="COLUMN", action="append")
+    group.add_argument("--label", metavar="COLUMN", action="append", help="repeated for columns of 0 and 1")
     group.add_argument("--group", metavar="COLUMN", help="rows with one value stay in one split")
     group.add_argument(
         "--window", metavar="N", help="use the latest N dated or numbered subfolders of --data"
     )
-    group.add_argument("--task", metavar="NAME", help="default: classification")
+    group.add_argument(
+        "--task",
+        metavar="NAME",
+        help="classification (default), multilabel, regression, tagging, qa, embedding or mlm",
+    )
     group.add_argument(
         "--encoder", metavar="NAME_OR_FOLDER", help="default: sentence-transformers/all-MiniLM-L6-v2"
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from components.digests import digest_of, files_digest
 from components.must_pass import read_must_pass
 from components.serving_folder import ServingFolder
-from models.checkpoint import Checkpoint
+from models.checkpoint import open_checkpoint
 from pipeline.settings import Settings
 from preprocessing.errors import InputError
 from preprocessing.reading.files import read_bytes
@@ -49,8 +49,10 @@ def survey(settings: Settings) -> Inputs:
         files.append((source.path, source.role, hashlib.sha256(content).hexdigest()))
         data_bytes += len(content)
     data_digest = uuid.uuid4().hex if data.query else files_digest(files)
-    encoder = Checkpoint(settings.encoder).digest()
-    must_pass = read_must_pass(settings.must_pass, data).digest if settings.must_pass else "none"
+    encoder = open_checkpoint(settings.encoder).digest()
+    must_pass = (
+        read_must_pass(settings.must_pass, data, settings.task).digest if settings.must_pass else "none"
+    )
     serving = ServingFolder(settings.out)
     live = serving.live()
     return Inputs(

@@ -56,7 +56,7 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     data = settings.section(DataSettings)
 
     live = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
-    example_gen = ExampleGen(data, inputs.data).with_id("example-gen")
+    example_gen = ExampleGen(data, settings.task, inputs.data).with_id("example-gen")
     examples = example_gen.outputs["examples"]
     statistics = StatisticsGen(examples).with_id("statistics-gen")
     schema = SchemaGen(statistics.outputs["statistics"], exclude_splits=["validation", "test"]).with_id(

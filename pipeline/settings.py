@@ -119,6 +119,8 @@ def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     for name, value in values.items():
         if isinstance(value, str) and value not in ("", "null", "~") and "://" not in value:
             path = os.path.normpath(base / os.path.expanduser(value))
-            if name in _PATHS or (name == "encoder" and os.path.isdir(path)):
+            if name in _PATHS or (
+                name == "encoder" and (os.path.isdir(path) or os.path.exists(f"{path}.index"))
+            ):
                 anchored[name] = path
     return anchored

@@ -46,10 +46,15 @@ class Account:
 
     def to_json(self) -> dict[str, Any]:
         """This ships with the model, so it holds names, counts and line numbers, and none of the texts."""
+        labels = self.columns.labels
         return {
             "rows": self.rows,
             "labels": dict(self.labels),
-            "columns": {**vars(self.columns), "text": list(self.columns.text)},
+            "columns": {
+                "text": list(self.columns.text),
+                "label": labels[0] if len(labels) == 1 else list(labels),
+                "group": self.columns.group,
+            },
             "files": [dict(vars(file)) for file in self.files],
             "digest": self.digest,
             "notes": list(self.notes),

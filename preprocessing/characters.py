@@ -1,19 +1,21 @@
-"""What BERT's text clean-up does to each Unicode character, as a look-up table.
+"""What a tokenizer does to each Unicode character, as look-up tables.
 
 Deleting control characters, stripping accents, lower-casing and setting punctuation apart all work on
-one character at a time. The table is read off Hugging Face `tokenizers` while the graph is built, because
+one character at a time. The tables are read off Hugging Face `tokenizers` while the graph is built, because
 RE2, ICU and Python each know another Unicode version than it does, and each would disagree with it on
 some characters. A server then needs no Unicode data of its own.
 """
 
 from __future__ import annotations
 
+import base64
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from tokenizers.normalizers import BertNormalizer
-from tokenizers.pre_tokenizers import BertPreTokenizer
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 PAGE = 256
 SPACE = ord(" ")
@@ -24,6 +26,9 @@ _ASKED = (range(0xD800), range(0xE000, 0x40000), range(0xE0000, _CODE_POINTS))
 _LAST_BREAK = 0x1FFFF
 # The snowman, which no rule changes, separates the characters so that one call answers for them all.
 _MARK = "\u2603"
+# A non-character that SentencePiece's table deletes. It fills up a replacement, so that offsets hold.
+GAP = "\ufdd0"
+OTHER, LETTER, NUMBER, WHITE_SPACE = range(4)
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,61 @@ class CharacterTable:
 
 
 @functools.cache
-def character_table(
+def wordpiece_table(
     *, lower_case: bool, strip_accents: bool, split_ideographs: bool, clean_text: bool
 ) -> CharacterTable:
-    characters = [chr(point) for span in _ASKED for point in span if chr(point) != _MARK]
-    normalizer = BertNormalizer(clean_text, split_ideographs, strip_accents, lower_case)
-    breaks = _word_breaks([character for character in characters if ord(character) <= _LAST_BREAK])
-    results = normalizer.normalize_str(_MARK.join(characters)).translate(breaks).split(_MARK)
+    normalizer = normalizers.BertNormalizer(clean_text, split_ideographs, strip_accents, lower_case)
+    return _tabulate(normalizer, _word_breaks([one for one in _characters() if ord(one) <= _LAST_BREAK]))
 
+
+@functools.cache
+def sentencepiece_table(steps: tuple[str, ...], character_map: str) -> CharacterTable:
+    """The steps that come before SentencePiece's own map, and the white space that survives the map."""
+    spaces = [chr(point) for point in range(0x3001) if chr(point).isspace()]
+    if character_map:
+        mapped = normalizers.Precompiled(base64.b64decode(character_map)).normalize_str
+        spaces = [space for space in spaces if mapped(space).isspace()]
+    breaks = {
+        ord(space): " " for space in spaces if not pre_tokenizers.WhitespaceSplit().pre_tokenize_str(space)
+    }
+    normalizer = normalizers.Sequence([getattr(normalizers, step)() for step in steps])
+    # TensorFlow would write U+FFFD for a non-character, so one for private use, as unknown, stands in.
+    ends = (plane + last for plane in range(0, _CODE_POINTS, 0x10000) for last in (0xFFFE, 0xFFFF))
+    unknown = dict.fromkeys([*range(0xFDD0, 0xFDF0), *ends], "\U0010fffd")
+    return _tabulate(normalizer, breaks | unknown | {ord(GAP): ""})
+
+
+@functools.cache
+def kind_table() -> tuple[np.ndarray, np.ndarray]:
+    """Pages, and each character's kind, by which byte-level BPE splits a text."""
+    kinds = np.full(_CODE_POINTS, OTHER, np.int32)
+    for span in _ASKED[:2]:
+        text = "".join(map(chr, span))
+        for kind, pattern in ((LETTER, r"\P{L}+"), (NUMBER, r"\P{N}+"), (WHITE_SPACE, r"\S+")):
+            for _, (start, end) in pre_tokenizers.Split(Regex(pattern), "removed").pre_tokenize_str(text):
+                kinds[span.start + start : span.start + end] = kind
+    return _paged(kinds)
+
+
+def byte_characters() -> list[int]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    alphabet = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
+    stand_ins = iter(point for point in alphabet if point >= 256)
+    return [byte if byte in alphabet else next(stand_ins) for byte in range(256)]
+
+
+def _characters() -> list[str]:
+    return [chr(point) for span in _ASKED for point in span if chr(point) != _MARK]
+
+
+def _paged(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct_pages, page_of = np.unique(values.reshape(-1, PAGE), axis=0, return_inverse=True)
+    return page_of.ravel().astype(np.int32) * PAGE, distinct_pages.ravel()
+
+
+def _tabulate(normalizer: Any, breaks: Mapping[int, str]) -> CharacterTable:
+    characters = _characters()
+    results = normalizer.normalize_str(_MARK.join(characters)).translate(breaks).split(_MARK)
     numbers: dict[tuple[int | None, ...], int] = {(0,): 0}
     rule_of = np.zeros(_CODE_POINTS, np.int32)
     for character, result in zip(characters, results, strict=True):
@@ -60,12 +112,10 @@ def character_table(
             rule = tuple([None if written == " " else ord(written) - point for written in result])
             rule_of[point] = numbers.setdefault(rule, len(numbers))
 
-    distinct_pages, page_of = np.unique(rule_of.reshape(-1, PAGE), axis=0, return_inverse=True)
     lengths = np.array([len(rule) for rule in numbers], np.int32)
     steps = [step for rule in numbers for step in rule]
     return CharacterTable(
-        pages=page_of.ravel().astype(np.int32) * PAGE,
-        rules=distinct_pages.ravel(),
+        *_paged(rule_of),
         starts=(np.cumsum(lengths) - lengths).astype(np.int32),
         lengths=lengths,
         offsets=np.array([SPACE if step is None else step for step in steps], np.int32),
@@ -76,6 +126,7 @@ def character_table(
 def _word_breaks(characters: list[str]) -> dict[int, str]:
     """Maps white space to a space, and each punctuation mark to itself between two spaces."""
     # With a mark on both sides, white space vanishes and punctuation comes out as a word of its own.
-    words = [word for word, _ in BertPreTokenizer().pre_tokenize_str(_MARK + _MARK.join(characters) + _MARK)]
+    text = _MARK + _MARK.join(characters) + _MARK
+    words = [word for word, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text)]
     breaks = {ord(character): " " for character in set(characters).difference(*words)}
     return breaks | {ord(word): f" {word} " for word in words if _MARK not in word}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,29 +29,32 @@ class Classes:
         return np.bincount(self.codes[rows], minlength=len(self.names))
 
 
-def find_classes(labels: pa.ChunkedArray, column: str, limit: int) -> Classes:
-    """Labels that differ only in case or spaces are one class, under its most frequent spelling."""
-    distinct, codes = encode(labels)
-    spellings = distinct.to_pylist()
-    uses = np.bincount(codes)
-    alike: dict[str, list[int]] = defaultdict(list)
-    for index, spelling in enumerate(spellings):
-        alike[label_key(spelling)].append(index)
+def spell_alike(uses: Mapping[str, int], column: str, limit: int) -> tuple[dict[str, str], list[str]]:
+    """Each spelling's class, and notes. Those that differ in case or spaces go under the most frequent."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for spelling in uses:
+        alike[label_key(spelling)].append(spelling)
         if len(alike) > limit:
             raise InputError(
                 f"Column {column!r} has more than {limit:,} different labels, such as "
-                f"{_examples(spellings)}. Check --label; if it is right, raise --set max_classes={limit}."
+                f"{_examples(list(uses))}. Check --label; if it is right, raise --set max_classes={limit}."
             )
+    members = {_tidy(min(group, key=lambda one: (-uses[one], one))): group for group in alike.values()}
+    names, notes = sorted(members), []
+    if merged := [name for name in names if len(members[name]) > 1]:
+        notes.append(f"Labels that differ only in case or spaces were merged into {listed(merged)}.")
+    if twins := [name for name in names if f"{name}.0" in members]:
+        notes.append(f"The labels {twins[0]!r} and '{twins[0]}.0' are two classes. Spell them alike if not.")
+    return {spelling: name for name, group in members.items() for spelling in group}, notes
 
-    members = {}
-    for indices in alike.values():
-        usual = min(indices, key=lambda index: (-uses[index], spellings[index]))
-        members[_tidy(spellings[usual])] = indices
-    names = sorted(members)
-    class_of_spelling = np.zeros(len(spellings), dtype=np.int32)
-    for code, name in enumerate(names):
-        class_of_spelling[members[name]] = code
-    codes = class_of_spelling[codes]
+
+def find_classes(labels: pa.ChunkedArray, column: str, limit: int) -> Classes:
+    distinct, codes = encode(labels)
+    spellings = distinct.to_pylist()
+    usual, notes = spell_alike(dict(zip(spellings, np.bincount(codes), strict=True)), column, limit)
+    names = sorted(set(usual.values()))
+    numbers = {name: number for number, name in enumerate(names)}
+    codes = np.array([numbers[usual[spelling]] for spelling in spellings], np.int32)[codes]
 
     if len(names) < 2:
         raise InputError(
@@ -63,12 +66,6 @@ def find_classes(labels: pa.ChunkedArray, column: str, limit: int) -> Classes:
             f"Most labels in column {column!r} occur only once, such as {_examples(names)}. Check --label, "
             "or add more rows of each class."
         )
-
-    notes = []
-    if merged := [name for name in names if len(members[name]) > 1]:
-        notes.append(f"Labels that differ only in case or spaces were merged into {listed(merged)}.")
-    if twins := [name for name in names if f"{name}.0" in members]:
-        notes.append(f"The labels {twins[0]!r} and '{twins[0]}.0' are two classes. Spell them alike if not.")
     return Classes(names, codes, notes)
 
 
@@ -107,7 +104,7 @@ def check_coverage(classes: Classes, splits: np.ndarray, place: Callable[[int], 
             "texts to --data, correct their spelling, or remove them from this file."
         )
     rare = [name for name, count in zip(classes.names, trained, strict=True) if 0 < count < RARE_ROWS]
-    if not rare:
+    if not rare or len(classes.names) == 1:
         return []
     return [f"Fewer than {RARE_ROWS} training rows in {counted(len(rare), 'class')}: {listed(rare)}."]
 

@@ -5,22 +5,24 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from preprocessing.account import Account, FileAccount
-from preprocessing.classes import Classes, can_spare, check_coverage, find_classes, train_every_class
+from preprocessing.classes import Classes, can_spare, check_coverage, train_every_class
 from preprocessing.errors import InputError
 from preprocessing.features import KEY
+from preprocessing.labels.base import Labelling
 from preprocessing.leaks import check_fragments, separate
 from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
-from preprocessing.reading.rows import Skipped, counted
+from preprocessing.reading.rows import Skipped, counted, listed
 from preprocessing.reading.sources import Role, find_sources
 from preprocessing.settings import DataSettings
 from preprocessing.sheets import Sheet, read_source
-from preprocessing.splits import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign
+from preprocessing.splits import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign, encode
 
 __all__ = ["Account", "Dataset", "Sheet", "Skipped", "build_dataset", "read_dataset", "read_source"]
 
@@ -31,6 +33,9 @@ _SPLIT_OF_ROLE: dict[Role, int] = {"data": TRAIN, "validation": VALIDATION, "tes
 class Dataset:
     splits: dict[str, pa.Table]
     account: Account
+    # Of the training split.
+    label_counts: dict[str, int]
+    label_statistics: dict[str, Any]
 
 
 class _Rows:
@@ -59,33 +64,36 @@ class _Rows:
     def skip(self, rows: np.ndarray, reason: str) -> list[Skipped]:
         return [Skipped(self.paths[self.files[row]], int(self.lines[row]), reason) for row in rows]
 
-    def select(self, rows: np.ndarray, classes: Classes) -> pa.Table:
+    def select(self, rows: np.ndarray, labels: pa.Array) -> pa.Table:
         texts = self.table.drop(["label", "line"]).filter(pa.array(rows))
         return (
-            texts.append_column("label", pa.array(classes.names).take(classes.codes[rows]))
+            texts.append_column("label", labels.filter(pa.array(rows)))
             .append_column("file", pa.array(self.paths).take(self.files[rows]))
             .append_column("line", pa.array(self.lines[rows]))
             .append_column(KEY, pa.array(self.text_keys[rows].view(np.int64)))
         )
 
 
-def read_dataset(settings: DataSettings, beam_args: Sequence[str] = ()) -> Dataset:
+def read_dataset(settings: DataSettings, labelling: Labelling, beam_args: Sequence[str] = ()) -> Dataset:
     with tempfile.TemporaryDirectory() as staging_folder:
         sheets = [
-            read_source(source, settings) for source in find_sources(settings, beam_args, staging_folder)
+            read_source(source, settings, labelling)
+            for source in find_sources(settings, beam_args, staging_folder)
         ]
-    return build_dataset(sheets, settings)
+    return build_dataset(sheets, settings, labelling)
 
 
-def build_dataset(sheets: Sequence[Sheet], settings: DataSettings) -> Dataset:
+def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: Labelling) -> Dataset:
     # Workers finish in any order.
     sheets = sorted(sheets, key=lambda sheet: (_SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
     rows = _Rows(sheets)
     columns = sheets[0].columns
-    classes = find_classes(rows.table["label"], columns.label, settings.max_classes)
+    labels = labelling.settle(rows.table["label"], columns.labels, settings.max_classes)
+    classes = labels.classes
 
     splits, left_out, split_notes = _split(rows, classes)
-    notes = _describe_sheets(sheets) + classes.notes + _describe_repeats(rows, classes, splits) + split_notes
+    repeats = _describe_repeats(rows, encode(pa.chunked_array([labels.values]))[1], splits)
+    notes = _describe_sheets(sheets) + classes.notes + repeats + split_notes
     notes += check_coverage(classes, splits, rows.place)
     if len(columns.text) == 1:
         notes += check_fragments(
@@ -97,18 +105,21 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings) -> Dataset:
             settings.allow_leaks,
         )
 
-    tables = {name: rows.select(splits == split, classes) for split, name in enumerate(SPLITS)}
-    counts = classes.counts(splits != LEFT_OUT)
+    tables = {name: rows.select(splits == split, labels.values) for split, name in enumerate(SPLITS)}
+    counts = labelling.count(labels.values.filter(pa.array(splits != LEFT_OUT)), columns.labels)
+    trained = labelling.count(tables["train"]["label"], columns.labels)
+    if untrained := [name for name in counts if not trained.get(name)]:
+        notes.append(f"No training row has {listed(untrained)}, which the model will therefore miss.")
     skipped = [row for sheet in sheets for row in sheet.skipped] + left_out
     account = Account(
         files=[_file_account(sheet) for sheet in sheets],
         columns=columns,
         split_rows={name: table.num_rows for name, table in tables.items()},
-        labels={name: int(count) for name, count in zip(classes.names, counts, strict=True) if count},
+        labels=counts,
         skipped=sorted(skipped, key=lambda row: (row.file, row.line)),
         notes=notes,
     )
-    return Dataset(tables, account)
+    return Dataset(tables, account, trained, labelling.statistics(tables["train"]["label"]))
 
 
 def _split(rows: _Rows, classes: Classes) -> tuple[np.ndarray, list[Skipped], list[str]]:
@@ -179,6 +190,12 @@ def _fill(
 def _check_compatible(sheets: Sequence[Sheet]) -> None:
     first = sheets[0]
     for sheet in sheets:
+        own, usual = ({name_key(name) for name in one.columns.labels} for one in (sheet, first))
+        if own != usual and len(own) > 1 and len(usual) > 1:
+            raise InputError(
+                f"{first.source.path} and {sheet.source.path} differ in the label columns "
+                f"{listed(sorted(own ^ usual))}. Name those that both have with --label."
+            )
         if len(sheet.columns.text) != len(first.columns.text):
             raise InputError(
                 f"{first.source.path} has the text columns {list(first.columns.text)} and "
@@ -197,7 +214,8 @@ def _describe_sheets(sheets: Sequence[Sheet]) -> list[str]:
     choices: dict[str, str] = {}
     for sheet in sheets:
         columns = sheet.columns
-        choice = f"text {' and '.join(map(repr, columns.text))}, label {columns.label!r}"
+        choice = f"text {' and '.join(map(repr, columns.text))}"
+        choice += f", label {listed(sorted(columns.labels), 20)}" if columns.labels else ""
         choice += f", group {columns.group!r}" if columns.group else ""
         where = f" in {sheet.source.path}" if choices else ""
         choices.setdefault(name_key(choice), f"Columns{where}: {choice}.")
@@ -210,14 +228,14 @@ def _describe_sheets(sheets: Sequence[Sheet]) -> list[str]:
     return notes
 
 
-def _describe_repeats(rows: _Rows, classes: Classes, splits: np.ndarray) -> list[str]:
+def _describe_repeats(rows: _Rows, labels: np.ndarray, splits: np.ndarray) -> list[str]:
     used = np.flatnonzero(splits != LEFT_OUT)
     _, firsts, text_of_row = np.unique(rows.text_keys[used], return_index=True, return_inverse=True)
     originals = used[firsts[text_of_row]]
     notes = []
     if repeats := len(used) - len(firsts):
         notes.append(f"Kept {counted(repeats, 'repeat')} of earlier texts, each in the split of the first.")
-    differing = np.flatnonzero(classes.codes[used] != classes.codes[originals])
+    differing = np.flatnonzero(labels[used] != labels[originals])
     if len(differing):
         texts = np.unique(text_of_row[differing])
         notes.append(

@@ -8,7 +8,5 @@ LABEL = "label"
 ROW = "row"
 # The hash of a row's normalised text, by which a later run knows what a model was trained on.
 KEY = "key"
-TOKEN_IDS = "token_ids"
-SEGMENT_IDS = "segment_ids"
 # Comes before the name of each column by which the gate slices.
 SLICE_PREFIX = "slice:"

@@ -9,12 +9,15 @@ grid, where short rows share a line. Rows of 4, 1 and 2 tokens:
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+
+from preprocessing.sequences import Sequences
 
 # The shares of a full batch to which tokens are rounded up when shapes must be static.
 _STATIC_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
@@ -30,6 +33,7 @@ class PackedBatch(NamedTuple):
     slots: Any  # [tokens] the place in the flattened grid
     grid: Any  # [lines, width] the token in each place, or -1
     starts: Any  # [rows] each row's first token
+    wanted: Any  # [units] the tokens that the head reads, or `starts` if it reads whole rows
 
 
 def batch_signature() -> PackedBatch:
@@ -51,15 +55,29 @@ class StaticShapes:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """A whole split's tokens, row after row."""
+    """A whole split's tokens, row after row. The head reads units: the `wanted` tokens, or else the rows."""
 
     token_ids: np.ndarray
     segment_ids: np.ndarray
     row_splits: np.ndarray
+    wanted: np.ndarray | None = None
 
     @classmethod
-    def from_lengths(cls, token_ids: np.ndarray, segment_ids: np.ndarray, lengths: np.ndarray) -> TokenRows:
-        return cls(token_ids, segment_ids, np.concatenate([[0], np.cumsum(lengths)]))
+    def from_lengths(
+        cls,
+        token_ids: np.ndarray,
+        segment_ids: np.ndarray,
+        lengths: np.ndarray,
+        wanted: np.ndarray | None = None,
+    ) -> TokenRows:
+        return cls(token_ids, segment_ids, np.concatenate([[0], np.cumsum(lengths)]), wanted)
+
+    @classmethod
+    def of(cls, sequences: Sequences) -> TokenRows:
+        ids, wanted = sequences.token_ids, None if sequences.wanted is None else sequences.wanted.numpy()
+        return cls(
+            ids.values.numpy(), sequences.segment_ids.numpy().astype(np.int8), ids.row_splits.numpy(), wanted
+        )
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
@@ -67,11 +85,18 @@ class TokenRows:
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         return self.row_splits[indices + 1] - self.row_splits[indices]
 
+    @functools.cached_property
+    def unit_splits(self) -> np.ndarray:
+        if self.wanted is None:
+            return np.arange(len(self.row_splits))
+        return np.concatenate([[0], np.cumsum(self.wanted)])[self.row_splits]
+
     def take(self, indices: np.ndarray) -> TokenRows:
-        lengths = self.lengths(indices)
-        source = np.repeat(self.row_splits[indices] - (np.cumsum(lengths) - lengths), lengths)
-        source += np.arange(len(source))
-        return self.from_lengths(self.token_ids[source], self.segment_ids[source], lengths)
+        source = members(self.row_splits, indices)
+        wanted = None if self.wanted is None else self.wanted[source]
+        return self.from_lengths(
+            self.token_ids[source], self.segment_ids[source], self.lengths(indices), wanted
+        )
 
     def pack(self, indices: np.ndarray, static: StaticShapes | None = None) -> PackedBatch:
         """The given rows as a batch. With `static`, filler tokens and rows follow the real ones."""
@@ -88,6 +113,14 @@ class TokenRows:
         grid[slots] = np.arange(len(rows))
         # A replica that is left without rows still runs the step, on one filler token.
         tokens = lines * width if static else max(len(rows), 1)
+        starts = filled(starts.astype(np.int32), static.rows if static else max(len(indices), 1))
+        wanted = starts
+        if chosen.wanted is not None:
+            wanted = np.flatnonzero(chosen.wanted).astype(np.int32)
+            few = tokens // 4
+            wanted = filled(
+                wanted, max((few if len(wanted) <= few else tokens) if static else len(wanted), 1)
+            )
         return PackedBatch(
             token_ids=filled(chosen.token_ids.astype(np.int32), tokens),
             segment_ids=filled(chosen.segment_ids.astype(np.int32), tokens),
@@ -95,8 +128,15 @@ class TokenRows:
             rows=filled(rows.astype(np.int32), tokens, -1),
             slots=filled(slots.astype(np.int32), tokens),
             grid=grid.reshape(lines, width),
-            starts=filled(starts.astype(np.int32), static.rows if static else max(len(indices), 1)),
+            starts=starts,
+            wanted=wanted,
         )
+
+
+def members(splits: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """The places from `splits[index]` up to the next split, for each of `indices` in turn."""
+    lengths = splits[indices + 1] - splits[indices]
+    return np.repeat(splits[indices] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
@@ -118,7 +158,7 @@ def _share_lines(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
     return first_slots, len(used)
 
 
-def pack_in_graph(token_ids: tf.RaggedTensor, segment_ids: tf.RaggedTensor) -> PackedBatch:
+def pack_in_graph(token_ids: tf.RaggedTensor, segment_ids: tf.Tensor, wanted: Any = None) -> PackedBatch:
     """A batch with one line for each row, for serving, where rows are grouped by length beforehand."""
     token_ids = token_ids.with_row_splits_dtype(tf.int32)
     rows, starts = token_ids.value_rowids(), token_ids.row_starts()
@@ -127,10 +167,11 @@ def pack_in_graph(token_ids: tf.RaggedTensor, segment_ids: tf.RaggedTensor) -> P
     grid = token_ids.with_values(tokens).to_tensor(-1)
     return PackedBatch(
         token_ids=tf.cast(token_ids.values, tf.int32),
-        segment_ids=tf.cast(segment_ids.values, tf.int32),
+        segment_ids=tf.cast(segment_ids, tf.int32),
         positions=positions,
         rows=rows,
         slots=rows * tf.shape(grid)[1] + positions,
         grid=grid,
         starts=starts,
+        wanted=starts if wanted is None else tf.cast(tf.where(wanted)[:, 0], tf.int32),
     )

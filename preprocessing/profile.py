@@ -46,13 +46,13 @@ def profile_tokens(
     buckets = np.zeros(_VOCABULARY_BUCKETS, int)
     for column in texts:
         for start in range(0, rows, _CHUNK):
-            chunk = tokenizer.pieces(tf.constant(list(column[start : start + _CHUNK])))
+            chunk = tokenizer.pieces(tf.constant(list(column[start : start + _CHUNK]))).ids
             ids, owners = chunk.values.numpy(), chunk.value_rowids().numpy() + start
             pieces += np.bincount(owners, minlength=rows)
             unknown += np.bincount(owners[ids == tokenizer.vocabulary.unknown_id], minlength=rows)
             buckets += np.bincount(ids % _VOCABULARY_BUCKETS, minlength=_VOCABULARY_BUCKETS)
 
-    lengths = pieces + len(texts) + 1
+    lengths = pieces + 2 + (len(texts) - 1) * tokenizer.vocabulary.separators
     # Short rows cost nothing for a high limit, so it leaves room for longer texts than the data holds.
     fitting = 2 ** math.ceil(math.log2(np.quantile(lengths, _WHOLE_SHARE)))
     max_length = max_length or min(max(fitting, _LEAST_MAX_LENGTH), positions)

@@ -13,16 +13,11 @@ import pyarrow.compute as pc
 
 from preprocessing.errors import InputError
 from preprocessing.features import SLICE_PREFIX, TEXTS
-from preprocessing.reading.columns import (
-    distinct_values,
-    find_column,
-    label_column,
-    named_column,
-    text_columns,
-)
+from preprocessing.labels.base import Labelling
+from preprocessing.reading.columns import distinct_values, find_column, named_column
 from preprocessing.reading.rows import Skipped
 from preprocessing.reading.sources import Source
-from preprocessing.reading.tables import Table, read_table
+from preprocessing.reading.tables import Table
 from preprocessing.settings import DataSettings
 from preprocessing.splits import BLANK, text_keys, value_keys
 
@@ -34,7 +29,7 @@ _MOST_GROUP_CANDIDATES = 10
 @dataclass(frozen=True)
 class Columns:
     text: tuple[str, ...]
-    label: str
+    labels: tuple[str, ...]
     group: str | None
 
 
@@ -55,20 +50,25 @@ class Sheet:
     notes: Sequence[str]
 
 
-def read_source(source: Source, settings: DataSettings) -> Sheet:
-    if len(settings.label) > 1:
-        raise InputError(f"--label was given {len(settings.label)} times. Classification takes one column.")
+def read_source(source: Source, settings: DataSettings, labelling: Labelling) -> Sheet:
+    most = labelling.most_label_columns
+    if most is not None and len(settings.label) > most:
+        raise InputError(
+            f"--label was given {len(settings.label)} times, and this task takes one column. For columns of "
+            "0 and 1, add --task multilabel."
+            if most
+            else "This task takes no --label."
+        )
     wanted = [*settings.text, *settings.label, *filter(None, [settings.group]), *settings.slices]
-    table = read_table(source.path, settings, wanted)
-    columns = _choose_columns(table, settings, source)
+    table = labelling.read(source.path, settings, wanted)
+    columns = _choose_columns(table, settings, source, labelling)
 
-    texts = [pc.utf8_trim_whitespace(table.columns[name]) for name in columns.text]
+    texts = [labelling.trimmed(table.columns[name]) for name in columns.text]
     keys = [text_keys(column) for column in texts]
-    label = table.columns[columns.label]
+    label, faults = labelling.labels(table, columns.text, columns.labels)
     blanks = {
         f"no text in column {name!r}": key == BLANK for name, key in zip(columns.text, keys, strict=True)
-    }
-    blanks[f"no label in column {columns.label!r}"] = value_keys(label) == BLANK
+    } | faults
 
     skipped = list(table.skipped)
     usable = np.ones(len(table.lines), dtype=bool)
@@ -86,6 +86,8 @@ def read_source(source: Source, settings: DataSettings) -> Sheet:
     for name in settings.slices:
         rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, may_be_tested))
     groups = value_keys(table.columns[columns.group]) if columns.group else np.full_like(keys[0], BLANK)
+    if labelling.grouping_text is not None and not settings.group:
+        groups = keys[labelling.grouping_text]
     return Sheet(
         source=source,
         digest=table.digest,
@@ -103,24 +105,24 @@ def read_source(source: Source, settings: DataSettings) -> Sheet:
     )
 
 
-def _choose_columns(table: Table, settings: DataSettings, source: Source) -> Columns:
-    label = named_column(table, settings.label[0], "--label") if settings.label else None
+def _choose_columns(table: Table, settings: DataSettings, source: Source, labelling: Labelling) -> Columns:
+    labels = [named_column(table, name, "--label") for name in settings.label]
     group = None
     if settings.group and source.role == "data":
         group = named_column(table, settings.group, "--group")
     elif settings.group:
         group = find_column(table, settings.group)
     sliced = [find_column(table, name) for name in settings.slices]
-    taken = [name for name in (label, group, *sliced) if name]
-    text = text_columns(table, settings.text, None, taken)
-    label = label or label_column(table, [*text, *taken])
+    taken = [name for name in (*labels, group, *sliced) if name]
+    text = labelling.text_columns(table, settings.text, taken)
+    labels = labels or labelling.label_columns(table, [*text, *taken])
 
-    name, uses = Counter([*text, label, group]).most_common(1)[0]
+    name, uses = Counter([*text, *labels, group]).most_common(1)[0]
     if uses > 1:
         raise InputError(
             f"{table.path}: column {name!r} is named twice. Give --text, --label and --group different ones."
         )
-    return Columns(tuple(text), label, group)
+    return Columns(tuple(text), tuple(labels), group)
 
 
 def _slice_values(table: Table, name: str, may_be_tested: bool) -> pa.ChunkedArray:
@@ -134,7 +136,7 @@ def _slice_values(table: Table, name: str, may_be_tested: bool) -> pa.ChunkedArr
 
 
 def _group_candidates(table: Table, columns: Columns) -> list[str]:
-    used = {*columns.text, columns.label, columns.group}
+    used = {*columns.text, *columns.labels, columns.group}
     variety = {name: distinct_values(table, name) for name in table.columns.column_names if name not in used}
     repeating = [name for name, count in variety.items() if 2 < count < 0.9 * len(table.lines)]
     return sorted(repeating, key=variety.__getitem__)[-_MOST_GROUP_CANDIDATES:]

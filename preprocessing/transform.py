@@ -8,21 +8,54 @@ from typing import Any
 
 import tensorflow as tf
 
-from preprocessing.features import KEY, LABEL, ROW, SEGMENT_IDS, TEXTS, TOKEN_IDS
+from preprocessing.features import KEY, LABEL, ROW, TEXTS
+from preprocessing.sequences import Pieces
 from preprocessing.tokenizer import Tokenizer
 from preprocessing.vocabulary import Vocabulary
 
 
 def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]) -> dict[str, Any]:
-    fields = custom_config["vocabulary"]
-    tokenizer = Tokenizer(Vocabulary(**fields | {"tokens": tuple(fields["tokens"])}))
-    texts = [tf.reshape(inputs[name], [-1]) for name in TEXTS if name in inputs]
-    token_ids, segment_ids = tokenizer.encode(texts, custom_config["max_length"])
-    return {
-        TOKEN_IDS: token_ids.with_values(tf.cast(token_ids.values, tf.int64)),
-        SEGMENT_IDS: segment_ids.with_values(tf.cast(segment_ids.values, tf.int64)),
-        **{name: inputs[name] for name in (LABEL, ROW, KEY)},
+    """Gives `text_ids` and so on. `most_pieces` is None for a task that reads whole texts."""
+    tokenizer, most = (
+        Tokenizer(Vocabulary.from_json(custom_config["vocabulary"])),
+        custom_config["most_pieces"],
+    )
+    parts = {
+        name: tokenizer.pieces(
+            tf.reshape(inputs[name], [-1]), whole=not most, offsets=custom_config["offsets"]
+        )
+        for name in TEXTS
+        if name in inputs
     }
+    outputs = {name: inputs[name] for name in (LABEL, ROW, KEY)}
+    for name, part in parts.items():
+        fields = {field: value for field, value in part._asdict().items() if value is not None}
+        fields["ids"], splits = part.ids.values, part.ids.row_splits
+        if most:
+            # The longer text of a pair stays the longer, since cutting the pair depends on that.
+            lengths, other = part.ids.row_lengths(), list(parts.values())[-1].ids.row_lengths()
+            kept = tf.minimum(lengths, most + tf.cast(lengths > other, tf.int64))
+            places = tf.ragged.range(splits[:-1], splits[:-1] + kept)
+            fields = {field: tf.gather(value, places.values) for field, value in fields.items()}
+            splits = places.row_splits
+        for field, value in fields.items():
+            outputs[f"{name}_{field}"] = tf.RaggedTensor.from_row_splits(
+                tf.cast(value, tf.int64), splits, validate=False
+            )
+    return outputs
+
+
+def pieces_in(features: Mapping[str, Any]) -> list[Pieces]:
+    """Each column's pieces, from the features that `preprocessing_fn` gave."""
+    parts = []
+    for name in (name for name in TEXTS if f"{name}_ids" in features):
+        ids, *offsets = (features[key] for field in Pieces._fields if (key := f"{name}_{field}") in features)
+        if offsets:
+            starts, ends, opens = (ragged.values for ragged in offsets)
+            parts.append(Pieces(ids, starts, ends, opens > 0))
+        else:
+            parts.append(Pieces(ids))
+    return parts
 
 
 class SavedTransform(tf.Module):
@@ -32,8 +65,11 @@ class SavedTransform(tf.Module):
         super().__init__()
         self.saved = tf.saved_model.load(os.path.join(transform_graph, "transform_fn"))
 
-    def __call__(self, texts: Mapping[str, tf.Tensor]) -> dict[str, Any]:
+    def __call__(self, texts: Mapping[str, tf.Tensor]) -> list[Pieces]:
         [specs], _ = self.saved.transform_fn.structured_input_signature
         # The other features only pass through, so they may be left empty.
         inputs = {name: tf.zeros([0, 1], spec.dtype) for name, spec in specs.items()}
-        return self.saved.transform_fn(inputs | {name: column[:, None] for name, column in texts.items()})
+        inputs |= {
+            name: texts.get(name, tf.zeros_like(texts[TEXTS[0]]))[:, None] for name in TEXTS if name in specs
+        }
+        return pieces_in(self.saved.transform_fn(inputs))[: len(texts)]

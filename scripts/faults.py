@@ -91,7 +91,7 @@ class Job:
 
     def require_whole(self) -> None:
         for version in self.serving.versions():
-            assert all((self.serving.folder(version) / name).stat().st_size for name in _FILES)
+            assert all((self.serving.folder(version) / name).read_bytes() for name in _FILES)
             assert self.serving.manifest(version)["version"] == version
 
     def recover(self, what: str, live_before: int | None) -> None:

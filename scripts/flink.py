@@ -100,12 +100,12 @@ def main(arguments: list[str]) -> None:
     except RuntimeError as error:
         sys.exit(f"Beam's Flink job server could not be fetched; FLINK_JOB_SERVER may name a copy. {error}")
     if arguments[0] == "run":
-        from models.checkpoint import Checkpoint
+        from models.checkpoint import open_checkpoint
         from pipeline.cli import build_parser
         from pipeline.settings import settings_from
 
         # Fetched now, while there is a network.
-        Checkpoint(settings_from(build_parser().parse_args(arguments)).encoder).digest()
+        open_checkpoint(settings_from(build_parser().parse_args(arguments)).encoder).digest()
     os.execvp("unshare", isolated(flink_server(os.path.abspath(jar)), arguments))
 
 

@@ -24,9 +24,10 @@ def public_data():
 
 @pytest.fixture(scope="session")
 def two_devices():
+    """One strategy for all tests, since the collective operations of two would get the same keys."""
     import tensorflow as tf
 
-    return [device.name for device in tf.config.list_logical_devices("CPU")]
+    return tf.distribute.MirroredStrategy([device.name for device in tf.config.list_logical_devices("CPU")])
 
 
 def pytest_collection_finish(session):

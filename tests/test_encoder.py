@@ -1,12 +1,14 @@
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from safetensors.numpy import save_file
 
-from models.checkpoint import Checkpoint
+from models.checkpoint import open_checkpoint
 from models.encoder import encode
 from models.layers import Dropout
-from models.pooling import pool
+from models.pooling import pool, pool_apart
 from preprocessing.errors import InputError
 from preprocessing.packing import StaticShapes, TokenRows, pack_in_graph
 from tests.toys import CONFIG, VOCABULARY, toy_weights, write_encoder
@@ -55,11 +57,7 @@ def textbook_bert(weights, token_ids, segment_ids):
 
 
 def in_graph(rows):
-    ragged = (
-        tf.RaggedTensor.from_row_splits(values, rows.row_splits)
-        for values in (rows.token_ids, rows.segment_ids)
-    )
-    return pack_in_graph(*ragged)
+    return pack_in_graph(tf.RaggedTensor.from_row_splits(rows.token_ids, rows.row_splits), rows.segment_ids)
 
 
 LAYOUTS = {
@@ -71,7 +69,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_outputs_and_gradients_are_those_of_each_row_alone(encoder, rows, layout):
-    checkpoint, tokens = Checkpoint(str(encoder)), LENGTHS.sum()
+    checkpoint, tokens = open_checkpoint(str(encoder)), LENGTHS.sum()
     probe = np.random.default_rng(1).normal(size=(tokens, CONFIG["hidden_size"]))
     theirs = {name: tf.Variable(value, dtype=tf.float64) for name, value in toy_weights().items()}
     ours = {name: tf.Variable(value) for name, value in checkpoint.weights().items()}
@@ -90,15 +88,28 @@ def test_outputs_and_gradients_are_those_of_each_row_alone(encoder, rows, layout
 
 @pytest.mark.parametrize("kind", ["cls", "mean", "max"])
 def test_pooling_ignores_filler(encoder, rows, kind):
-    checkpoint, batch = Checkpoint(str(encoder)), LAYOUTS["static shapes"](rows)
+    checkpoint, batch = open_checkpoint(str(encoder)), LAYOUTS["static shapes"](rows)
     weights = checkpoint.weights()
-    pooled = pool(kind, batch, lambda **wanted: encode(checkpoint.architecture, weights, batch, **wanted))
+    pooled = pool(kind, batch, functools.partial(encode, checkpoint.architecture, weights))
     hidden = encode(checkpoint.architecture, weights, batch).numpy()
     assert np.isfinite(pooled).all()
     for row in range(len(rows)):
         own = hidden[batch.rows == row]
         expected = own[0] if kind == "cls" else getattr(np, kind)(own, axis=0)
         np.testing.assert_allclose(pooled[row], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["cls", "mean"])
+def test_texts_that_are_read_apart_do_not_see_each_other(encoder, rows, kind):
+    checkpoint = open_checkpoint(str(encoder))
+    encode_tokens = functools.partial(encode, checkpoint.architecture, checkpoint.weights())
+    first, second = pool_apart(kind, LAYOUTS["static shapes"](rows), encode_tokens)
+    lengths = np.column_stack([LENGTHS // 2, LENGTHS - LENGTHS // 2]).ravel()
+    halves = TokenRows.from_lengths(rows.token_ids, 0 * rows.segment_ids, lengths)
+    alone = tf.math.l2_normalize(pool(kind, halves.pack(np.arange(len(halves))), encode_tokens), 1)
+    np.testing.assert_allclose(
+        [first[: len(rows)], second[: len(rows)]], [alone[::2], alone[1::2]], atol=1e-5
+    )
 
 
 def test_dropout_is_seeded_unbiased_and_fresh_at_each_use():
@@ -121,8 +132,8 @@ def test_old_names_half_precision_heads_and_shards_are_read(tmp_path, encoder):
     folder = write_encoder(tmp_path, dict(stored[:9]) | {"cls.predictions.bias": np.zeros(3)})
     (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
     save_file(dict(stored[9:]), folder / "model-00002-of-00002.safetensors")
-    weights = Checkpoint(str(folder)).weights()
-    for name, value in Checkpoint(str(encoder)).weights().items():
+    weights = open_checkpoint(str(folder)).weights()
+    for name, value in open_checkpoint(str(encoder)).weights().items():
         assert weights[name].dtype == np.float32
         np.testing.assert_allclose(weights[name], value, atol=2e-3)
 
@@ -130,7 +141,10 @@ def test_old_names_half_precision_heads_and_shards_are_read(tmp_path, encoder):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "gpt2"}, "gpt2 model.*families are: bert"),
+        (
+            {"model_type": "gpt2"},
+            "gpt2 model.*families are: bert, distilbert, electra, albert, roberta, xlm-roberta",
+        ),
         ({"hidden_act": "swish"}, "hidden_act to 'swish'"),
         ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ({"is_decoder": True}, "is_decoder"),
@@ -142,12 +156,12 @@ def test_old_names_half_precision_heads_and_shards_are_read(tmp_path, encoder):
 )
 def test_a_checkpoint_that_would_be_computed_wrongly_is_refused(tmp_path, config, cause):
     with pytest.raises(InputError, match=cause):
-        Checkpoint(str(write_encoder(tmp_path, **config))).weights()
+        open_checkpoint(str(write_encoder(tmp_path, **config))).weights()
 
 
 def test_the_digest_follows_the_weights_and_not_the_path(tmp_path, encoder):
-    assert Checkpoint(str(write_encoder(tmp_path))).digest() == Checkpoint(str(encoder)).digest()
+    assert open_checkpoint(str(write_encoder(tmp_path))).digest() == open_checkpoint(str(encoder)).digest()
     assert (
-        Checkpoint(str(write_encoder(tmp_path, toy_weights(seed=1)))).digest()
-        != Checkpoint(str(encoder)).digest()
+        open_checkpoint(str(write_encoder(tmp_path, toy_weights(seed=1)))).digest()
+        != open_checkpoint(str(encoder)).digest()
     )

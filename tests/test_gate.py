@@ -78,7 +78,7 @@ def test_simulated_half_years_of_equal_models(fresh_rows):
 
 def test_a_first_model_must_beat_the_majority_class():
     task, labels = Classification({"ok": 950, "spam": 50}), ["ok"] * 95 + ["spam"] * 5
-    trivial = task.trivial_scores(labels)
+    trivial = task.trivial_scores({"label": labels})
     assert "does not beat the majority class (95.0%)" in faults(trivial, trivial=trivial)[0]
     assert faults(right(97, 100), trivial=trivial)
     assert not faults(right(100, 100), trivial=trivial)
@@ -130,7 +130,7 @@ def test_the_interval_is_wilson_s():
 def test_metrics_compare_labels_by_name():
     task = Classification({"no": 5, "yes": 3})
     predictions = {"label": np.array(["Yes", "no", "gone", "yes"]), "score": np.array([0.9, 0.9, 0.5, 0.5])}
-    metrics = task.metrics(predictions, ["yes", "no", "yes", "no"])
+    metrics = task.metrics(predictions, {"label": ["yes", "no", "yes", "no"]})
     assert metrics == pytest.approx({"accuracy": 0.5, "f1": 0.5, "macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
 
 

@@ -1,7 +1,9 @@
 import functools
 import json
+import re
 import zipfile
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -9,14 +11,15 @@ from hypothesis import strategies as st
 from tokenizers import BertWordPieceTokenizer
 from tokenizers import Tokenizer as Reference
 
-from models.checkpoint import Checkpoint
+from models.checkpoint import open_checkpoint
 from preprocessing.errors import InputError
 from preprocessing.tokenizer import MOST_BYTES, Tokenizer
 from preprocessing.vocabulary import read_vocabulary
-from tests.toys import VOCABULARY
+from tests.toys import VOCABULARY, write_tokenizer
 
 # Lower case, and accents stripped.
 MODES = [(True, None), (False, None), (True, False), (False, True)]
+FRAGMENTS = [" ", "  ", "\n", "\t", "'s", "'re", "'", "ll", "``", "refund", "my", "42", "!", "é", "A"]
 TRICKY = [
     *(
         "Straße",
@@ -138,7 +141,9 @@ def test_a_typed_separator_stays_text(encoder):
 
 
 def test_invalid_bytes_are_dropped_and_a_huge_text_is_read_in_part(encoder):
-    pieces = Tokenizer(read_vocabulary(encoder)).pieces
+    def pieces(texts):
+        return Tokenizer(read_vocabulary(encoder)).pieces(texts).ids
+
     assert pieces(tf.constant([b"re\xfffund \xc3"])).to_list() == pieces(tf.constant(["refund"])).to_list()
     assert pieces(tf.constant(["a " * MOST_BYTES])).row_lengths() == [MOST_BYTES // 2]
 
@@ -157,7 +162,11 @@ def test_casing_follows_the_vocabulary_where_no_file_states_it(tmp_path, words, 
         ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
         ("tokenizer_config.json", {"never_split": ["a.b"]}, "never_split"),
         ("tokenizer_config.json", {"cls_token": "<s>"}, "lacks <s>"),
-        ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),
+        (
+            "tokenizer.json",
+            {"model": {"type": "WordLevel", "vocab": {t: n for n, t in enumerate(VOCABULARY)}}},
+            "WordLevel",
+        ),
         ("added_tokens.json", {"covid": 900}, "covid"),
     ],
 )
@@ -168,17 +177,90 @@ def test_a_tokenizer_that_would_differ_is_refused(tmp_path, file, content, cause
         read_vocabulary(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-bert/bert-base-cased"])
-def test_every_line_of_the_public_data(public_data, name):
-    checkpoint = Checkpoint(name)
-    ours = Tokenizer(checkpoint.vocabulary)
-    reference = as_plain_text(Reference.from_file(str(checkpoint.folder / "tokenizer.json")))
-    for path in (path for path in public_data.rglob("*") if path.is_file() and ".ckpt" not in path.name):
+def test_offsets_select_the_original_text(both):
+    texts = ["Café α refund", "İİ ﬁ ǅ e\u0301 refund", "a" * 150 + " \u200b東京 refund\u0301!", ""]
+    pieces = both[0].pieces(tf.constant(texts), offsets=True)
+    starts, ends, opens = (pieces.ids.with_values(values).to_list() for values in pieces[1:])
+    for text, *row in zip(texts, starts, ends, opens, strict=True):
+        words = []
+        for start, end, fresh in zip(*row, strict=True):
+            words[len(words) - (not fresh) :] = [(start if fresh else words[-1][0], end)]
+        expected = text.replace("\u200b東京", "東 京").replace("!", " !").split()
+        assert [text[start:end] for start, end in words] == expected
+
+
+def test_malaya_s_vocabulary(public_data):
+    vocabulary = read_vocabulary(public_data / "malaya", public_data / "malaya" / "BERT.wordpiece")
+    ids, _ = Tokenizer(vocabulary).encode([tf.constant(["Husein Comel tersangat sangatlah"])], 16)
+    assert ids.to_list() == [[2, 31560, 17094, 26759, 30559, 3]]
+
+
+@pytest.fixture(scope="module", params=["bpe", "bpe with a space first", "unigram"])
+def trained(request, tmp_path_factory):
+    """Our tokenizer and the reference, for a vocabulary of another model than WordPiece."""
+    folder = write_tokenizer(tmp_path_factory.mktemp("trained"), request.param)
+    return Tokenizer(read_vocabulary(folder)), as_plain_text(
+        Reference.from_file(str(folder / "tokenizer.json"))
+    )
+
+
+@settings(max_examples=60)
+@given(
+    texts=st.lists(
+        st.lists(st.characters(codec="utf-8") | st.sampled_from(FRAGMENTS)).map("".join), min_size=1
+    )
+)
+def test_any_unicode_with_the_other_models(trained, texts):
+    assert_same(*trained, [texts + TRICKY])
+    assert_same(*trained, [texts, texts[::-1]], 13)
+
+
+def test_offsets_with_the_other_models(trained):
+    text = "my  Café's 😀 ''refund'', please"
+    pieces = trained[0].pieces(tf.constant(["", text]), offsets=True)
+    starts, ends, opens = (values.numpy() for values in pieces[1:])
+    words = [text[start:end] for start, end in zip(starts[opens], ends[np.roll(opens, -1)], strict=True)]
+    assert {"my", "Café", "😀", "refund", "please"} <= set(words)
+
+
+@functools.cache
+def public_lines(folder):
+    lines = set()
+    for path in (path for path in folder.rglob("*") if path.is_file() and ".ckpt" not in path.name):
         content = zipfile.ZipFile(path).read("train.tsv") if path.suffix == ".zip" else path.read_bytes()
         # Long lines go in pieces, so that all of each is compared.
-        lines = [
-            line[start : start + 500]
-            for line in content.decode(errors="replace").split("\n")
-            for start in range(0, len(line), 500)
-        ]
-        assert_same(ours, reference, [lines], 2048)
+        for line in content.decode(errors="replace").split("\n"):
+            lines.update(line[start : start + 500] for start in range(0, len(line), 500))
+    return sorted(lines)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"google-bert/bert-base-{kind}" for kind in ("uncased", "cased", "multilingual-cased")),
+        *("FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "albert/albert-base-v2"),
+    ],
+)
+def test_every_line_of_the_public_data(public_data, name):
+    checkpoint, lines = open_checkpoint(name), public_lines(public_data)
+    ours, vocabulary = Tokenizer(checkpoint.vocabulary), checkpoint.vocabulary
+    reference = as_plain_text(Reference.from_file(str(checkpoint.folder / "tokenizer.json")))
+    assert_same(ours, reference, [["a short one", "x " * 30], ["and its partner", "y " * 9]], 20)
+    reference.no_truncation()
+    differing = []
+    for start in range(0, len(lines), 20_000):
+        part = lines[start : start + 20_000]
+        results = zip(
+            part,
+            ours.encode([tf.constant(part)], 4096)[0].to_list(),
+            reference.encode_batch_fast(part),
+            strict=True,
+        )
+        differing += [(line, ids, expected.ids) for line, ids, expected in results if ids != expected.ids]
+    print(f"{name}: {len(differing)} of {len(lines):,} lines differ")
+    assert len(differing) <= (20 if vocabulary.model == "unigram" else 0)
+    for line, *both in differing:
+        # The two differences that docs/encoders.md states.
+        first, second = (sum(vocabulary.scores[number] or 0 for number in ids) for ids in both)
+        assert first == pytest.approx(second, abs=1e-4) or re.search("[\u0300-\u036f]{3}", line), ascii(line)

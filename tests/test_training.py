@@ -9,14 +9,15 @@ import pytest
 import tensorflow as tf
 
 from models.bodies import EncoderBody
-from models.checkpoint import Checkpoint
+from models.checkpoint import open_checkpoint
 from models.hardware import Hardware, best_precision, detect_hardware
-from models.learner import Learner, Split
+from models.learner import Learner
 from models.loop import Attempt, Schedule, learning_rate, train
 from models.optimizer import AdamW
 from models.recipe import compact, fit
 from models.settings import TrainingSettings
 from models.snapshots import Snapshots
+from models.split import Split
 from models.tasks.classification import Classification
 from preprocessing.packing import TokenRows
 from preprocessing.tokenizer import Tokenizer
@@ -25,7 +26,7 @@ from tests.toys import VOCABULARY, messages, toy_weights, write_encoder
 
 class Job:
     def __init__(self, encoder, rows=None, dropout=0.0):
-        checkpoint, rows = Checkpoint(str(encoder)), rows or messages(260)
+        checkpoint, rows = open_checkpoint(str(encoder)), rows or messages(260)
         self.task = Classification(collections.Counter(label for _, label in rows))
         self.weights, tokenizer = checkpoint.weights(), Tokenizer(checkpoint.vocabulary)
         architecture = dataclasses.replace(
@@ -89,9 +90,8 @@ def assert_same_update(learner, splits, expected):
 
 @pytest.mark.parametrize("xla", [False, True])
 def test_two_devices_give_one_device_s_update(job, plain_update, two_devices, xla):
-    strategy = tf.distribute.MirroredStrategy(two_devices)
-    assert strategy.num_replicas_in_sync == 2
-    assert_same_update(*job.learner(Hardware(strategy, tf.float32, xla, "2 CPUs")), plain_update)
+    assert two_devices.num_replicas_in_sync == 2
+    assert_same_update(*job.learner(Hardware(two_devices, tf.float32, xla, "2 CPUs")), plain_update)
 
 
 def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update):
@@ -103,7 +103,7 @@ def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update):
 def train_compiled(encoder, precision):
     job = Job(encoder, dropout=0.1)
     learner, (data, validation) = job.learner(precision=precision, xla=True)
-    before = job.task.validate(learner.outputs(validation.rows), validation.targets)
+    before = job.task.validate(learner.outputs(validation), validation.targets)
     attempt = Attempt("compiled", Schedule(epochs=6, peak_rate=1e-2, patience=6))
     train(learner, data, validation, attempt, TrainingSettings())
     assert attempt.step == 42

@@ -88,6 +88,55 @@ def write_encoder(folder, weights=None, **config):
     return folder
 
 
+def write_tokenizer(folder, kind):
+    """RoBERTa's kind of tokenizer ("bpe") or ALBERT's ("unigram"), for the toy words."""
+    import tokenizers
+    from tokenizers import normalizers, pre_tokenizers, processors
+
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    if kind == "unigram":
+        words = [
+            f"\u2581{word}" for word in (*FILLER, *(word for words in TOPICS.values() for word in words))
+        ]
+        pieces = dict.fromkeys([*words, "\u2581", *LETTERS, *string.punctuation, "re", "fund", "caf"])
+        scores = [(piece, -3 - 0.0173 * number**1.1) for number, piece in enumerate(pieces)]
+        made = tokenizers.Tokenizer(tokenizers.models.Unigram([*((one, 0.0) for one in special), *scores], 3))
+        quotes = [normalizers.Replace(pair, '"') for pair in ("``", "''")]
+        made.normalizer = normalizers.Sequence(
+            [*quotes, normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase()]
+        )
+        made.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        )
+        made.add_special_tokens(special)
+    else:
+        made = tokenizers.Tokenizer(tokenizers.models.BPE())
+        made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=kind != "bpe")
+        trainer = tokenizers.trainers.BpeTrainer(
+            special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+        )
+        texts = [text for text, _ in messages(200, topics=list(TOPICS))]
+        made.train_from_iterator([*texts, "it's we're I'll  42!!   \n\n café"], trainer)
+    made.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    folder.mkdir(parents=True, exist_ok=True)
+    made.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_roberta(folder, kind):
+    tokens = len(json.loads((write_tokenizer(folder, kind) / "tokenizer.json").read_text())["model"]["vocab"])
+    weights = toy_weights()
+    weights["embeddings.word_embeddings.weight"] = (
+        np.random.default_rng(0).normal(size=(tokens, 32)).astype("f")
+    )
+    weights["embeddings.token_type_embeddings.weight"] = weights["embeddings.token_type_embeddings.weight"][
+        :1
+    ]
+    write_encoder(folder, weights, model_type="roberta", vocab_size=tokens, type_vocab_size=1)
+    (folder / "vocab.txt").unlink()
+    return folder
+
+
 def messages(count, seed=0, topics=("billing", "delivery", "bug")):
     """(text, label) rows that a model can learn almost perfectly."""
     chance = random.Random(seed)

@@ -7,9 +7,23 @@ from typing import Any
 
 from models.tasks.base import Task
 from models.tasks.classification import Classification
+from models.tasks.embedding import Embedding
+from models.tasks.mlm import MaskedWords
+from models.tasks.multilabel import Multilabel
+from models.tasks.qa import QuestionAnswering
+from models.tasks.regression import Regression
+from models.tasks.tagging import Tagging
 from preprocessing.errors import InputError
 
-TASKS: dict[str, type[Task]] = {"classification": Classification}
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "multilabel": Multilabel,
+    "regression": Regression,
+    "tagging": Tagging,
+    "qa": QuestionAnswering,
+    "embedding": Embedding,
+    "mlm": MaskedWords,
+}
 
 
 def task_named(name: str) -> type[Task]:
@@ -20,4 +34,4 @@ def task_named(name: str) -> type[Task]:
 
 def task_for(profile: Mapping[str, Any]) -> Task:
     """The task of a run's profile, or of a version's manifest."""
-    return task_named(profile["task"])(profile["label_counts"])
+    return task_named(profile["task"])(profile["label_counts"], profile.get("task_options"))

@@ -1,85 +1,179 @@
-"""The seam between the pipeline and a kind of problem."""
+"""The seam between the pipeline and a kind of problem.
+
+The head reads *units*: whole sequences, or the tokens that a task marks as wanted. Targets, outputs and
+losses all go by unit.
+"""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from models.pooling import EncodeTokens, pool
+from models.checkpoint import Checkpoint
+from models.families import Architecture
+from models.head import head_outputs, new_head
+from models.layers import Dropout, Weights
+from models.pooling import EncodeTokens
+from models.served import Results, Served, Texts
+from models.settings import ModelSettings, TrainingSettings
+from models.split import Split
+from preprocessing.classes import label_key
+from preprocessing.errors import InputError
+from preprocessing.features import LABEL, TEXTS
+from preprocessing.labels.base import Labelling
 from preprocessing.packing import PackedBatch
+from preprocessing.sequences import Layout, Pieces
 
-# What `serving_default` returns, as arrays with strings decoded. Rows are the first dimension.
+# What a signature returns, as arrays with strings decoded. Rows are the first dimension.
 Predictions = Mapping[str, np.ndarray]
+# Raw rows by column: the texts and the stored label.
+Rows = Mapping[str, Sequence[str]]
+# Calls a signature of the model that is being judged.
+Ask = Callable[[Rows, str], Predictions]
+Figures = dict[str, Any]
+
+_OPTIONAL_SETTINGS = ("hidden_layers", "class_weights", "windows", "pairs", "next_sentence")
 
 
 class Task(abc.ABC):
-    """Built from the training split's label counts, which are all that a version needs to store of it."""
+    """Built from the training split's label counts and a few options, which each manifest stores."""
 
+    labelling: ClassVar[Labelling]
     # The metric that is the mean of `row_scores`, and the name of the model that ignores the text.
     headline: str
     trivial_model: str
+    # The row score that a must-pass example needs.
+    pass_mark = 1.0
+    # Which of the optional settings apply.
+    settings: ClassVar[tuple[str, ...]] = ()
+    # The kind of head to keep from a checkpoint that has one.
+    pretrained_head: str | None = None
 
-    def __init__(self, label_counts: Mapping[str, int]) -> None:
-        self.label_counts = dict(label_counts)
+    reads_whole_texts = False
+    reads_pairs_together = False
+    reads_pairs_apart = False
+    scores_every_word = False
+    chunk_tokens = 8192
+
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
+        self.label_counts, self.options = dict(label_counts), dict(options or {})
+        self.labels = sorted(label_counts)
+
+    @classmethod
+    def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, texts: int) -> dict[str, Any]:
+        """They join the labelling's statistics. `texts` is the number of text columns."""
+        given = {name: getattr(settings, name) for name in _OPTIONAL_SETTINGS if getattr(settings, name)}
+        if odd := [name for name in given if name not in cls.settings]:
+            raise InputError(f"{odd[0]}: this setting does not apply to the task {settings.task}.")
+        return given
+
+    def inputs(self, texts: int) -> Sequence[str]:
+        """What `serving_default` takes."""
+        return TEXTS[:texts]
 
     # Training
 
-    @property
     @abc.abstractmethod
-    def width(self) -> int:
-        """The number of values that the head gives for each feature vector."""
+    def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
+        """A split, from each text column's pieces and the stored labels."""
 
-    @abc.abstractmethod
-    def targets(self, labels: Sequence[str]) -> np.ndarray:
-        """The label column as the numbers that `losses` takes."""
+    @property
+    def width(self) -> int:
+        """The number of values that the head gives for each unit."""
+        return len(self.labels)
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
-        """The vectors that the head reads."""
-        return pool(pooling, batch, encode_tokens)
+        """A vector for each unit."""
+        return encode_tokens(batch, wanted=batch.wanted)
+
+    def new_head(self, size: Architecture, data: Split, settings: TrainingSettings) -> dict[str, np.ndarray]:
+        return new_head(size.width, settings.hidden_layers, self.width, settings.seed)
+
+    def outputs(
+        self, size: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
+    ) -> tf.Tensor:
+        return head_outputs(weights, features, dropout)
 
     @abc.abstractmethod
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        """One loss for each row."""
+        """One loss for each unit. Filler units, whose targets are zero, must not affect the others."""
+
+    def weights(self, targets: np.ndarray) -> np.ndarray:
+        """How much each unit's loss counts."""
+        return np.ones(len(targets), np.float32)
+
+    def condense(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
+        """What `validate` needs of some units' outputs."""
+        return outputs.numpy()
 
     @abc.abstractmethod
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """Validation figures: `loss`, which picks the checkpoint, the headline, and what `decode` needs."""
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+        """Validation figures: `loss`, which picks the checkpoint, the headline, and what `serve` needs."""
 
-    @abc.abstractmethod
+    def describe(self, figures: Figures) -> str:
+        return f"{self.headline.replace('_', ' ')} {figures[self.headline]:.1%}"
+
     def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         """Says how a model has stopped depending on its input, if it has."""
+        constant = len(outputs) > 10 and outputs.std(axis=0).max() < 1e-3
+        return "it gives every text the same answer" if constant else None
 
     # Serving
 
     @abc.abstractmethod
-    def decode(self, outputs: tf.Tensor, validation: Mapping[str, float]) -> dict[str, tf.Tensor]:
-        """The signature's outputs."""
+    def serve(self, model: Served, texts: Texts) -> Results:
+        """The outputs of `serving_default`. Ragged ones are filled up with zeros or empty strings."""
+
+    def more_signatures(self, model: Served) -> dict[str, Callable[[Texts], Results]]:
+        return {}
 
     @abc.abstractmethod
-    def answers(self, predictions: Predictions) -> list[dict[str, object]]:
+    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         """One JSON object for each row, for a person to read."""
 
-    @abc.abstractmethod
-    def columns(self, predictions: Predictions) -> dict[str, list[object]]:
+    def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
         """The columns that bulk scoring adds to a table."""
+        answers = self.answers(predictions)
+        return {
+            f"predicted_{key}": [one[key] for one in answers] for key in answers[0] if key != "probabilities"
+        }
 
     # Judging
 
+    def predict(self, ask: Ask, rows: Rows) -> Predictions:
+        return ask({name: rows[name] for name in TEXTS if name in rows}, "serving_default")
+
     @abc.abstractmethod
-    def row_scores(self, predictions: Predictions, labels: Sequence[str]) -> np.ndarray:
+    def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         """From 0 to 1 for each row, for predictions by any model, whatever labels it was trained on."""
 
-    def knows(self, labels: Sequence[str]) -> np.ndarray:
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        """How much each row counts against the trivial model."""
+        return np.ones(len(rows[LABEL]))
+
+    def knows(self, rows: Rows) -> np.ndarray:
         """Whether this model could get each row right at all."""
-        return np.ones(len(labels), bool)
+        known = set(map(label_key, self.labels))
+        return np.array([known.issuperset(map(label_key, self.labelling.names(one))) for one in rows[LABEL]])
 
     @abc.abstractmethod
-    def trivial_scores(self, labels: Sequence[str]) -> np.ndarray:
+    def trivial_scores(self, rows: Rows) -> np.ndarray:
         """`row_scores` of the best model that ignores the text."""
 
     @abc.abstractmethod
-    def metrics(self, predictions: Predictions, labels: Sequence[str]) -> dict[str, float]:
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         """The figures reported for the test split."""
+
+
+def rounded(values: np.ndarray) -> Any:
+    return values.astype(np.float64).round(6).tolist()
+
+
+def f1(hits: Any, predicted: Any, true: Any) -> Any:
+    """From counts. With nothing to find and nothing found, it is perfect."""
+    total = np.add(predicted, true)
+    return np.where(total > 0, 2 * np.asarray(hits) / np.where(total > 0, total, 1), 1.0)

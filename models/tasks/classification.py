@@ -3,30 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
-import scipy.optimize
 import scipy.special
 import tensorflow as tf
 
-from models.tasks.base import Predictions, Task
+from models.served import Results
+from models.tasks.base import Figures, Predictions, Rows, rounded
+from models.tasks.calibration import calibrate
+from models.tasks.pooled import PooledTask
 from preprocessing.classes import label_key
+from preprocessing.errors import InputError
+from preprocessing.features import LABEL
+from preprocessing.labels.plain import OneClass
+from preprocessing.reading.rows import listed
 
 _CALIBRATION_BINS = 15
-_TEMPERATURES = (0.2, 1000)
 
 
-class Classification(Task):
+class Classification(PooledTask):
+    labelling = OneClass()
     headline = "accuracy"
     trivial_model = "the majority class"
+    settings: ClassVar = (*PooledTask.settings, "class_weights")
 
-    def __init__(self, label_counts: Mapping[str, int]) -> None:
-        super().__init__(label_counts)
-        self.labels = sorted(label_counts)
-
-    @property
-    def width(self) -> int:
-        return len(self.labels)
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(label_counts, options)
+        given = self.options.get("class_weights") or {}
+        if given == "balanced":
+            given = {name: 1 / count for name, count in label_counts.items()}
+        if unknown := [name for name in given if label_key(name) not in map(label_key, self.labels)]:
+            raise InputError(
+                f"class_weights: there is no class {unknown[0]!r}. There are {listed(self.labels)}."
+            )
+        self._weights = {label_key(name): weight for name, weight in given.items()}
+        self._class_weights = self.row_weights({LABEL: self.labels}).astype(np.float32)
+        if given:
+            self.trivial_model = "any one class, with rows weighted by class"
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         index = {label: position for position, label in enumerate(self.labels)}
@@ -35,36 +49,23 @@ class Classification(Task):
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, outputs)
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        # Log loss varies less than accuracy, and after calibration it does not punish mere over-confidence.
-        rows = np.arange(len(targets))
-        # One imagined mistake keeps a small, perfect validation set from asking for certainty.
-        doubt = 1 / (len(targets) + 2)
+    def weights(self, targets: np.ndarray) -> np.ndarray:
+        return self._class_weights[targets]
 
-        def logs(log_temperature: float) -> np.ndarray:
-            return scipy.special.log_softmax(outputs.astype(np.float64) / np.exp(log_temperature), axis=1)
-
-        def doubting_loss(log_temperature: float) -> float:
-            values = logs(log_temperature)
-            return float(-(1 - doubt) * values[rows, targets].mean() - doubt * values.mean())
-
-        best = scipy.optimize.minimize_scalar(doubting_loss, bounds=np.log(_TEMPERATURES), method="bounded").x
-        return {
-            "loss": float(-logs(best)[rows, targets].mean()),
-            "accuracy": float(np.mean(outputs.argmax(axis=1) == targets)),
-            "temperature": float(np.exp(best)),
-        }
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+        accuracy = float(np.mean(outputs.argmax(axis=1) == targets))
+        return calibrate(outputs, targets, self.weights(targets)) | {"accuracy": accuracy}
 
     def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         # On lopsided data a sound model may also name one class only, but its probabilities still inform.
         chosen = np.unique(outputs.argmax(axis=1))
-        shares = np.bincount(targets) / len(targets)
-        ignorance = scipy.special.entr(shares).sum()
+        shares = np.bincount(targets, self.weights(targets))
+        ignorance = scipy.special.entr(shares / shares.sum()).sum()
         if len(chosen) > 1 or not ignorance or self.validate(outputs, targets)["loss"] < 0.97 * ignorance:
             return None
         return f"it predicts {self.labels[chosen[0]]!r} for every text"
 
-    def decode(self, outputs: tf.Tensor, validation: Mapping[str, float]) -> dict[str, tf.Tensor]:
+    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         probabilities = tf.nn.softmax(outputs / validation["temperature"])
         labels = tf.constant(self.labels)
         return {
@@ -74,34 +75,35 @@ class Classification(Task):
             "probabilities": probabilities,
         }
 
-    def answers(self, predictions: Predictions) -> list[dict[str, object]]:
-        probabilities = predictions["probabilities"].astype(np.float64).round(6).tolist()
+    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+        probabilities = rounded(predictions["probabilities"])
         return [
             {"label": label, "score": max(row), "probabilities": dict(zip(self.labels, row, strict=True))}
             for label, row in zip(predictions["label"].tolist(), probabilities, strict=True)
         ]
 
-    def columns(self, predictions: Predictions) -> dict[str, list[object]]:
-        scores = predictions["score"].astype(np.float64).round(6)
-        return {"predicted_label": predictions["label"].tolist(), "predicted_score": scores.tolist()}
+    def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
+        return {
+            "predicted_label": predictions["label"].tolist(),
+            "predicted_score": rounded(predictions["score"]),
+        }
 
-    def row_scores(self, predictions: Predictions, labels: Sequence[str]) -> np.ndarray:
+    def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         # An earlier version may have learnt the same class in another letter case.
-        pairs = zip(predictions["label"], labels, strict=True)
+        pairs = zip(predictions["label"], rows[LABEL], strict=True)
         return np.array([label_key(predicted) == label_key(label) for predicted, label in pairs], float)
 
-    def knows(self, labels: Sequence[str]) -> np.ndarray:
-        known = set(map(label_key, self.labels))
-        return np.array([label_key(label) in known for label in labels])
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        return np.array([self._weights.get(label_key(label), 1.0) for label in rows[LABEL]])
 
-    def trivial_scores(self, labels: Sequence[str]) -> np.ndarray:
-        majority = max(self.labels, key=self.label_counts.__getitem__)
-        return self.row_scores({"label": np.full(len(labels), majority, object)}, labels)
+    def trivial_scores(self, rows: Rows) -> np.ndarray:
+        heaviest = np.argmax(self._class_weights * [self.label_counts[name] for name in self.labels])
+        return self.row_scores({"label": np.full(len(rows[LABEL]), self.labels[heaviest], object)}, rows)
 
-    def metrics(self, predictions: Predictions, labels: Sequence[str]) -> dict[str, float]:
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         from sklearn.metrics import f1_score  # a second to import, which `predict` should not pay
 
-        correct, confidence = self.row_scores(predictions, labels), predictions["score"]
+        labels, correct, confidence = rows[LABEL], self.row_scores(predictions, rows), predictions["score"]
         truth, predicted = (
             [label_key(label) for label in labels],
             [label_key(name) for name in predictions["label"]],

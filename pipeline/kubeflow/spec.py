@@ -58,7 +58,9 @@ def _pipeline(settings: Settings) -> Pipeline:
     """What `bertline run` finds out beforehand is left blank, for each step to fill in from Survey."""
     recorded = settings.model_dump_json(exclude_defaults=True)
     survey = Survey(settings=recorded).with_id("survey")
-    inputs = Inputs(*map(blank, ("data", "encoder", "must_pass", "live", "everything")), data_bytes=0)
+    inputs = Inputs(
+        blank("data"), blank("encoder"), blank("must_pass"), blank("live"), blank("everything"), 0
+    )
 
     def surround(steps: Any) -> list[Any]:
         with Cond(survey.outputs["survey"].future()[0].custom_property(NEW) == 1):

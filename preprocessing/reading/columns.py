@@ -26,7 +26,7 @@ def text_columns(
     if named:
         if count not in (None, len(named)):
             raise InputError(
-                f"The model takes {counted(count or 0, 'text')}, but --text names {len(named)}. "
+                f"The task or model takes {counted(count or 0, 'text')}, but --text names {len(named)}. "
                 "Give it once for each."
             )
         return [named_column(table, name, "--text") for name in named]
@@ -39,20 +39,30 @@ def text_columns(
                 return [by_key[key] for key in pair]
     count = count or 1
     prose = _prose_columns(table, free)
-    for candidates in (_called(free, {"text"}), _called(prose or free, TEXT_NAMES), prose, free):
+    for candidates in (
+        columns_called(free, {"text"}),
+        columns_called(prose or free, TEXT_NAMES),
+        prose,
+        free,
+    ):
         if len(candidates) == count:
             return candidates
     wanted = "the text column with --text" if count == 1 else "both text columns, with --text twice"
     raise InputError(f"{table.path}: name {wanted}. {describe_columns(table)}")
 
 
-def label_column(table: Table, taken: Collection[str]) -> str:
-    """The label column, where it is obvious."""
+def label_column(table: Table, taken: Collection[str], guess: bool = True) -> str:
+    """The label column, where it is obvious. With `guess`, the one whose values repeat is."""
     free = [name for name in table.columns.column_names if name not in taken]
     if not free:
         raise InputError(f"{table.path} has no column left for the label. {describe_columns(table)}")
     repeating = [name for name in free if 1 < distinct_values(table, name) <= table.columns.num_rows / 2]
-    for candidates in (_called(free, {"label"}), _called(free, LABEL_NAMES), repeating, free):
+    for candidates in (
+        columns_called(free, {"label"}),
+        columns_called(free, LABEL_NAMES),
+        repeating * guess,
+        free,
+    ):
         if len(candidates) == 1:
             return candidates[0]
     raise InputError(f"{table.path}: name the label column with --label. {describe_columns(table)}")
@@ -61,7 +71,7 @@ def label_column(table: Table, taken: Collection[str]) -> str:
 def find_column(table: Table, given: str) -> str | None:
     """The column with this name, or else with this number."""
     names = table.columns.column_names
-    matches = [given] if given in names else _called(names, {name_key(given)})
+    matches = [given] if given in names else columns_called(names, {name_key(given)})
     if len(matches) == 1:
         return matches[0]
     if given.strip().isdecimal() and 1 <= int(given) <= len(names):
@@ -87,7 +97,7 @@ def describe_columns(table: Table) -> str:
     return f"Read as {table.dialect}, its columns are {columns}{more}.{table.advice}"
 
 
-def _called(names: Sequence[str], keys: Collection[str]) -> list[str]:
+def columns_called(names: Sequence[str], keys: Collection[str]) -> list[str]:
     return [name for name in names if name_key(name) in keys]
 
 

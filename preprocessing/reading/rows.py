@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,20 @@ class Table:
     digest: str = ""
     # What to try if the rows seem wrong, for formats that can be misread.
     advice: str = ""
+
+
+def table_of(
+    path: str,
+    names: Sequence[str],
+    rows: Mapping[int, Sequence[str]],
+    dialect: str,
+    skipped: Sequence[Skipped] = (),
+) -> Table:
+    """`rows` are by line."""
+    columns = [pa.array([row[index] for row in rows.values()], pa.string()) for index in range(len(names))]
+    return Table(
+        path, pa.table(columns, names=names), np.array(list(rows), np.int64), dialect, skipped=skipped
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import pyarrow.compute as pc
@@ -19,6 +19,9 @@ from preprocessing.reading.workbooks import read_workbook
 from preprocessing.settings import FormatSettings
 
 __all__ = ["Table", "read_table"]
+
+# A task's own format: given a text file's name and lines, it returns their table, or None if it is another.
+OwnFormat = Callable[[str, Sequence[str]], Table | None]
 
 # A long novel has some 3 million.
 MAX_FIELD_CHARACTERS = 5_000_000
@@ -37,11 +40,13 @@ _OTHER_FORMATS = {
 }
 
 
-def read_table(path: str, settings: FormatSettings, wanted: Sequence[str] = ()) -> Table:
+def read_table(
+    path: str, settings: FormatSettings, wanted: Sequence[str] = (), own: OwnFormat | None = None
+) -> Table:
     """Every column of a file. `wanted` are the columns that the user named, which help to find the header."""
     content = read_bytes(path)
     digest = hashlib.sha256(content).hexdigest()
-    table = _parse(path, *unpack(path, content), settings, wanted)
+    table = _parse(path, *unpack(path, content), settings, wanted, own)
     if not table.columns.num_rows:
         remedy = "Export it again, or leave it out."
         if table.skipped:
@@ -52,7 +57,14 @@ def read_table(path: str, settings: FormatSettings, wanted: Sequence[str] = ()) 
     return replace(table, digest=digest)
 
 
-def _parse(path: str, name: str, content: bytes, settings: FormatSettings, wanted: Sequence[str]) -> Table:
+def _parse(
+    path: str,
+    name: str,
+    content: bytes,
+    settings: FormatSettings,
+    wanted: Sequence[str],
+    own: OwnFormat | None,
+) -> Table:
     name = os.path.basename(name).lower()
     for signature, kind in _OTHER_FORMATS.items():
         if content.startswith(signature):
@@ -66,6 +78,8 @@ def _parse(path: str, name: str, content: bytes, settings: FormatSettings, wante
         return read_tfrecord(path, content, settings.encoding)
 
     lines = split_lines(path, decode(path, content, settings.encoding))
+    if own and (table := own(name, lines)):
+        return table
     if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\[?\s*\{\s*"[^"]*"\s*:', lines[0]):
         return read_json(path, lines, one_per_line=not name.endswith(".json"))
     return read_delimited(path, lines, settings, wanted, plain_text=not name.endswith((".csv", ".tsv")))

@@ -4,6 +4,11 @@ from preprocessing import places
 from tests.cluster.stand_ins import Storage
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture
 def bucket(monkeypatch):
     with Storage() as storage:

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from components import artifacts
-from preprocessing.features import ROW, TOKEN_IDS
+from preprocessing.features import ROW
 from scripts import flink
 from tests.commands import run
 from tests.toys import messages, write_csv
@@ -32,12 +32,12 @@ def server(request):
 
 
 def token_ids(out):
-    features = {TOKEN_IDS: tf.io.RaggedFeature(tf.int64), ROW: tf.io.FixedLenFeature([], tf.int64)}
+    features = {"text_ids": tf.io.RaggedFeature(tf.int64), ROW: tf.io.FixedLenFeature([], tf.int64)}
     pattern = f"{out}/pipeline/transform/transformed_examples/*/Split-train/*"
     return sorted(
         pair
         for batch in artifacts.example_batches([pattern], features)
-        for pair in zip(batch[ROW].numpy().tolist(), batch[TOKEN_IDS].to_list(), strict=True)
+        for pair in zip(batch[ROW].numpy().tolist(), batch["text_ids"].to_list(), strict=True)
     )
 
 

@@ -4,12 +4,17 @@ import csv
 import io
 from pathlib import Path
 
-from preprocessing.dataset import read_dataset
+from preprocessing import dataset as datasets
+from preprocessing.labels.plain import OneClass
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import DataSettings, FormatSettings
 
 HEADER = ("text", "label")
 CLASSES = ("billing", "bug", "other")
+
+
+def read_dataset(settings, beam_args=(), labelling=None):
+    return datasets.read_dataset(settings, labelling or OneClass(), beam_args)
 
 
 def messages(count, start=0):
@@ -41,8 +46,8 @@ def cells(table):
     return list(zip(*(column.to_pylist() for column in table.columns.columns), strict=True))
 
 
-def dataset_of(path, content, **settings):
-    return read_dataset(DataSettings(data=write(path, content), **settings))
+def dataset_of(path, content, labelling=None, **settings):
+    return read_dataset(DataSettings(data=write(path, content), **settings), labelling=labelling)
 
 
 def used(dataset):

@@ -7,12 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preprocessing.dataset import Skipped, build_dataset, read_dataset, read_source
+from preprocessing.dataset import Skipped, build_dataset, read_source
 from preprocessing.errors import InputError
+from preprocessing.labels.plain import OneClass
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 from preprocessing.splits import normalise, text_keys
-from tests.reading.helpers import HEADER, dataset_of, delimited, messages, notes, split_of, used, write
+from tests.reading.helpers import (
+    HEADER,
+    dataset_of,
+    delimited,
+    messages,
+    notes,
+    read_dataset,
+    split_of,
+    used,
+    write,
+)
 
 
 def grouped(rows):
@@ -168,8 +179,11 @@ def test_sheets_from_workers_give_the_same_dataset_in_any_order(tmp_path):
         delimited([row[::-1] for row in [("Text", "Label"), *messages(30, 30)]], delimiter="\t"),
     )
     options = DataSettings(data=str(tmp_path))
-    sheets = [pickle.loads(pickle.dumps(read_source(source, options))) for source in find_sources(options)]
-    assert build_dataset(sheets[::-1], options) == read_dataset(options)
+    sheets = [
+        pickle.loads(pickle.dumps(read_source(source, options, OneClass())))
+        for source in find_sources(options)
+    ]
+    assert build_dataset(sheets[::-1], options, OneClass()) == read_dataset(options)
     assert used(read_dataset(options)) == messages(60)
 
 

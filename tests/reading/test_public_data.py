@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from preprocessing.dataset import read_dataset
 from preprocessing.errors import InputError
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import DataSettings, FormatSettings
+from tests.reading.helpers import read_dataset
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from preprocessing.dataset import read_dataset
 from preprocessing.errors import InputError
 from preprocessing.reading.sources import Source, find_files, find_sources
 from preprocessing.settings import DataSettings
-from tests.reading.helpers import HEADER, delimited, messages, used, write
+from tests.reading.helpers import HEADER, delimited, messages, read_dataset, used, write
 
 CLUTTER = [".DS_Store", "~$a.xlsx", "README.md", "LICENSE", "_SUCCESS", "a.csv~", ".cache/c.csv"]
 BEAM_ARGS = ["--project=example", "--temp_location=gs://example/temp"]
@@ -46,7 +45,7 @@ def test_data_comes_from_one_place(given, cause):
 
 def test_local_files_are_read_without_the_slow_imports(tmp_path):
     script = (
-        "import sys; from preprocessing.dataset import read_dataset, DataSettings;"
+        "import sys; from tests.reading.helpers import read_dataset, DataSettings;"
         "read_dataset(DataSettings(data=sys.argv[1]));"
         "print([name for name in ('apache_beam', 'tensorflow', 'tfx') if name in sys.modules])"
     )

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from preprocessing.dataset import read_dataset
 from preprocessing.errors import InputError
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
+from tests.reading.helpers import read_dataset
 from tests.toys import messages, write_csv
 
 

@@ -1,0 +1,127 @@
+"""The trained model inside the export's graph, from which each task builds its signatures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from models.encoder import encode
+from models.layers import Weights
+from models.pooling import pool
+from preprocessing.packing import PackedBatch, batch_signature, pack_in_graph
+from preprocessing.sequences import Layout, Pieces, Sequences
+
+if TYPE_CHECKING:
+    from models.bodies import EncoderBody
+
+# Sequences go through the encoder in chunks, so that a call's size does not set its memory.
+_MOST_CHUNK_ROWS = 32
+
+Texts = Mapping[str, tf.Tensor]
+# Tensors or ragged tensors, with a row for each text.
+Results = dict[str, Any]
+
+
+class Served:
+    def __init__(
+        self,
+        body: EncoderBody,
+        weights: Weights,
+        validation: Mapping[str, Any],
+        layout: Layout,
+        transform: Callable[[Texts], list[Pieces]],
+    ) -> None:
+        self.layout, self.validation, self._body, self._weights = layout, validation, body, weights
+        self._chunk_rows = max(min(body.task.chunk_tokens // body.max_length, _MOST_CHUNK_ROWS), 1)
+        # As functions, the tokenizer and the encoder are stored once, however many signatures call them.
+        self._transform = tf.function(transform, autograph=False, reduce_retracing=True)
+        self._encode = tf.function(
+            lambda batch: encode(body.architecture, weights, batch, wanted=batch.wanted),
+            input_signature=[batch_signature()],
+            autograph=False,
+        )
+
+    def pieces(self, texts: Texts) -> list[Pieces]:
+        return self._transform(dict(texts))
+
+    def outputs(self, sequences: Sequences) -> tf.Tensor:
+        """The head's output for each unit, given one sequence for each row of a chunk."""
+        batch = pack_in_graph(sequences.token_ids, sequences.segment_ids, sequences.wanted)
+        features = self._body.task.features(self._body.pooling, batch, self._encode_tokens)
+        return self._body.outputs(self._weights, features)
+
+    def window_outputs(self, sequences: Sequences, reduce: Callable[..., Any] | None = None) -> tf.Tensor:
+        """The same for any number of sequences. `reduce` shrinks each chunk's outputs, given its units."""
+        token_ids = sequences.token_ids
+
+        def chunk(rows: tf.Tensor) -> Sequence[tf.Tensor]:
+            first, end = token_ids.row_splits[rows[0]], token_ids.row_splits[rows[-1] + 1]
+            wanted = None if sequences.wanted is None else sequences.wanted[first:end]
+            part = Sequences(
+                tf.gather(token_ids, rows), sequences.segment_ids[first:end], None, None, None, wanted
+            )
+            outputs = self.outputs(part)
+            return [reduce(outputs, first + tf.where(wanted)[:, 0]) if reduce else outputs]
+
+        return self._each_chunk(chunk, tf.range(token_ids.nrows(tf.int32)))[0]
+
+    def embed(self, texts: Texts) -> Results:
+        def chunk(own: Texts) -> Results:
+            sequences = self.layout.cut(self.pieces(own))
+            batch = pack_in_graph(sequences.token_ids, sequences.segment_ids)
+            vectors = tf.math.l2_normalize(pool(self._body.pooling, batch, self._encode_tokens), 1)
+            return {"embedding": tf.ensure_shape(vectors, [None, self._body.architecture.width])}
+
+        return self.in_chunks(chunk, texts)
+
+    def in_chunks(self, function: Callable[[Texts], Results], texts: Texts) -> Results:
+        """Applies `function` to one chunk of rows at a time, grouping texts of like length."""
+        order = tf.argsort(tf.add_n([tf.strings.length(column) for column in texts.values()]))
+        ragged: dict[str, bool] = {}
+
+        def chunk(rows: tf.Tensor) -> Sequence[tf.Tensor]:
+            flat = []
+            for name, value in function(
+                {name: tf.gather(column, rows) for name, column in texts.items()}
+            ).items():
+                ragged[name] = isinstance(value, tf.RaggedTensor)
+                flat += [value.values, value.row_lengths()] if ragged[name] else [value]
+            return flat
+
+        parts, back = iter(self._each_chunk(chunk, order)), tf.math.invert_permutation(order)
+        return {
+            name: tf.gather(
+                tf.RaggedTensor.from_row_lengths(next(parts), next(parts), validate=False)
+                if uneven
+                else next(parts),
+                back,
+            )
+            for name, uneven in ragged.items()
+        }
+
+    def _each_chunk(
+        self, function: Callable[[tf.Tensor], Sequence[tf.Tensor]], rows: tf.Tensor
+    ) -> list[tf.Tensor]:
+        size = self._chunk_rows
+        traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.int32))
+        chunks = (tf.size(rows) + size - 1) // size
+
+        def step(index: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
+            values = traced(rows[index * size : (index + 1) * size])
+            return index + 1, [array.write(index, value) for array, value in zip(arrays, values, strict=True)]
+
+        shapes = [(one.dtype, one.shape.as_list()[1:]) for one in traced.structured_outputs]
+        arrays = [
+            tf.TensorArray(dtype, chunks, element_shape=[None, *shape], infer_shape=False)
+            for dtype, shape in shapes
+        ]
+        _, arrays = tf.while_loop(lambda index, _: index < chunks, step, (0, arrays), parallel_iterations=1)
+        return [
+            tf.reshape(array.concat(), [-1, *shape]) for array, (_, shape) in zip(arrays, shapes, strict=True)
+        ]
+
+    def _encode_tokens(self, batch: PackedBatch, wanted: tf.Tensor | None = None) -> tf.Tensor:
+        every = tf.range(tf.size(batch.token_ids))
+        return self._encode(batch._replace(wanted=every if wanted is None else wanted))

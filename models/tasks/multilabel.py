@@ -1,0 +1,114 @@
+"""Any number of labels for each text, each with its own threshold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+import tensorflow as tf
+
+from models.served import Results
+from models.tasks.base import Figures, Predictions, Rows, f1, rounded
+from models.tasks.pooled import PooledTask
+from preprocessing.classes import label_key
+from preprocessing.features import LABEL
+from preprocessing.labels.lists import LabelLists
+
+_CUTS = np.linspace(-3.5, 3, 27)  # as logits
+# An output near a cut counts as partly on each side, so that no threshold hangs on one row.
+_SOFTNESS = 0.3
+# A label with fewer validation rows than this takes the threshold that suits all labels together.
+_FEWEST_ROWS = 5
+
+
+class Multilabel(PooledTask):
+    labelling = LabelLists()
+    headline = "row_f1"
+    trivial_model = "the best constant answer"
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        return self._matrix(map(self.labelling.names, labels), self.labels)
+
+    def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(
+            tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs), 1
+        )
+
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+        chosen = (scipy.special.expit((outputs - cut) / _SOFTNESS) for cut in _CUTS)
+        hits, predicted = np.stack([[(one * targets).sum(0), one.sum(0)] for one in chosen], axis=1)
+        true = targets.sum(0)
+        shared = (
+            f1(hits.sum(1), predicted.sum(1), true.sum()).argmax() if true.any() else _CUTS.searchsorted(0)
+        )
+        cuts = _CUTS[np.where(true >= _FEWEST_ROWS, f1(hits, predicted, true).argmax(0), shared)]
+        return {
+            "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
+            **_figures(outputs >= cuts, targets),
+            "thresholds": rounded(scipy.special.expit(cuts)),
+        }
+
+    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
+        probabilities = tf.sigmoid(outputs)
+        labels, thresholds = (
+            tf.tile(tf.constant([values]), [tf.shape(outputs)[0], 1])
+            for values in (self.labels, validation["thresholds"])
+        )
+        return {
+            "labels": labels,
+            "probabilities": probabilities,
+            "thresholds": thresholds,
+            "selected": probabilities >= thresholds,
+        }
+
+    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+        return [
+            {"labels": chosen, "probabilities": dict(zip(self.labels, row, strict=True))}
+            for chosen, row in zip(_chosen(predictions), rounded(predictions["probabilities"]), strict=True)
+        ]
+
+    def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return _row_f1(*self._both(_chosen(predictions), rows))
+
+    def trivial_scores(self, rows: Rows) -> np.ndarray:
+        commonest = sorted(self.labels, key=self.label_counts.__getitem__, reverse=True)
+        constants = (_row_f1(*self._both([commonest[:count]] * len(rows[LABEL]), rows)) for count in range(4))
+        return max(constants, key=np.sum)
+
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        return _figures(*self._both(_chosen(predictions), rows))
+
+    def _both(self, chosen: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        true = [self.labelling.names(label) for label in rows[LABEL]]
+        names = list({label_key(name) for row in (*chosen, *true) for name in row})
+        return self._matrix(chosen, sorted(names)), self._matrix(true, sorted(names))
+
+    @staticmethod
+    def _matrix(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:
+        index, listed = {label_key(name): number for number, name in enumerate(names)}, list(rows)
+        matrix = np.zeros((len(listed), len(names)), bool)
+        for row, own in enumerate(listed):
+            matrix[row, [index[key] for key in map(label_key, own) if key in index]] = True
+        return matrix
+
+
+def _chosen(predictions: Predictions) -> list[list[str]]:
+    """Each row's labels, the likeliest first."""
+    rows = zip(*(predictions[name] for name in ("labels", "selected", "probabilities")), strict=True)
+    return [labels[selected][np.argsort(-chances[selected])].tolist() for labels, selected, chances in rows]
+
+
+def _row_f1(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
+    return f1((predicted & true).sum(1), predicted.sum(1), true.sum(1))
+
+
+def _figures(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    counts = np.array([(predicted & true).sum(0), predicted.sum(0), true.sum(0)])
+    present = counts[:, counts.any(0)]
+    return {
+        "macro_f1": float(f1(*present).mean()) if present.size else 1.0,
+        "micro_f1": float(f1(*counts.sum(1))),
+        "row_f1": float(_row_f1(predicted, true).mean()),
+    }

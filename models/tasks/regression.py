@@ -1,0 +1,79 @@
+"""A number for each text or pair of texts, in the label's own units."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from models.served import Results
+from models.tasks.base import Figures, Predictions, Rows
+from models.tasks.pooled import PooledTask
+from preprocessing.features import LABEL
+from preprocessing.labels.plain import Numbers
+
+# Closeness falls in a line from 1, with no error, to 0 at this many standard deviations of the labels.
+_WORST_ERROR = 2.0
+
+
+class Regression(PooledTask):
+    labelling = Numbers()
+    headline = "closeness"
+    trivial_model = "always answering the mean"
+    pass_mark = 1 - 0.25 / _WORST_ERROR
+    suits_embeddings = True
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        return ((np.array(labels, float) - self.options["mean"]) / self.options["spread"]).astype(np.float32)
+
+    def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        return tf.square(outputs[:, 0] - targets)
+
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+        errors = outputs[:, 0] - targets
+        return {
+            "loss": float(np.mean(np.square(errors))),
+            "closeness": float(_closeness(errors).mean()),
+            "pearson": _correlation(outputs[:, 0], targets),
+        }
+
+    def describe(self, figures: Figures) -> str:
+        return f"Pearson {figures['pearson']:.3f}"
+
+    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
+        return {"value": outputs[:, 0] * self.options["spread"] + self.options["mean"]}
+
+    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+        return [{"value": float(f"{value:.7g}")} for value in predictions["value"]]
+
+    def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return _closeness((predictions["value"] - np.array(rows[LABEL], float)) / self.options["spread"])
+
+    def trivial_scores(self, rows: Rows) -> np.ndarray:
+        return self.row_scores({"value": np.array(self.options["mean"])}, rows)
+
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        from scipy.stats import rankdata
+
+        predicted, true = predictions["value"].astype(float), np.array(rows[LABEL], float)
+        return {
+            "pearson": _correlation(predicted, true),
+            "spearman": _correlation(rankdata(predicted), rankdata(true)),
+            "mae": float(np.abs(predicted - true).mean()),
+            "rmse": float(np.sqrt(np.square(predicted - true).mean())),
+            "closeness": float(self.row_scores(predictions, rows).mean()),
+        }
+
+
+def _closeness(errors: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - np.abs(errors) / _WORST_ERROR, 0)
+
+
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0

@@ -1,0 +1,1 @@
+"""How each kind of label is found in a file, checked and stored."""

@@ -1,0 +1,109 @@
+"""The part of a task that reads files. It needs no TensorFlow, so Beam's workers stay light."""
+
+from __future__ import annotations
+
+import abc
+import collections
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from preprocessing.classes import Classes, spell_alike
+from preprocessing.errors import InputError
+from preprocessing.reading.columns import label_column, text_columns
+from preprocessing.reading.tables import Table, read_table
+from preprocessing.settings import FormatSettings
+
+# For each reason to skip rows, those to which it applies.
+Faults = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Every row's label as one string, and the classes that each split must not run out of."""
+
+    values: pa.Array
+    classes: Classes
+
+
+class BadLabel(Exception):
+    """The reason to skip a row. It never quotes the row, since reasons are stored with the model."""
+
+
+class Labelling(abc.ABC):
+    # The number of text columns, or None for one or two.
+    texts: int | None = None
+    most_label_columns: int | None = 1
+    # Whether labels point into the text, which must then stay exactly as it is.
+    has_offsets = False
+    # The text column whose equal values stay in one split, when --group names no other.
+    grouping_text: int | None = None
+
+    def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
+        return read_table(path, settings, wanted)
+
+    def text_columns(self, table: Table, named: Sequence[str], taken: Collection[str]) -> list[str]:
+        return text_columns(table, named, self.texts, taken)
+
+    def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
+        """The obvious ones."""
+        return [label_column(table, taken)]
+
+    def trimmed(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+        return texts if self.has_offsets else pc.utf8_trim_whitespace(texts)
+
+    @abc.abstractmethod
+    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
+        """One file's labels in their stored form, given the names of its text and label columns."""
+
+    def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
+        """What can be decided only once all files are read. `limit` is the most classes."""
+        return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), []))
+
+    def names(self, label: str) -> list[str]:
+        """The classes that a stored label mentions."""
+        return []
+
+    def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
+        counts: collections.Counter[str] = collections.Counter()
+        for entry in pc.value_counts(labels).to_pylist():
+            for name in self.names(entry["values"]):
+                counts[name] += entry["counts"]
+        return dict(sorted(counts.items()))
+
+    def statistics(self, labels: pa.ChunkedArray) -> dict[str, Any]:
+        """What a task needs to know of the training labels, beyond their count."""
+        return {}
+
+
+class NamingSeveral(Labelling):
+    """For labels that each mention any number of classes."""
+
+    @abc.abstractmethod
+    def renamed(self, label: str, names: dict[str, str]) -> str: ...
+
+    def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
+        uses = self.count(labels)
+        if not uses:
+            raise InputError(f"No row has a label in {' or '.join(map(repr, columns))}. Check --label.")
+        usual, notes = spell_alike(uses, columns[0], limit)
+        if any(name != spelling for name, spelling in usual.items()):
+            labels = pa.chunked_array([[self.renamed(label, usual) for label in labels.to_pylist()]])
+        return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), notes))
+
+
+def row_by_row(convert: Any, *columns: pa.ChunkedArray) -> tuple[pa.Array, Faults]:
+    """Calls `convert` with each row's cells. It returns the stored label, or raises BadLabel."""
+    labels = []
+    faults: Faults = collections.defaultdict(lambda: np.zeros(len(columns[0]), bool))
+    for row, cells in enumerate(zip(*(column.to_pylist() for column in columns), strict=True)):
+        try:
+            labels.append(convert(*cells))
+        except BadLabel as reason:
+            faults[str(reason)][row] = True
+            labels.append("")
+    return pa.array(labels, pa.string()), dict(faults)

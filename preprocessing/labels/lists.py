@@ -1,0 +1,104 @@
+"""Any number of classes for each row, stored as a JSON list."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import json
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from preprocessing.classes import label_key
+from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, row_by_row
+from preprocessing.reading.rows import Table
+
+_YES = {"1", "1.0", "1,0", "true", "yes", "y", "x"}
+_NO = {"0", "0.0", "0,0", "false", "no", "n"}
+_SEPARATORS = "|;,"
+
+
+class LabelLists(NamingSeveral):
+    most_label_columns = None
+
+    def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
+        free = [name for name in table.columns.column_names if name not in taken]
+        ticked = [name for name in free if _is_ticked(table.columns[name])]
+        return ticked if len(ticked) > 1 else super().label_columns(table, taken)
+
+    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
+        cells = [table.columns[name] for name in columns]
+        return _from_ticks(columns, cells) if len(columns) > 1 else _from_lists(columns[0], cells[0])
+
+    def names(self, label: str) -> list[str]:
+        return json.loads(label)
+
+    def renamed(self, label: str, names: dict[str, str]) -> str:
+        return _stored(names[name] for name in self.names(label))
+
+    def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
+        """A column in which nothing is ticked is a label all the same."""
+        counts = super().count(labels)
+        known = set(map(label_key, counts))
+        return counts | {name: 0 for name in columns if len(columns) > 1 and label_key(name) not in known}
+
+
+def _stored(names: Iterable[str]) -> str:
+    return json.dumps(sorted({name.strip() for name in names} - {""}), ensure_ascii=False)
+
+
+def _values(column: pa.ChunkedArray) -> set[str]:
+    return {value.strip().lower() for value in pc.unique(column).to_pylist()}
+
+
+def _is_ticked(column: pa.ChunkedArray) -> bool:
+    """A few bad cells must not hide a column; their rows are skipped and listed."""
+    cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
+    ticks, blanks = (pc.sum(pc.is_in(cells, pa.array(values))).as_py() for values in ([*_YES, *_NO], [""]))
+    return ticks > 0.9 * (len(column) - blanks)
+
+
+def _from_ticks(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> tuple[pa.Array, Faults]:
+    # Where "no" is written out, a blank cell was not judged.
+    noes = [_NO if _values(column) & _NO else {""} for column in columns]
+
+    @functools.cache
+    def convert(*cells: str) -> str:
+        values = [cell.strip().lower() for cell in cells]
+        for name, value, no in zip(names, values, noes, strict=True):
+            if value not in _YES and value not in no:
+                raise BadLabel(f"neither 0 nor 1 in column {name!r}")
+        return _stored(name for name, value in zip(names, values, strict=True) if value in _YES)
+
+    return row_by_row(convert, *columns)
+
+
+def _from_lists(name: str, column: pa.ChunkedArray) -> tuple[pa.Array, Faults]:
+    values = _values(column)
+    # Beside lists in brackets, a bare cell is one label. Otherwise the file has one separator.
+    bracketed = any(value.startswith("[") for value in values)
+    separator = next((mark for mark in _SEPARATORS if any(mark in value for value in values)), None)
+
+    @functools.cache
+    def convert(cell: str) -> str:
+        cell = cell.strip()
+        if not cell.startswith("["):
+            return _stored(cell.split(separator) if separator and not bracketed else [cell])
+        if not cell.endswith("]"):
+            raise BadLabel(f"a list that is not closed in column {name!r}")
+        if not re.search("[\"']", cell):
+            return _stored(cell[1:-1].split(","))
+        # JSON, or a list as Python prints it.
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                items = parse(cell)
+            except (ValueError, SyntaxError, RecursionError, TypeError):
+                continue
+            if all(isinstance(item, str | int) for item in items):
+                return _stored(map(str, items))
+        raise BadLabel(f"no list of labels in column {name!r}")
+
+    return row_by_row(convert, column)

@@ -1,0 +1,114 @@
+"""Labels that are one class or one number, and data with no labels."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from preprocessing.classes import find_classes
+from preprocessing.errors import InputError
+from preprocessing.labels.base import BadLabel, Faults, Labelling, Labels, row_by_row
+from preprocessing.reading.columns import columns_called, label_column
+from preprocessing.reading.names import name_key
+from preprocessing.reading.rows import Table, table_of
+from preprocessing.reading.tables import read_table
+from preprocessing.settings import FormatSettings
+from preprocessing.splits import BLANK, value_keys
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_QUERIES = {"query", "question", "anchor", "title"}
+_PASSAGES = {"passage", "answer", "positive", "document", "context", "body"}
+
+
+class OneClass(Labelling):
+    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
+        labels = table.columns[columns[0]]
+        return labels, {f"no label in column {columns[0]!r}": value_keys(labels) == BLANK}
+
+    def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
+        classes = find_classes(labels, columns[0], limit)
+        return Labels(pa.array(classes.names).take(classes.codes), classes)
+
+    def names(self, label: str) -> list[str]:
+        return [label]
+
+
+class Numbers(Labelling):
+    def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
+        free = [name for name in table.columns.column_names if name not in taken]
+        numeric = [name for name in free if _NUMBER.fullmatch(table.columns[name][0].as_py().strip())]
+        for candidates in (
+            columns_called(free, {"label", "score", "target", "rating", "similarity"}),
+            numeric,
+        ):
+            if len(candidates) == 1:
+                return candidates
+        # Among several columns of numbers, one whose values repeat may well be a year.
+        return [label_column(table, taken, guess=False)]
+
+    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
+        def number(cell: str) -> str:
+            cell = cell.strip().replace("\u2212", "-")
+            if _THOUSANDS.fullmatch(cell):
+                raise BadLabel(f"the comma in column {columns[0]!r} could mark thousands or decimals")
+            if not _NUMBER.fullmatch(cell) or math.isinf(value := float(cell.replace(",", "."))):
+                raise BadLabel(f"no number in column {columns[0]!r}")
+            return repr(value)
+
+        return row_by_row(number, table.columns[columns[0]])
+
+    def statistics(self, labels: pa.ChunkedArray) -> dict[str, Any]:
+        values = labels.cast(pa.float64()).to_numpy()
+        if values.min() == values.max():
+            raise InputError(f"Every training row has the label {values[0]:g}. Check --label.")
+        return {"mean": float(np.mean(values)), "spread": float(np.std(values))}
+
+
+class Unlabelled(Labelling):
+    most_label_columns = 0
+
+    def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
+        return []
+
+    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
+        return pa.repeat("", table.columns.num_rows), {}
+
+
+class Prose(Unlabelled):
+    texts = 1
+
+    def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
+        def each_line(name: str, lines: Sequence[str]) -> Table | None:
+            """Unless a column or a separator is named, no mark in a .txt file makes it a table."""
+            if wanted or settings.separator or not name.endswith(".txt"):
+                return None
+            rows = {number: [line] for number, line in enumerate(lines, 1) if line.strip()}
+            return table_of(path, ["text"], rows, "plain text, one text a line")
+
+        return read_table(path, settings, wanted, each_line)
+
+
+class Partners(Unlabelled):
+    """Two texts that belong together."""
+
+    texts = 2
+    grouping_text = 0
+
+    def text_columns(self, table: Table, named: Sequence[str], taken: Collection[str]) -> list[str]:
+        free = [name for name in table.columns.column_names if name not in taken]
+        found = [columns_called(free, keys) for keys in (_QUERIES, _PASSAGES)]
+        if not named and all(len(names) == 1 for names in found):
+            return [names[0] for names in found]
+        chosen = super().text_columns(table, named, taken)
+        if not named and any(name_key(name) in ("label", "score") for name in free):
+            raise InputError(
+                f"{table.path} has labels, but this task takes every row for a matching pair. Keep only the "
+                "rows that match, and name both columns with --text."
+            )
+        return chosen
