@@ -29,7 +29,7 @@ SETS = {
 
 def parser_with_peer(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("data", type=Path, help="the folder that holds banking77/ and mrpc/")
+    parser.add_argument("data", type=Path, help="the folder that holds banking77/ and the others")
     parser.add_argument("--peer", required=True, help="a Python that has PyTorch and transformers")
     parser.add_argument("--encoder", default=ModelSettings().encoder)
     return parser
@@ -47,14 +47,16 @@ def training_rows(folder: Path, name: str, checkpoint: Checkpoint) -> tuple[Toke
 
 
 def ask_peer(
-    python: str, command: str, checkpoint: Checkpoint, rows: TokenRows, **more: Any
+    python: str, command: str, encoder: Path, rows: TokenRows | None = None, **more: Any
 ) -> dict[str, Any]:
+    if rows:
+        more |= {name: getattr(rows, name) for name in ("token_ids", "segment_ids", "row_splits")}
     with tempfile.TemporaryDirectory() as folder:
         question, answer = f"{folder}/question.npz", f"{folder}/answer.npz"
-        np.savez(question, **vars(rows), **more)
+        np.savez(question, **more)
         script = Path(__file__).with_name("peer.py")
         result = subprocess.run(
-            [python, script, command, checkpoint.folder, question, answer], capture_output=True, text=True
+            [python, script, command, encoder, question, answer], capture_output=True, text=True
         )
         if result.returncode:
             raise SystemExit(result.stderr)

@@ -1,8 +1,15 @@
-"""The encoder's outputs and gradients beside transformers', on real weights and real pairs."""
+"""The encoder's outputs, gradients and pretraining head beside transformers', on real texts and pairs.
+
+`--encoder electra` generates random weights of that family.
+"""
 
 from __future__ import annotations
 
+import argparse
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +17,7 @@ import tensorflow as tf
 from benchmarks.common import ask_peer, parser_with_peer, training_rows
 from models.checkpoint import Pretrained, open_checkpoint
 from models.encoder import encode
+from models.tasks.mlm import MaskedWords
 from preprocessing.packing import TokenRows
 
 _TOLERANCE = 1e-4
@@ -18,8 +26,17 @@ _ROWS = 4
 
 def main() -> None:
     arguments = parser_with_peer(__doc__).parse_args()
-    checkpoint = open_checkpoint(arguments.encoder)
-    assert isinstance(checkpoint, Pretrained)
+    with tempfile.TemporaryDirectory() as folder:
+        if generated := arguments.encoder == "electra":
+            ask_peer(arguments.peer, "generate_electra", Path(folder))
+            shutil.copy(open_checkpoint("google-bert/bert-base-uncased").folder / "vocab.txt", folder)
+        checkpoint = open_checkpoint(folder if generated else arguments.encoder)
+        assert isinstance(checkpoint, Pretrained)
+        compare(checkpoint, arguments)
+
+
+def compare(checkpoint: Pretrained, arguments: argparse.Namespace) -> None:
+    weights = {name: tf.Variable(value) for name, value in checkpoint.weights("words").items()}
     # Short texts and long pairs together, so that some rows share a line of the attention grid.
     parts = [
         training_rows(arguments.data, name, checkpoint)[0].take(np.arange(_ROWS))
@@ -32,9 +49,8 @@ def main() -> None:
     )
     shape = (len(rows.token_ids), checkpoint.architecture.width)
     probe = (np.random.default_rng(0).normal(size=shape) / shape[0]).astype(np.float32)
-    expected = ask_peer(arguments.peer, "reference", checkpoint, rows, probe=probe)
+    expected = ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)
 
-    weights = {name: tf.Variable(value) for name, value in checkpoint.weights().items()}
     with tf.GradientTape() as tape:
         outputs = encode(checkpoint.architecture, weights, rows.pack(np.arange(len(rows))))
         loss = tf.reduce_sum(outputs * probe)
@@ -54,6 +70,10 @@ def main() -> None:
         "outputs, each row alone": np.abs(np.concatenate(alone) - expected["outputs"]).max(),
         "gradients": max(gradient_error(name, sources) for name, sources, _ in checkpoint.layout()),
     }
+    if "head/words/bias" in weights:
+        ours = tf.nn.softmax(MaskedWords({}).outputs(checkpoint.architecture, weights, alone[0], None))
+        theirs = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
+        errors["the head's probabilities"] = np.abs(ours - theirs).max()
     largest = max(np.abs(value).max() for name, value in expected.items() if name != "outputs")
     print(f"{arguments.encoder}: largest differences (the largest gradient is {largest:.2g})")
     print("\n".join(f"  {name}: {error:.1e}" for name, error in errors.items()))

@@ -45,7 +45,9 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     seconds = []
     for batch in batches:
         started = time.perf_counter()
-        model(**batch).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=str(data["precision"]) == "bfloat16"):
+            loss = model(**batch).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -70,6 +72,50 @@ def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     return {"outputs": outputs.detach().numpy(), **gradients}
 
 
+def guesses(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The pretraining head's probabilities for each token of the first row."""
+    model = transformers.AutoModelForMaskedLM.from_pretrained(folder).eval()
+    return {
+        "probabilities": model(padded(data, np.arange(1))["input_ids"]).logits[0].softmax(1).detach().numpy()
+    }
+
+
+def generate_electra(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Writes an ELECTRA-small generator with random weights."""
+    torch.manual_seed(0)
+    transformers.ElectraForMaskedLM(transformers.ElectraConfig(initializer_range=0.05)).save_pretrained(
+        folder
+    )
+    return {}
+
+
+@torch.no_grad()
+def answer(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """With the settings of transformers' SQuAD example: windows of 384 that share 128, answers up to 30."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model, answers = transformers.AutoModelForQuestionAnswering.from_pretrained(folder).eval(), []
+    options = {
+        "max_length": 384,
+        "stride": 128,
+        "truncation": "only_second",
+        "return_overflowing_tokens": True,
+    }
+    for question, context in zip(data["questions"].tolist(), data["contexts"].tolist(), strict=True):
+        found = []
+        for window in tokenizer(question.strip(), context, **options).encodings:
+            outputs, inside = (
+                model(torch.tensor([window.ids])),
+                np.flatnonzero(np.equal(window.sequence_ids, 1)),
+            )
+            scores = (outputs.start_logits[0, inside, None] + outputs.end_logits[0, inside]).numpy()
+            scores[~np.triu(np.tri(len(inside), k=29, dtype=bool))] = -np.inf
+            first, last = inside[list(np.unravel_index(scores.argmax(), scores.shape))]
+            found.append((scores.max(), context[window.offsets[first][0] : window.offsets[last][1]]))
+        answers.append(max(found)[1])
+    return {"answers": answers}
+
+
 if __name__ == "__main__":
     command, encoder, source, destination = sys.argv[1:]
-    np.savez(destination, **{"train": train, "reference": reference}[command](encoder, dict(np.load(source))))
+    commands = {one.__name__: one for one in (train, reference, guesses, generate_electra, answer)}
+    np.savez(destination, **commands[command](encoder, dict(np.load(source))))

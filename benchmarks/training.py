@@ -31,8 +31,11 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), help="for both; default: Bertline's")
     arguments = parser.parse_args()
-    checkpoint, settings = open_checkpoint(arguments.encoder), TrainingSettings()
+    checkpoint, settings = open_checkpoint(arguments.encoder), TrainingSettings(precision=arguments.precision)
+    hardware = detect_hardware(settings, checkpoint.architecture.width)
+    precision = hardware.dtype.name
 
     for name in arguments.sets:
         rows, labels = training_rows(arguments.data, name, checkpoint)
@@ -41,7 +44,7 @@ def main() -> None:
         weights, _, [split] = compact(
             body, checkpoint.weights(), (Split(rows, task.targets(labels)),), settings
         )
-        learner = Learner(body, task, weights, detect_hardware(settings, body.architecture.width), settings)
+        learner = Learner(body, task, weights, hardware, settings)
         ours = theirs = 0.0
         for round_number in range(arguments.rounds):
             order = np.random.default_rng(round_number).permutation(len(rows))
@@ -52,11 +55,20 @@ def main() -> None:
                 started = time.perf_counter()
                 learner.step(split, batch, 5e-5, step)
                 ours += (time.perf_counter() - started) * (step >= _WARM_UP)
-            peer = ask_peer(arguments.peer, "train", checkpoint, rows, targets=split.targets, batches=batches)
+            peer = ask_peer(
+                arguments.peer,
+                "train",
+                checkpoint.folder,
+                rows,
+                targets=split.targets,
+                batches=batches,
+                precision=precision,
+            )
             theirs += peer["seconds"][_WARM_UP:].sum()
         examples = arguments.rounds * arguments.steps * settings.batch_size
         print(
-            f"{name}: Bertline {examples / ours:.1f} examples/s, PyTorch {examples / theirs:.1f}, "
+            f"{name}, {precision}: Bertline {examples / ours:.1f} examples/s, "
+            f"PyTorch {examples / theirs:.1f}, "
             f"ratio {theirs / ours:.2f} (TensorFlow {tf.__version__}, {peer['versions']})"
         )
 

@@ -165,7 +165,11 @@ def _start(
         sample, rows = _encoded(learner, data, settings, "encoding")
         rate = rows / (time.perf_counter() - started)
         held_out, rows = _encoded(learner, validation, settings)
+        encoded = time.perf_counter()
         head = from_chief(hardware.strategy, lambda: _solve_head(task, head, sample, held_out, settings))
+        log.info(
+            "encoding took %.1f s, and the head %.1f s", encoded - started, time.perf_counter() - encoded
+        )
         learner.assign(head)
         if rows == len(validation.rows):
             outputs = from_chief(hardware.strategy, lambda: learner.body.outputs(head, held_out.rows).numpy())

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from preprocessing.account import Account, FileAccount
 from preprocessing.classes import Classes, can_spare, check_coverage, train_every_class
@@ -91,7 +92,7 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
     labels = labelling.settle(rows.table["label"], columns.labels, settings.max_classes)
     classes = labels.classes
 
-    splits, left_out, split_notes = _split(rows, classes)
+    splits, left_out, split_notes = _split(rows, classes, settings.longest_of_group)
     repeats = _describe_repeats(rows, encode(pa.chunked_array([labels.values]))[1], splits)
     notes = _describe_sheets(sheets) + classes.notes + repeats + split_notes
     notes += check_coverage(classes, splits, rows.place)
@@ -122,7 +123,9 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
     return Dataset(tables, account, trained, labelling.statistics(tables["train"]["label"]))
 
 
-def _split(rows: _Rows, classes: Classes) -> tuple[np.ndarray, list[Skipped], list[str]]:
+def _split(
+    rows: _Rows, classes: Classes, longest_of_group: bool
+) -> tuple[np.ndarray, list[Skipped], list[str]]:
     """Each row's split, the rows that would have leaked, and notes."""
     free = rows.given == TRAIN
     given = [split for split in (TEST, VALIDATION) if (rows.given == split).any()]
@@ -139,6 +142,11 @@ def _split(rows: _Rows, classes: Classes) -> tuple[np.ndarray, list[Skipped], li
                 left_out.extend(rows.skip(clashing, reason))
                 notes.append(f"Left out {counted(len(clashing), 'row')}, each because {reason}.")
 
+    if longest_of_group:
+        shorter = _shorter_of_groups(rows)
+        splits[shorter] = LEFT_OUT
+        left_out += rows.skip(shorter, "longest_of_group keeps another row of its group")
+        notes.append(f"Left out {counted(len(shorter), 'row')}, keeping the longest text of each group.")
     keep_apart(rows.text_keys, [*given, TRAIN], "text")
     keep_apart(rows.group_keys, [*given, TRAIN], "group")
     for split in [TRAIN, *given]:
@@ -158,6 +166,14 @@ def _split(rows: _Rows, classes: Classes) -> tuple[np.ndarray, list[Skipped], li
     # Different groups may share a text. Training keeps it, since an earlier model may have learnt it.
     keep_apart(rows.text_keys, [TRAIN, *hashed], "text")
     return splits, left_out, notes
+
+
+def _shorter_of_groups(rows: _Rows) -> np.ndarray:
+    if (rows.group_keys == BLANK).all():
+        raise InputError("longest_of_group needs --group.")
+    order = np.lexsort((-pc.utf8_length(rows.table["text"]).to_numpy(), rows.group_keys, rows.given))
+    keys, given = rows.group_keys[order], rows.given[order]
+    return np.sort(order[1:][(keys[1:] == keys[:-1]) & (given[1:] == given[:-1]) & (keys[1:] != BLANK)])
 
 
 def _is_usable(held_out: np.ndarray, splits: np.ndarray, text_keys: np.ndarray) -> bool:

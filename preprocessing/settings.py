@@ -62,6 +62,7 @@ class DataSettings(FormatSettings):
     text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
     label: Annotated[tuple[str, ...], OneOrMore] = ()
     group: str | None = None
+    longest_of_group: bool = False
     window: int | None = Field(None, ge=1)
     slices: Annotated[tuple[str, ...], OneOrMore] = ()
     max_skipped_share: Annotated[float, Field(ge=0, le=1)] = 0.02

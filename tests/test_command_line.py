@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from models.tasks import TASKS
 from pipeline.settings import Settings, load_settings
 from preprocessing.errors import InputError
 from scripts.install import choose_stack
@@ -53,8 +54,8 @@ def test_every_setting_is_documented_and_every_example_is_valid():
     manual = (ROOT / "docs" / "settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
     examples = sorted(ROOT.glob("examples/**/*.yaml"))
-    assert len(examples) >= 6
-    assert all(load_settings(str(path), {}, []).data for path in examples)
+    settings = [load_settings(str(path), {}, []) for path in examples]
+    assert all(one.data for one in settings) and {one.task for one in settings} == set(TASKS)
 
 
 @pytest.mark.parametrize(

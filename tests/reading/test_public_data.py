@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 
 from preprocessing.errors import InputError
+from preprocessing.labels.answers import Answers
+from preprocessing.labels.spans import Spans
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import DataSettings, FormatSettings
 from tests.reading.helpers import read_dataset
@@ -73,3 +75,17 @@ def test_rotten_tomatoes_needs_its_group():
     assert [
         row.line for row in read_dataset(DataSettings(data=data, group="SentenceId")).account.skipped
     ] == [2007]
+
+
+@pytest.mark.parametrize(
+    ("name", "labelling", "rows"),
+    [
+        ("wnut17/wnut17train.conll", Spans(), 3_394),
+        ("wnut17/emerging.dev.conll", Spans(), 1_009),
+        ("wnut17/emerging.test.annotated", Spans(), 1_287),
+        ("xquad/xquad.en.json", Answers(), 1_190),
+    ],
+)
+def test_the_other_formats_have_their_true_rows(name, labelling, rows):
+    counts = read_dataset(DataSettings(data=str(DATA / name)), labelling=labelling).account.rows
+    assert (counts["read"], counts["skipped"]) == (rows, 0)

@@ -1,0 +1,35 @@
+"""A pushed `qa` model beside transformers with the same checkpoint, on all of XQuAD's English questions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from benchmarks.common import ask_peer, parser_with_peer
+from components.serving_folder import find_version, read_manifest
+from models import predictor
+from models.checkpoint import open_checkpoint
+from models.tasks import task_for
+from preprocessing.dataset import read_source
+from preprocessing.reading.sources import Source
+from preprocessing.settings import DataSettings
+
+
+def main() -> None:
+    parser = parser_with_peer(__doc__)
+    parser.add_argument("out", help="the output folder of examples/xquad.yaml")
+    arguments = parser.parse_args()
+    version = find_version(arguments.out)
+    manifest = read_manifest(version)
+    task, source = task_for(manifest), Source(str(arguments.data / "xquad" / "xquad.en.json"), "test")
+    rows = read_source(source, DataSettings(), task.labelling).rows.to_pydict()
+
+    ours = task.predict(lambda texts, signature: predictor.predict(str(version), texts, signature), rows)
+    folder = open_checkpoint(manifest["encoder"]["name"]).folder
+    theirs = ask_peer(arguments.peer, "answer", folder, questions=rows["text"], contexts=rows["text_pair"])
+    print("Bertline:", task.metrics(ours, rows))
+    print("transformers:", task.metrics({"answer": theirs["answers"]}, rows))
+    print(f"The same answer: {np.mean(ours['answer'] == theirs['answers']):.1%} of {len(rows['text']):,}")
+
+
+if __name__ == "__main__":
+    main()
