@@ -25,6 +25,7 @@ PROFILE = "profile.json"  # Profile's profile
 FINDINGS = "findings.json"  # DataGate's anomalies
 RESULTS = "results.json"  # Predict's scores
 VERDICT = "verdict.json"  # Evaluator's blessing
+DECISION = "decision.json"  # Pusher's pushed model
 
 _BATCH = 4096
 

@@ -27,6 +27,7 @@ from components.settings import GateSettings
 from models.tasks import task_for
 from preprocessing.features import SLICE_PREFIX
 
+_HARDER = 1.1
 # TFMA takes the reference's score for the label and the candidate's for the prediction.
 _METRICS = {
     "rows": "ExampleCount",
@@ -61,12 +62,12 @@ class Executor(executor.Executor):
         evidence = Evidence(
             metric=task.headline,
             metrics=results["metrics"],
-            trivial_model=task.trivial_model,
+            trivial_model=task.trivial_model + ", with rows weighted" * results["weighted"],
             against_trivial=Paired(**results["trivial"]),
             against_live=known,
             slices=slices,
             shortfall=live["gate"]["shortfall"] if live else 0.0,
-            live_record=(live["gate"]["overall"]["rows"], live["gate"]["overall"]["score"]) if live else None,
+            live_record=_record(live, task.difficulty(overall.rows)) if results["compared"] else None,
         )
         verdict = judge(evidence, settings)
         if lines := results["must_pass_failures"]:
@@ -123,6 +124,13 @@ class Evaluator(component.Evaluator):
         )
         # The stock constructor can only build the stock spec.
         base_beam_component.BaseBeamComponent.__init__(self, spec)
+
+
+def _record(live: Any, difficulty: float) -> tuple[int, float] | None:
+    """The rows and score of the live version's own test, unless today's is harder by its very nature."""
+    then = live["gate"]["overall"]
+    comparable = difficulty <= _HARDER * task_for(live).difficulty(then["rows"])
+    return (then["rows"], then["score"]) if comparable else None
 
 
 def _eval_config(slices: list[str]) -> tfma.EvalConfig:

@@ -72,7 +72,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
 
         predictions = task.predict(functools.partial(ask, candidate), rows)
         failed = _must_pass(config["must_pass"], settings, manifest, functools.partial(ask, candidate))
-        own, trivial = task.row_scores(predictions, rows), task.trivial_scores(rows)
+        own, trivial = task.row_scores(predictions, rows), task.trivial_scores(predictions, rows)
         reference = (
             task.row_scores(live_task.predict(functools.partial(ask, live), rows), rows)
             if live_task
@@ -94,6 +94,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         results = {
             "metrics": task.metrics(predictions, rows),
             "trivial": dataclasses.asdict(Paired.of(own[distinct] * weights, trivial[distinct] * weights)),
+            "weighted": bool(np.ptp(weights)),
             "compared": bool(live_task),
             "slices": list(slices),
             "rows_seen_in_training": len(test[KEY]) - len(own),

@@ -63,7 +63,7 @@ class Executor(executor.Executor):
             "data": manifest["data"],
             "tokens": manifest["tokens"],
         }
-        artifacts.write_json(pushed.uri, "decision.json", decision)
+        artifacts.write_json(pushed.uri, artifacts.DECISION, decision)
         serving.record(decision)
 
 

@@ -11,13 +11,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from preprocessing.errors import RunFailed
 from preprocessing.places import BucketPath, children, remove, sync
 
 GRAPH = "saved_model.pb"
 _HIDDEN = ".staging-"
-# No upload takes this long, so an unfinished version of this age was left by a push that died.
-_ABANDONED_SECONDS = 3600
+# A lock on a bucket is held for seconds and an upload takes minutes, so older ones were left by the dead.
+_LOCK_SECONDS, _UPLOAD_SECONDS = 120, 3600
 
 # Writes a whole version, of the given number, to a folder that does not exist yet.
 Build = Callable[[Path, int], None]
@@ -72,48 +71,67 @@ class DiskShelf:
 
 
 class BucketShelf:
-    """A bucket cannot rename a folder. A version counts, for us and for a server, once it has its graph."""
+    """A bucket cannot rename a folder, and a server tries the highest one as soon as it holds anything.
+
+    So a version is uploaded elsewhere and then copied in, which takes moments. Its graph goes last.
+    """
 
     def __init__(self, path: BucketPath) -> None:
-        self._path = path
+        self._path, self._staging = path, path.parent / ".staging"
 
     def versions(self) -> list[int]:
         return [number for number in _numbers(self._path) if (self._path / str(number) / GRAPH).exists()]
 
     def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
-        from google.api_core.exceptions import PreconditionFailed
-
         still_wanted()
-        version = max(_numbers(self._path), default=0) + 1
-        folder = self._path / str(version)
-        with tempfile.TemporaryDirectory() as scratch:
+        version, uploaded = max(self.versions(), default=0) + 1, self._staging / uuid.uuid4().hex
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
             staged = Path(scratch, "version")
             build(staged, version)
-            # Of two pushes that chose one number, only one can create this object.
-            try:
-                (folder / ".claim").blob.upload_from_string(uuid.uuid4().hex, if_generation_match=0)
-            except PreconditionFailed:
-                raise RunFailed(f"Another push has taken {folder}, so nothing was pushed.") from None
-            try:
-                for path in staged.rglob("*"):
-                    if path.is_file() and path != staged / GRAPH:
-                        (folder / str(path.relative_to(staged))).blob.upload_from_filename(str(path))
+            names = [str(path.relative_to(staged)) for path in staged.rglob("*") if path.is_file()]
+            cleanup.callback(remove, uploaded)
+            for name in names:
+                (uploaded / name).blob.upload_from_filename(str(staged / name))
+            with self._changing():
                 still_wanted()
-            except BaseException:
-                remove(folder)
-                raise
-            (folder / GRAPH).blob.upload_from_filename(str(staged / GRAPH))
+                try:
+                    for name in sorted(names, key=GRAPH.__eq__):
+                        source, key = (uploaded / name).blob, (self._path / str(version) / name).key
+                        source.bucket.copy_blob(source, source.bucket, key)
+                finally:
+                    self._remove_unfinished()
         return version
 
     def prune(self, keep: int) -> None:
-        versions = self.versions()
-        for number in set(_numbers(self._path)) - set(versions[-keep:]):
-            folder = self._path / str(number)
-            if number in versions:
-                remove(folder / GRAPH)
-            elif any(time.time() - one.updated.timestamp() < _ABANDONED_SECONDS for one in folder.objects()):
-                continue
-            remove(folder)
+        with self._changing():
+            for number in self.versions()[:-keep]:
+                remove(self._path / str(number) / GRAPH)
+            self._remove_unfinished()
+        for blob in list(self._staging.objects()):
+            if time.time() - blob.updated.timestamp() > _UPLOAD_SECONDS:
+                blob.delete()
+
+    def _remove_unfinished(self) -> None:
+        for number in set(_numbers(self._path)) - set(self.versions()):
+            remove(self._path / str(number))
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A write that names the object's generation succeeds for only one of those who try it."""
+        from google.api_core.exceptions import PreconditionFailed
+
+        lock = (self._path.parent / ".serving.lock").blob
+        while True:
+            held = lock.bucket.get_blob(lock.name)
+            if held is None or time.time() - held.updated.timestamp() > _LOCK_SECONDS:
+                with contextlib.suppress(PreconditionFailed):
+                    lock.upload_from_string("", if_generation_match=held.generation if held else 0)
+                    break
+            time.sleep(1)
+        try:
+            yield
+        finally:
+            lock.delete(if_generation_match=lock.generation)
 
 
 def _numbers(folder: Path | BucketPath) -> list[int]:

@@ -52,7 +52,7 @@ def run_fn(arguments: FnArgs) -> None:
     keys = np.union1d(train_keys, validation_keys)
     # Another run's model, as the encoder, may have learnt these very labels.
     source = manifest_in(str(checkpoint.folder)) if isinstance(checkpoint, Version) else None
-    if source and task_for(source).labelling.most_label_columns != 0:
+    if source and task_for(source).learns_answers:
         keys = np.union1d(keys, trained_rows(str(checkpoint.folder)))
     material, recipe = _identify(profile, settings, (data, validation), train_keys, label_keys)
 

@@ -32,7 +32,7 @@ class BeamSettings(Section):
         if self.beam == "dataflow":
             if not (self.image and self.project and self.region and str(self.scratch).startswith("gs://")):
                 raise ValueError("beam = dataflow needs image, project, region, and a scratch under gs://")
-        elif self.beam == "flink" and not (self.flink_worker_pool or self._flink_is_here() or self.image):
+        elif self.beam == "flink" and self.runs_in_containers() and not self.image:
             raise ValueError("Flink on other machines needs flink_worker_pool or image, to run our code in")
         return self
 
@@ -44,7 +44,7 @@ class BeamSettings(Section):
             # Named, because Beam's default runner first tries to download Prism.
             options["runner"] = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
         elif self.beam == "flink":
-            inside = "LOOPBACK" if self._flink_is_here() else "DOCKER"
+            inside = "DOCKER" if self.runs_in_containers() else "LOOPBACK"
             options |= {
                 "runner": "PortableRunner",
                 "job_endpoint": self.flink_job_server,
@@ -73,6 +73,9 @@ class BeamSettings(Section):
         if workers == 1 or self.beam != "local":
             return []
         return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
+
+    def runs_in_containers(self) -> bool:
+        return not (self.flink_worker_pool or self._flink_is_here())
 
     def _flink_is_here(self) -> bool:
         return _THIS_MACHINE.fullmatch(self.flink_job_server) is not None

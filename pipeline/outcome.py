@@ -23,7 +23,7 @@ _SHOWN_REASONS = 8
 _KEPT_RUNS = 100
 # Only what bears our own names is ever removed: --out may be a folder with other things in it.
 _RUN = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
-_CHECKPOINT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.partial")
+_CHECKPOINT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.[0-9a-f]{8}\.partial")
 
 Summary = dict[str, Any]
 
@@ -54,13 +54,13 @@ def record_stop(settings: Settings, rejection: DataRejected, digest: str, run: s
     )
 
 
-def conclude(settings: Settings, seconds: dict[str, float]) -> Summary:
-    """Writes the last decision's report, tidies up and sums up.
+def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | None = None) -> Summary:
+    """Writes the report of `decision`, or else of the last one, tidies up and sums up.
 
     Also called when nothing is new, in case the run that decided was killed before it got here.
     """
     serving = ServingFolder(settings.out)
-    decision = serving.decision()
+    decision = decision or serving.decision()
     assert decision is not None
     runs = serving.out / "runs"
     report = runs / decision["run"] / "report.json"
@@ -82,7 +82,8 @@ def conclude(settings: Settings, seconds: dict[str, float]) -> Summary:
 def forget_checkpoints(out: str, keep_newest: int) -> None:
     """The newest spares the training when only test rows, slices or floors change."""
     files = _named(place(out) / "checkpoints", _CHECKPOINT)
-    for path in sorted(files, key=modified, reverse=True)[keep_newest:]:
+    # A half-written one never displaces a whole one.
+    for path in sorted(files, key=lambda path: (path.name.startswith("."), -modified(path)))[keep_newest:]:
         remove(path)
 
 

@@ -47,6 +47,11 @@ def _run(settings: Settings, workspace: Workspace, console: Console) -> outcome.
             "beam = dataflow: its workers cannot see this machine's files. "
             "Use `bertline kubeflow run --target vertex`, which keeps them in a bucket."
         )
+    if settings.beam == "flink" and settings.runs_in_containers():
+        raise InputError(
+            "beam = flink: workers that start from `image` cannot see this machine's files. "
+            "Run a worker pool beside each task manager, and set flink_worker_pool."
+        )
     started, inputs = time.monotonic(), survey(settings)
     seconds: dict[str, float] = {}
     if not (unchanged := outcome.nothing_new(settings, inputs)):

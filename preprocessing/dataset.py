@@ -52,6 +52,7 @@ class _Rows:
         self.given = np.repeat([_SPLIT_OF_ROLE[sheet.source.role] for sheet in sheets], sizes)
         self.text_keys = np.concatenate([sheet.text_keys for sheet in sheets])
         self.group_keys = np.concatenate([sheet.group_keys for sheet in sheets])
+        self.shared_keys = np.concatenate([sheet.shared_keys for sheet in sheets])
         self.group_candidates = {
             name: np.concatenate(
                 [sheet.group_candidates.get(name, np.full_like(sheet.text_keys, BLANK)) for sheet in sheets]
@@ -149,6 +150,7 @@ def _split(
         notes.append(f"Left out {counted(len(shorter), 'row')}, keeping the longest text of each group.")
     keep_apart(rows.text_keys, [*given, TRAIN], "text")
     keep_apart(rows.group_keys, [*given, TRAIN], "group")
+    keep_apart(rows.shared_keys, [*given, TRAIN], "shared text")
     for split in [TRAIN, *given]:
         if not (splits == split).any():
             raise InputError(
@@ -165,6 +167,9 @@ def _split(
             notes.append(f"The hash left the {SPLITS[split]} split empty, so it was filled from training.")
     # Different groups may share a text. Training keeps it, since an earlier model may have learnt it.
     keep_apart(rows.text_keys, [TRAIN, *hashed], "text")
+    keep_apart(rows.shared_keys, [TRAIN, *hashed], "shared text")
+    if not all((splits == split).any() for split in hashed):
+        raise InputError("Every held-out row shares a text with a row of another group. Leave out --group.")
     return splits, left_out, notes
 
 
@@ -207,7 +212,7 @@ def _check_compatible(sheets: Sequence[Sheet]) -> None:
     first = sheets[0]
     for sheet in sheets:
         own, usual = ({name_key(name) for name in one.columns.labels} for one in (sheet, first))
-        if own != usual and len(own) > 1 and len(usual) > 1:
+        if own != usual and max(len(own), len(usual)) > 1:
             raise InputError(
                 f"{first.source.path} and {sheet.source.path} differ in the label columns "
                 f"{listed(sorted(own ^ usual))}. Name those that both have with --label."

@@ -44,6 +44,8 @@ class Sheet:
     rows: pa.Table
     text_keys: np.ndarray
     group_keys: np.ndarray
+    # Of the one text of a pair that several rows may share, such as a context.
+    shared_keys: np.ndarray
     # Unused columns whose values repeat, to suggest one as the group if texts leak.
     group_candidates: dict[str, np.ndarray]
     skipped: Sequence[Skipped]
@@ -86,8 +88,7 @@ def read_source(source: Source, settings: DataSettings, labelling: Labelling) ->
     for name in settings.slices:
         rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, may_be_tested))
     groups = value_keys(table.columns[columns.group]) if columns.group else np.full_like(keys[0], BLANK)
-    if labelling.grouping_text is not None and not settings.group:
-        groups = keys[labelling.grouping_text]
+    shared = np.full_like(groups, BLANK) if labelling.grouping_text is None else keys[labelling.grouping_text]
     return Sheet(
         source=source,
         digest=table.digest,
@@ -96,7 +97,8 @@ def read_source(source: Source, settings: DataSettings, labelling: Labelling) ->
         rows=rows.filter(pa.array(usable)),
         # A sum, so that a pair and its mirror image stay together.
         text_keys=np.sum(keys, axis=0, dtype=np.uint64)[usable],
-        group_keys=groups[usable],
+        group_keys=(groups if settings.group else shared)[usable],
+        shared_keys=shared[usable],
         group_candidates={
             name: value_keys(table.columns[name])[usable] for name in _group_candidates(table, columns)
         },

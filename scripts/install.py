@@ -105,7 +105,8 @@ def main() -> None:
     pins = f"requirements/python-{version}.txt"
     what = ["--requirement", pins, "--editable", "."]
     if arguments.image is not None:
-        what = ["--constraint", pins, "." + arguments.image]
+        # A Beam worker's boot program asks pip whether Beam is installed.
+        what = ["--constraint", pins, "." + arguments.image, "pip"]
     for command in (
         [uv, "venv", "--quiet", "--clear", "--python", python, str(venv)],
         [*install, *what],

@@ -78,7 +78,7 @@ def test_simulated_half_years_of_equal_models(fresh_rows):
 
 def test_a_first_model_must_beat_the_majority_class():
     task, labels = Classification({"ok": 950, "spam": 50}), ["ok"] * 95 + ["spam"] * 5
-    trivial = task.trivial_scores({"label": labels})
+    trivial = task.trivial_scores({}, {"label": labels})
     assert "does not beat the majority class (95.0%)" in faults(trivial, trivial=trivial)[0]
     assert faults(right(97, 100), trivial=trivial)
     assert not faults(right(100, 100), trivial=trivial)

@@ -53,6 +53,9 @@ class Task(abc.ABC):
     # The kind of head to keep from a checkpoint that has one.
     pretrained_head: str | None = None
 
+    # Whether a later model is unfairly helped on the rows that this one was trained on.
+    learns_answers = True
+
     reads_whole_texts = False
     reads_pairs_together = False
     reads_pairs_apart = False
@@ -155,18 +158,28 @@ class Task(abc.ABC):
         """How much each row counts against the trivial model."""
         return np.ones(len(rows[LABEL]))
 
+    def difficulty(self, rows: int) -> float:
+        """Grows with whatever makes scores fall while the model stays as good, on this many rows."""
+        return 1.0
+
     def knows(self, rows: Rows) -> np.ndarray:
         """Whether this model could get each row right at all."""
         known = set(map(label_key, self.labels))
         return np.array([known.issuperset(map(label_key, self.labelling.names(one))) for one in rows[LABEL]])
 
     @abc.abstractmethod
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         """`row_scores` of the best model that ignores the text."""
 
     @abc.abstractmethod
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         """The figures reported for the test split."""
+
+
+def against_silence(empty: np.ndarray) -> np.ndarray:
+    """Row weights. Where most rows have nothing to find, finding nothing would beat a useful model."""
+    share = empty.mean()
+    return np.where(empty, 1 - share, share) if 0.5 < share < 1 else np.ones(len(empty))
 
 
 def rounded(values: np.ndarray) -> Any:

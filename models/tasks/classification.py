@@ -39,8 +39,6 @@ class Classification(PooledTask):
             )
         self._weights = {label_key(name): weight for name, weight in given.items()}
         self._class_weights = self.row_weights({LABEL: self.labels}).astype(np.float32)
-        if given:
-            self.trivial_model = "any one class, with rows weighted by class"
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         index = {label: position for position, label in enumerate(self.labels)}
@@ -96,7 +94,7 @@ class Classification(PooledTask):
     def row_weights(self, rows: Rows) -> np.ndarray:
         return np.array([self._weights.get(label_key(label), 1.0) for label in rows[LABEL]])
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         heaviest = np.argmax(self._class_weights * [self.label_counts[name] for name in self.labels])
         return self.row_scores({"label": np.full(len(rows[LABEL]), self.labels[heaviest], object)}, rows)
 

@@ -82,11 +82,14 @@ class Embedding(Task):
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return (predictions["rank"] == 1).astype(float)
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         partners = list(map(normalise, rows["text_pair"]))
         return (np.array(partners, object) == collections.Counter(partners).most_common(1)[0][0]).astype(
             float
         )
+
+    def difficulty(self, rows: int) -> float:
+        return len(_blocks(rows)[0])
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         ranks = predictions["rank"]

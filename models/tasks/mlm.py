@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -35,9 +34,10 @@ class MaskedWords(Task):
 
     labelling = Prose()
     headline = "accuracy"
-    trivial_model = "always guessing the commonest word"
+    trivial_model = "always guessing the commonest token"
     settings: ClassVar = ("next_sentence",)
     pretrained_head = "words"
+    learns_answers = False
     reads_whole_texts = True
     scores_every_word = True
     chunk_tokens = 2048
@@ -103,7 +103,13 @@ class MaskedWords(Task):
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
         words = targets[:, 1] == WORD
         loss, accuracy = outputs[words].mean(axis=0).tolist()
-        figures = {"loss": loss, "perplexity": float(np.exp(loss)), "accuracy": accuracy}
+        commonest = int(np.bincount(targets[words, 0]).argmax())
+        figures = {
+            "commonest_token": commonest,
+            "loss": loss,
+            "perplexity": float(np.exp(loss)),
+            "accuracy": accuracy,
+        }
         return (
             figures if words.all() else figures | {"next_sentence_accuracy": float(outputs[~words, 1].mean())}
         )
@@ -152,11 +158,14 @@ class MaskedWords(Task):
                 logits, true = self._words(outputs), tf.gather(ids.values, pieces)
                 right = tf.cast(tf.equal(tf.argmax(logits, 1, tf.int32), true), tf.float32)
                 losses = tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
-                return tf.stack([tf.ones_like(right), right, losses], 1)
+                common = tf.cast(tf.equal(true, model.validation["commonest_token"]), tf.float32)
+                return tf.stack([tf.ones_like(right), right, common, losses], 1)
 
             results = self._guess(model, ids, hidden, judged)
             totals = tf.math.unsorted_segment_sum(results, tf.boolean_mask(rows, hidden), ids.nrows())
-            return dict(zip(("masked", "correct", "loss"), tf.unstack(totals, 3, 1), strict=True))
+            return dict(
+                zip(("masked", "correct", "commonest", "loss"), tf.unstack(totals, 4, 1), strict=True)
+            )
 
         return {"score": functools.partial(model.in_chunks, chunk)}
 
@@ -183,10 +192,8 @@ class MaskedWords(Task):
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["correct"] / np.maximum(predictions["masked"], 1)
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
-        words = [text.casefold().split() or [""] for text in rows["text"]]
-        [(commonest, _)] = collections.Counter(word for row in words for word in row).most_common(1)
-        return np.array([row.count(commonest) / len(row) for row in words])
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return predictions["commonest"] / np.maximum(predictions["masked"], 1)
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return {

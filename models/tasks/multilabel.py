@@ -10,7 +10,7 @@ import scipy.special
 import tensorflow as tf
 
 from models.served import Results
-from models.tasks.base import Figures, Predictions, Rows, f1, rounded
+from models.tasks.base import Figures, Predictions, Rows, against_silence, f1, rounded
 from models.tasks.pooled import PooledTask
 from preprocessing.classes import label_key
 from preprocessing.features import LABEL
@@ -72,10 +72,13 @@ class Multilabel(PooledTask):
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return _row_f1(*self._both(_chosen(predictions), rows))
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         commonest = sorted(self.labels, key=self.label_counts.__getitem__, reverse=True)
         constants = (_row_f1(*self._both([commonest[:count]] * len(rows[LABEL]), rows)) for count in range(4))
-        return max(constants, key=np.sum)
+        return max(constants, key=self.row_weights(rows).dot)
+
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        return against_silence(np.array([not self.labelling.names(label) for label in rows[LABEL]]))
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return _figures(*self._both(_chosen(predictions), rows))

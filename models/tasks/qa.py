@@ -142,7 +142,7 @@ class QuestionAnswering(Task):
             [max(overlap(found, one) for one in true) for found, true in _both(predictions, rows)]
         )
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return self.row_scores({"answer": np.full(len(rows[LABEL]), "", object)}, rows)
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:

@@ -16,12 +16,14 @@ from preprocessing.labels.plain import Numbers
 
 # Closeness falls in a line from 1, with no error, to 0 at this many standard deviations of the labels.
 _WORST_ERROR = 2.0
+# Beyond this many, an error counts in a line and not squared, so that one wild label cannot spoil a model.
+_WILD_ERROR = 3.0
 
 
 class Regression(PooledTask):
     labelling = Numbers()
     headline = "closeness"
-    trivial_model = "always answering the mean"
+    trivial_model = "the best constant answer"
     pass_mark = 1 - 0.25 / _WORST_ERROR
     suits_embeddings = True
 
@@ -33,12 +35,14 @@ class Regression(PooledTask):
         return ((np.array(labels, float) - self.options["mean"]) / self.options["spread"]).astype(np.float32)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        return tf.square(outputs[:, 0] - targets)
+        errors = tf.abs(outputs[:, 0] - targets)
+        tame = tf.minimum(errors, _WILD_ERROR)
+        return tame * (2 * errors - tame)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
         errors = outputs[:, 0] - targets
         return {
-            "loss": float(np.mean(np.square(errors))),
+            "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
             "closeness": float(_closeness(errors).mean()),
             "pearson": _correlation(outputs[:, 0], targets),
         }
@@ -55,8 +59,12 @@ class Regression(PooledTask):
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return _closeness((predictions["value"] - np.array(rows[LABEL], float)) / self.options["spread"])
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
-        return self.row_scores({"value": np.array(self.options["mean"])}, rows)
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        constants = np.quantile(np.array(rows[LABEL], float), np.linspace(0, 1, 21))
+        return max((self.row_scores({"value": constant}, rows) for constant in constants), key=np.sum)
+
+    def difficulty(self, rows: int) -> float:
+        return 1 / self.options["spread"]
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         from scipy.stats import rankdata

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from models.served import Results, Served, Texts
 from models.split import Split
-from models.tasks.base import Figures, Predictions, Rows, Task, f1, rounded
+from models.tasks.base import Figures, Predictions, Rows, Task, against_silence, f1, rounded
 from models.tasks.calibration import calibrate
 from preprocessing.classes import label_key
 from preprocessing.features import LABEL
@@ -116,8 +116,11 @@ class Tagging(Task):
             [f1(len(found & true), len(found), len(true)) for found, true in _both(predictions, rows)]
         )
 
-    def trivial_scores(self, rows: Rows) -> np.ndarray:
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return np.array([not spans_in(label) for label in rows[LABEL]], float)
+
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        return against_silence(self.trivial_scores({}, rows) > 0)
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         counts: Mapping[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))

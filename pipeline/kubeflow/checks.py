@@ -36,7 +36,7 @@ def check_for_compiling(settings: Settings) -> None:
     if settings.notify and shlex.split(settings.notify) != [settings.notify]:
         faults.append(
             "notify: name a program in the image, with no arguments, since a spec is not secret. "
-            "It can read its address and token from a secret."
+            "It can read its address and token from your secret store."
         )
     for target, names in _ONLY_ON.items():
         if settings.target not in (None, target):

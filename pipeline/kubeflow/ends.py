@@ -45,7 +45,7 @@ def Summary(
     settings: Parameter[str],
 ) -> None:
     known = Settings.model_validate_json(settings)
-    summary = outcome.conclude(known, {})
+    summary = outcome.conclude(known, {}, artifacts.read_json(pushed_model.uri, artifacts.DECISION))
     io_utils.write_bytes_file(report.uri, place(summary["report"]).read_bytes())
     artifacts.write_json(metrics.uri, "summary.json", summary)
     for name, value in summary["metrics"].items():

@@ -13,6 +13,7 @@ from typing import Any
 import kfp
 import kfp_server_api
 import urllib3
+from google.api_core import exceptions, retry
 
 from pipeline.cron import Cron
 from pipeline.kubeflow.spec import write_package
@@ -34,8 +35,12 @@ def _asking() -> Iterator[None]:
             cause = error.reason
         hint = " Put a token in KFP_TOKEN, and check kfp_namespace." if error.status in (401, 403) else ""
         raise RunFailed(f"Kubeflow Pipelines answered {error.status}: {cause}{hint}") from error
-    except (urllib3.exceptions.HTTPError, TimeoutError) as error:
+    except (urllib3.exceptions.HTTPError, TimeoutError, exceptions.RetryError) as error:
         raise RunFailed(f"Cannot reach Kubeflow Pipelines; check kfp_host. {error}") from error
+
+
+def _is_passing(error: Exception) -> bool:
+    return isinstance(error, urllib3.exceptions.HTTPError) or (getattr(error, "status", None) or 0) >= 500
 
 
 class Kfp:
@@ -54,7 +59,7 @@ class Kfp:
 
     @_asking()
     def failure(self, run: str) -> str | None:
-        found = self._client.get_run(run)
+        found = retry.Retry(_is_passing, timeout=600)(self._client.get_run)(run)
         if found.state in _FAILED:
             return found.error.message if found.error else found.state.lower()
         return "" if found.state == "SUCCEEDED" else None

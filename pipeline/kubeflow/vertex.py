@@ -10,7 +10,7 @@ from typing import Any
 
 from google.api_core import exceptions, retry
 from google.auth.credentials import AnonymousCredentials
-from google.auth.exceptions import GoogleAuthError
+from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import aiplatform_v1 as api
 from requests import RequestException
 
@@ -21,7 +21,8 @@ from preprocessing.errors import RunFailed
 from preprocessing.progress import log
 
 # For calls that only read: one bad reply must not end hours of waiting.
-_PATIENT = retry.Retry(timeout=600)
+_PASSING = (exceptions.ServerError, exceptions.TooManyRequests, RequestException, TransportError)
+_PATIENT = retry.Retry(retry.if_exception_type(*_PASSING), timeout=600)
 _FAILED = ("FAILED", "CANCELLED", "EXPIRED")
 
 

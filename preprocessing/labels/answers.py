@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ def _read_squad(path: str, name: str, lines: Sequence[str]) -> Table | None:
                 article.get("title"),
                 question["question"],
                 paragraph["context"],
-                question["answers"],
+                question.get("answers"),
             ]
             for article in json.loads("\n".join(lines), strict=False)["data"]
             for paragraph in article["paragraphs"]
@@ -92,17 +93,29 @@ def _listed(cell: str) -> list[Any]:
 
 
 def _located(context: str, cell: str, starts: str) -> str:
-    first_start = starts.strip('[] "').split(",")[0].strip('" ')
+    if cell == "null":
+        raise BadLabel("it has no list of answers")
+    first_start = starts.strip('[] "').split(",")[0].strip('" ').removesuffix(".0")
     answers = []
     for item in _listed(cell):
         text, start = (
             (item.get("text"), item.get("answer_start")) if isinstance(item, dict) else (item, first_start)
         )
-        text, start = cell_text(text).strip(), int(str(start)) if str(start).isdecimal() else 0
-        # An offset that is a little off, as after tidying the context, still tells which occurrence is meant.
-        places = [context.find(text, start), context.rfind(text, 0, start + len(text))]
-        if text and max(places) >= 0:
-            answers.append([min((one for one in places if one >= 0), key=lambda one: abs(one - start)), text])
+        text, start = cell_text(text).strip(), int(str(start)) if str(start).isdecimal() else -1
+        places = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)] if text else []
+        if places:
+            answers.append([_likeliest(context, places, len(text), start), text])
         elif not answers:
             raise BadLabel("its answer is not in its context")
     return json.dumps(answers)
+
+
+def _likeliest(context: str, places: Sequence[int], length: int, start: int) -> int:
+    """The given place, or else the nearest that cuts no word: an offset may be a little off, or absent."""
+
+    def cuts_word(edge: int) -> bool:
+        return edge > 0 and context[edge - 1].isalnum() and context[edge : edge + 1].isalnum()
+
+    return min(
+        places, key=lambda one: (one != start, cuts_word(one) or cuts_word(one + length), abs(one - start))
+    )

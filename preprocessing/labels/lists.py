@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import json
 import re
@@ -13,12 +12,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from preprocessing.classes import label_key
+from preprocessing.errors import InputError
 from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, row_by_row
+from preprocessing.reading.columns import columns_called
 from preprocessing.reading.rows import Table
 
 _YES = {"1", "1.0", "1,0", "true", "yes", "y", "x"}
 _NO = {"0", "0.0", "0,0", "false", "no", "n"}
 _SEPARATORS = "|;,"
+# Lists as JSON, Python, NumPy and PostgreSQL write them.
+_ITEM = re.compile(
+    r"""[\s,]*(?:("(?:[^"\\]|\\.)*")|'((?:[^'\\]|\\.)*)'|([^,"'\[\]{}:]+(?::[^,"'\[\]{}]+)?))[\s,]*"""
+)
+_NUMBERS = re.compile(r"[\d.\s]+")
 
 
 class LabelLists(NamingSeveral):
@@ -26,12 +32,21 @@ class LabelLists(NamingSeveral):
 
     def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
         free = [name for name in table.columns.column_names if name not in taken]
-        ticked = [name for name in free if _is_ticked(table.columns[name])]
+        ticked = [name for name in free if ticks_in(table.columns[name])]
+        if called := [
+            name for name in columns_called(free, {"label", "labels", "tags"}) if name not in ticked
+        ]:
+            return called[:1]
+        # Where a blank means no, a label that nobody ticked this week leaves a wholly blank column.
+        if ticked and not any(_values(table.columns[name]) & _NO for name in ticked):
+            ticked = [name for name in free if name in ticked or _values(table.columns[name]) == {""}]
         return ticked if len(ticked) > 1 else super().label_columns(table, taken)
 
     def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
         cells = [table.columns[name] for name in columns]
-        return _from_ticks(columns, cells) if len(columns) > 1 else _from_lists(columns[0], cells[0])
+        return (
+            _from_ticks(columns, cells) if len(columns) > 1 else _from_lists(table.path, columns[0], cells[0])
+        )
 
     def names(self, label: str) -> list[str]:
         return json.loads(label)
@@ -54,8 +69,8 @@ def _values(column: pa.ChunkedArray) -> set[str]:
     return {value.strip().lower() for value in pc.unique(column).to_pylist()}
 
 
-def _is_ticked(column: pa.ChunkedArray) -> bool:
-    """A few bad cells must not hide a column; their rows are skipped and listed."""
+def ticks_in(column: pa.ChunkedArray) -> bool:
+    """Whether it is a column of yes and no. A few bad cells must not hide that; their rows are skipped."""
     cells = pc.utf8_lower(pc.utf8_trim_whitespace(column))
     ticks, blanks = (pc.sum(pc.is_in(cells, pa.array(values))).as_py() for values in ([*_YES, *_NO], [""]))
     return ticks > 0.9 * (len(column) - blanks)
@@ -76,29 +91,37 @@ def _from_ticks(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> tup
     return row_by_row(convert, *columns)
 
 
-def _from_lists(name: str, column: pa.ChunkedArray) -> tuple[pa.Array, Faults]:
+def _from_lists(path: str, name: str, column: pa.ChunkedArray) -> tuple[pa.Array, Faults]:
     values = _values(column)
     # Beside lists in brackets, a bare cell is one label. Otherwise the file has one separator.
-    bracketed = any(value.startswith("[") for value in values)
+    bracketed = any(value.startswith(("[", "{")) for value in values)
     separator = next((mark for mark in _SEPARATORS if any(mark in value for value in values)), None)
 
     @functools.cache
-    def convert(cell: str) -> str:
-        cell = cell.strip()
-        if not cell.startswith("["):
-            return _stored(cell.split(separator) if separator and not bracketed else [cell])
-        if not cell.endswith("]"):
-            raise BadLabel(f"a list that is not closed in column {name!r}")
-        if not re.search("[\"']", cell):
-            return _stored(cell[1:-1].split(","))
-        # JSON, or a list as Python prints it.
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                items = parse(cell)
-            except (ValueError, SyntaxError, RecursionError, TypeError):
-                continue
-            if all(isinstance(item, str | int) for item in items):
-                return _stored(map(str, items))
-        raise BadLabel(f"no list of labels in column {name!r}")
+    def items(cell: str) -> list[str]:
+        if not cell.startswith(("[", "{")):
+            return cell.split(separator) if separator and not bracketed else [cell]
+        found = list(_ITEM.finditer(cell, 1, len(cell) - 1))
+        if not cell.endswith(("]", "}")) or "".join(one[0] for one in found).strip() != cell[1:-1].strip():
+            raise BadLabel(f"no list of labels in column {name!r}")
+        if _NUMBERS.fullmatch(cell[1:-1]):
+            return cell[1:-1].split()
+        try:
+            return [json.loads(one[1]) if one[1] else one[2] or one[3] or "" for one in found]
+        except ValueError:
+            raise BadLabel(f"no list of labels in column {name!r}") from None
 
-    return row_by_row(convert, column)
+    sizes = set()
+
+    def convert(cell: str) -> str:
+        own = items(cell.strip())
+        sizes.add(len(own) if all(item.strip().lower().rstrip(".") in _YES | _NO for item in own) else 0)
+        return _stored(own)
+
+    result = row_by_row(convert, column)
+    if len(sizes) == 1 and min(sizes) > 1:
+        raise InputError(
+            f"{path}: column {name!r} holds rows of 0 and 1, which do not say what their labels are called. "
+            "Give each label a column of its own, or list the labels' names."
+        )
+    return result

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from preprocessing.classes import find_classes
 from preprocessing.errors import InputError
 from preprocessing.labels.base import BadLabel, Faults, Labelling, Labels, row_by_row
+from preprocessing.labels.lists import ticks_in
 from preprocessing.reading.columns import columns_called, label_column
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import Table, table_of
@@ -21,7 +23,8 @@ from preprocessing.settings import FormatSettings
 from preprocessing.splits import BLANK, value_keys
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_ID = re.compile(r"\b(id|index|unnamed)\b")
 _QUERIES = {"query", "question", "anchor", "title"}
 _PASSAGES = {"passage", "answer", "positive", "document", "context", "body"}
 
@@ -42,7 +45,14 @@ class OneClass(Labelling):
 class Numbers(Labelling):
     def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
         free = [name for name in table.columns.column_names if name not in taken]
-        numeric = [name for name in free if _NUMBER.fullmatch(table.columns[name][0].as_py().strip())]
+        samples = {
+            name: table.columns[name][:200].to_pylist() for name in free if not _ID.search(name_key(name))
+        }
+        numeric = [
+            name
+            for name, cells in samples.items()
+            if sum(_NUMBER.fullmatch(cell.strip()) is not None for cell in cells) > len(cells) / 2
+        ]
         for candidates in (
             columns_called(free, {"label", "score", "target", "rating", "similarity"}),
             numeric,
@@ -53,10 +63,18 @@ class Numbers(Labelling):
         return [label_column(table, taken, guess=False)]
 
     def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
+        cells = [cell.strip() for cell in pc.unique(table.columns[columns[0]]).to_pylist()]
+        dotted = [cell for cell in cells if "." in cell]
+        # In 1.250 the dot is a decimal point, unless the other cells suggest another custom.
+        doubted = any(
+            "," in cell for cell in cells if _NUMBER.fullmatch(cell) and not _THOUSANDS.fullmatch(cell)
+        )
+        doubted |= any(map(str.isdecimal, cells)) and all(map(_THOUSANDS.fullmatch, dotted))
+
         def number(cell: str) -> str:
             cell = cell.strip().replace("\u2212", "-")
-            if _THOUSANDS.fullmatch(cell):
-                raise BadLabel(f"the comma in column {columns[0]!r} could mark thousands or decimals")
+            if _THOUSANDS.fullmatch(cell) and ("," in cell or doubted):
+                raise BadLabel(f"the comma or dot in column {columns[0]!r} could mark thousands or decimals")
             if not _NUMBER.fullmatch(cell) or math.isinf(value := float(cell.replace(",", "."))):
                 raise BadLabel(f"no number in column {columns[0]!r}")
             return repr(value)
@@ -67,7 +85,10 @@ class Numbers(Labelling):
         values = labels.cast(pa.float64()).to_numpy()
         if values.min() == values.max():
             raise InputError(f"Every training row has the label {values[0]:g}. Check --label.")
-        return {"mean": float(np.mean(values)), "spread": float(np.std(values))}
+        # The outermost hundredths are drawn in, so that one wild label does not set the scale.
+        tame = np.clip(values, *np.quantile(values, [0.01, 0.99], method="nearest"))
+        tame = tame if np.ptp(tame) else values
+        return {"mean": float(np.mean(tame)), "spread": float(np.std(tame))}
 
 
 class Unlabelled(Labelling):
@@ -103,12 +124,14 @@ class Partners(Unlabelled):
     def text_columns(self, table: Table, named: Sequence[str], taken: Collection[str]) -> list[str]:
         free = [name for name in table.columns.column_names if name not in taken]
         found = [columns_called(free, keys) for keys in (_QUERIES, _PASSAGES)]
-        if not named and all(len(names) == 1 for names in found):
-            return [names[0] for names in found]
-        chosen = super().text_columns(table, named, taken)
-        if not named and any(name_key(name) in ("label", "score") for name in free):
-            raise InputError(
-                f"{table.path} has labels, but this task takes every row for a matching pair. Keep only the "
-                "rows that match, and name both columns with --text."
-            )
+        if named:
+            return super().text_columns(table, named, taken)
+        obvious = all(len(names) == 1 for names in found)
+        chosen = [names[0] for names in found] if obvious else super().text_columns(table, named, taken)
+        for name in (name for name in free if name not in chosen):
+            if name_key(name) in ("label", "score") or ticks_in(table.columns[name]):
+                raise InputError(
+                    f"{table.path} has labels in column {name!r}, but this task takes every row for a "
+                    "matching pair. Keep only the rows that match, and name both columns with --text."
+                )
         return chosen

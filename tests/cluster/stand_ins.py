@@ -105,6 +105,7 @@ class Storage(StandIn):
         return {
             "name": name,
             "size": len(content),
+            "generation": str(len(self.written) - self.written[::-1].index(name)),
             "updated": updated.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
             **{kind: base64.b64encode(value).decode() for kind, value in checksums.items()},
         }
@@ -147,9 +148,14 @@ class Storage(StandIn):
         parts = request.body.split(b"--" + boundary.encode())[1:3]
         metadata, content = (part.partition(b"\r\n\r\n")[2].removesuffix(b"\r\n") for part in parts)
         name = json.loads(metadata)["name"]
-        if request.query.get("ifGenerationMatch") == "0" and name in self.objects:
-            return refusal(412, "It exists.")
+        generation = self.describe(name)["generation"] if name in self.objects else "0"
+        if request.query.get("ifGenerationMatch", generation) != generation:
+            return refusal(412, "Another generation is there.")
         return self.store(name, content)
+
+    @route("POST /storage/v1/b/models/o/(.+)/copyTo/b/models/o/(.+)")
+    def copy(self, request, source, name):
+        return self.store(name, self.objects[source][0])
 
     @route(r"PUT /uploads/(\d+)")
     def finish_upload(self, request, number):

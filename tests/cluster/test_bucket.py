@@ -1,11 +1,12 @@
 import json
-from datetime import timedelta
+import threading
+from datetime import datetime, timedelta, timezone
 
 import pytest
 from google.api_core.exceptions import GoogleAPICallError
 
 from components.serving_folder import LiveVersionChanged, ServingFolder, find_version
-from preprocessing.errors import InputError, RunFailed
+from preprocessing.errors import InputError
 from preprocessing.places import on_disk
 
 
@@ -27,36 +28,56 @@ def push(serving, tmp_path):
     return push
 
 
+def folders(bucket):
+    return {"/".join(name.split("/")[1:3]) for name in bucket.objects}
+
+
 def test_versions_are_pushed_rolled_back_and_pruned(serving, push, bucket):
     assert [push(model_id) for model_id in "abc"] + [push("d", size=9_000_000)] == [1, 2, 3, 4]
     assert bucket.written[-1] == "tickets/serving/4/saved_model.pb"
     assert serving.roll_back(None) == (3, 5)
     serving.prune(2)
-    assert {name.split("/")[2] for name in bucket.objects} == {"4", "5"}
+    assert folders(bucket) == {"serving/4", "serving/5"}
     for address in ("gs://models/tickets", "gs://models/tickets/serving", "gs://models/tickets/serving/5"):
         with on_disk(find_version(address)) as folder:
             assert (folder / "variables" / "data").read_text() == "c"
             assert json.loads((folder / "manifest.json").read_text())["restored_from"] == 3
 
 
-def test_a_push_that_died_is_never_live_and_is_swept_up_later(serving, push, bucket):
+def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, bucket):
+    def die():
+        for name in (
+            f"serving/{serving.live() + 1}/manifest.json",
+            ".staging/left/manifest.json",
+            ".serving.lock",
+        ):
+            bucket.store(f"tickets/{name}", b"{}")
+            bucket.objects[f"tickets/{name}"] = b"{}", datetime.now(timezone.utc) - timedelta(hours=2)
+
     push("a")
-    bucket.store("tickets/serving/2/manifest.json", b"{}")
-    assert serving.live() == 1 and push("b") == 3
+    die()
+    assert serving.live() == 1 and push("b") == 2 and serving.manifest(2)["model_id"] == "b"
+    die()
     serving.prune(5)
-    content, updated = bucket.objects["tickets/serving/2/manifest.json"]
-    bucket.objects["tickets/serving/2/manifest.json"] = content, updated - timedelta(hours=2)
-    serving.prune(5)
-    assert {name.split("/")[2] for name in bucket.objects} == {"1", "3"}
+    assert folders(bucket) == {"serving/1", "serving/2"}
 
 
 def test_of_two_pushes_at_once_only_one_lands(serving, push, bucket):
-    with pytest.raises(RunFailed, match="Another push has taken"):
-        push("a", check=lambda _: push("b"))
     with pytest.raises(LiveVersionChanged):
-        push("c", check=lambda _: bucket.store("tickets/serving/9/saved_model.pb", b""))
-    assert {name.split("/")[2] for name in bucket.objects} == {"1", "9"}
-    assert serving.manifest(1)["model_id"] == "b"
+        push("a", check=lambda _: push("b"))
+
+    def another_is_copying(_):
+        def finish():
+            bucket.store("tickets/serving/2/saved_model.pb", b"theirs")
+            del bucket.objects["tickets/.serving.lock"]
+
+        bucket.store("tickets/.serving.lock", b"")
+        threading.Timer(1.5, finish).start()
+
+    with pytest.raises(LiveVersionChanged):
+        push("c", check=another_is_copying)
+    assert folders(bucket) == {"serving/1", "serving/2"} and serving.manifest(1)["model_id"] == "b"
+    assert bucket.objects["tickets/serving/2/saved_model.pb"][0] == b"theirs"
 
 
 def test_a_bucket_that_cannot_be_listed_is_not_a_first_run(serving, bucket):

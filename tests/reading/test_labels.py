@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from preprocessing.errors import InputError
@@ -10,7 +11,8 @@ from preprocessing.labels.answers import Answers
 from preprocessing.labels.lists import LabelLists
 from preprocessing.labels.plain import Numbers, Partners, Prose
 from preprocessing.labels.spans import Spans, spans_in, spans_of_tags
-from tests.reading.helpers import dataset_of, delimited, notes, split_of, used
+from preprocessing.settings import DataSettings
+from tests.reading.helpers import dataset_of, delimited, notes, read_dataset, split_of, used, write
 
 TEXTS = [f"message {number} needs an answer" for number in range(60)]
 LISTS = [[], ["bug"], ["billing", "late fee"], ["bug", "late fee"]] * 15
@@ -38,6 +40,22 @@ def with_ticks(yes, no):
             ("a.csv", with_cells(write))
             for write in (json.dumps, repr, lambda names: f"[{', '.join(names)}]")
         ),
+        ("a.csv", with_cells(lambda names: str(np.array(names)))),
+        (
+            "a.csv",
+            with_cells(
+                lambda names: "{" + ",".join(f'"{one}"' if " " in one else one for one in names) + "}"
+            ),
+        ),
+        (
+            "a.csv",
+            delimited(
+                [
+                    ("text", "labels", "seen", "done"),
+                    *((t, "|".join(LISTS[n]), 1, n % 2) for n, t in enumerate(TEXTS)),
+                ]
+            ),
+        ),
         *(("a.csv", with_ticks(*pair)) for pair in ((1, 0), ("1.0", "0.0"), ("TRUE", "False"), ("x", ""))),
         ("a.jsonl", lines({"text": text, "labels": names} for text, names in zip(TEXTS, LISTS, strict=True))),
     ],
@@ -55,6 +73,20 @@ def test_a_comma_inside_a_label_stays_beside_json_lists(tmp_path):
         "food, drink",
         "rent",
     }
+
+
+def test_numpy_s_numbers_are_ids_and_vectors_of_0_and_1_are_refused(tmp_path):
+    content = with_cells(lambda names: str(np.array([8, 20][: len(names)])))
+    assert set(dataset_of(tmp_path / "a.csv", content, LabelLists()).label_counts) == {"8", "20"}
+    with pytest.raises(InputError, match="holds rows of 0 and 1"):
+        dataset_of(tmp_path / "a.csv", with_cells(lambda names: [int("bug" in names), 0, 1]), LabelLists())
+
+
+def test_a_week_in_which_a_label_was_never_ticked(tmp_path):
+    write(tmp_path / "1.csv", with_ticks("x", ""))
+    write(tmp_path / "2.csv", "text,late fee,bug,billing\na new text,,x,\nand another one,,,\n")
+    dataset = read_dataset(DataSettings(data=str(tmp_path)), labelling=LabelLists())
+    assert dataset.account.labels == {"billing": 15, "bug": 31, "late fee": 30}
 
 
 def test_a_tick_that_is_missing_or_odd_is_not_taken_for_no(tmp_path):
@@ -76,9 +108,9 @@ def test_spellings_of_one_label_are_merged_and_an_empty_column_is_kept(tmp_path)
 @pytest.mark.parametrize(
     ("cell", "value"),
     [
-        *[("4,5", 4.5), (" 1e3 ", 1000), ("−2", -2), (".5", 0.5), ("0,125", 0.125), ("1.250", 1.25)],
+        *[("4,5", 4.5), (" 1e3 ", 1000), ("−2", -2), (".5", 0.5), ("0,125", 0.125), ("1.25", 1.25)],
         *((cell, "no number") for cell in ("nan", "1e999", "", "4 stars", "1_0")),
-        ("1,250", "thousands or decimals"),
+        *((cell, "thousands or decimals") for cell in ("1,250", "1.250")),
     ],
 )
 def test_numbers(tmp_path, cell, value):
@@ -88,6 +120,14 @@ def test_numbers(tmp_path, cell, value):
         assert value in dataset.account.skipped[0].reason
     else:
         assert float(used(dataset)[-1][1]) == value
+
+
+def test_neither_an_id_nor_a_wild_label_is_taken_for_the_scale(tmp_path):
+    prices = ["", 999_999, *(f"{50 + n % 5}.250" for n in range(400))]
+    rows = [(n, f"message {n} is here", price) for n, price in enumerate(prices)]
+    content = delimited([("id", "text", "price"), *rows]).replace("999999", "999999.0")
+    statistics = dataset_of(tmp_path / "a.csv", content, Numbers()).label_statistics
+    assert statistics == pytest.approx({"mean": 52.25, "spread": 1.41}, abs=0.15)
 
 
 def test_which_numbers_are_meant_is_not_guessed(tmp_path):
@@ -234,13 +274,30 @@ def test_an_answer_must_be_in_its_context_and_squad_must_be_whole(tmp_path):
         dataset_of(tmp_path / "a.json", squad().replace("context", "passage"), Answers())
 
 
+@pytest.mark.parametrize(("start", "place"), [("", 19), ("6", 6), ("26.0", 26)])
+def test_which_occurrence_is_the_answer(tmp_path, start, place):
+    rows = [(f"How many, {n}?", f"In 2015 there were 5, not 5, of {n}.", 5, start) for n in range(60)]
+    content = delimited([("question", "context", "answer", "answer_start"), *rows])
+    assert used(dataset_of(tmp_path / "a.csv", content, Answers()))[0][1] == f'[[{place}, "5"]]'
+
+
+def test_a_group_does_not_put_one_context_on_both_sides(tmp_path):
+    rows = [(f"Why {n}?", f"Because of {n % 150}.", "Because", n) for n in range(200)]
+    content = delimited([("question", "context", "answer", "author"), *rows])
+    splits = dataset_of(tmp_path / "a.csv", content, Answers(), group="author").splits
+    assert not set(splits["train"]["text_pair"].to_pylist()) & set(splits["test"]["text_pair"].to_pylist())
+
+
 def test_plain_text_is_never_taken_for_a_table(tmp_path):
     texts = [f'"Well,{n % 2}\tsaid number {n}' for n in range(60)]
     assert [text for text, _ in used(dataset_of(tmp_path / "a.txt", "\n\n".join(texts), Prose()))] == texts
 
 
-def test_pairs_that_may_not_match_are_not_taken_for_partners(tmp_path):
-    content = delimited([("sentence1", "sentence2", "label"), *((text, text[::-1], 0) for text in TEXTS)])
+@pytest.mark.parametrize(
+    "header", [("question", "answer", "label"), ("question1", "question2", "is_duplicate")]
+)
+def test_pairs_that_may_not_match_are_not_taken_for_partners(tmp_path, header):
+    content = delimited([header, *((text, text[::-1], 0) for text in TEXTS)])
     with pytest.raises(InputError, match="takes every row for a matching pair"):
         dataset_of(tmp_path / "a.csv", content, Partners())
     with pytest.raises(InputError, match="takes no --label"):

@@ -11,6 +11,8 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from components.gate import Evidence, Paired, judge
+from components.settings import GateSettings
 from models.bodies import EncoderBody
 from models.checkpoint import open_checkpoint
 from models.hardware import Hardware
@@ -188,6 +190,38 @@ def test_class_weights_move_the_decision(checkpoint):
     assert shares[0] < 0.1 and min(shares[1:]) > 0.25
     with pytest.raises(InputError, match="no class 'rar'"):
         TASKS["classification"]({"rare": 1, "usual": 9}, {"class_weights": {"rar": 2}})
+
+
+def beats_the_trivial_model(task, predictions, rows):
+    weights = task.row_weights(rows)
+    scores = (
+        score(predictions, rows) * weights / weights.mean()
+        for score in (task.row_scores, task.trivial_scores)
+    )
+    return not judge(Evidence("", {}, "", Paired.of(*scores)), GateSettings()).faults
+
+
+def test_no_constant_passes_for_a_regression():
+    true = np.random.default_rng(0).lognormal(size=2000)
+    task, rows = (
+        TASKS["regression"]({}, {"mean": true.mean(), "spread": true.std()}),
+        {"label": list(map(str, true))},
+    )
+    assert not any(
+        beats_the_trivial_model(task, {"value": np.full(2000, one)}, rows) for one in np.arange(0, 3, 0.1)
+    )
+    assert beats_the_trivial_model(task, {"value": true * 0.8}, rows)
+
+
+def test_a_useful_model_of_rare_labels_passes_and_a_silent_one_does_not():
+    task, rows = TASKS["multilabel"]({"spam": 50}), {"label": ['["spam"]'] * 50 + ["[]"] * 950}
+    for selected, passes in ((np.roll(np.arange(1000) < 55, 25), True), (np.zeros(1000, bool), False)):
+        predictions = {
+            "labels": np.full((1000, 1), "spam"),
+            "selected": selected[:, None],
+            "probabilities": np.ones((1000, 1)),
+        }
+        assert beats_the_trivial_model(task, predictions, rows) == passes
 
 
 def test_a_setting_of_another_task_is_refused(checkpoint):
