@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.common import ask_peer, parser_with_peer, training_rows
-from models.checkpoint import Pretrained, open_checkpoint
+from models.checkpoint import Checkpoint, open_checkpoint
 from models.encoder import encode
 from models.tasks.mlm import MaskedWords
 from preprocessing.packing import TokenRows
@@ -31,22 +31,17 @@ def main() -> None:
             ask_peer(arguments.peer, "generate_electra", Path(folder))
             shutil.copy(open_checkpoint("google-bert/bert-base-uncased").folder / "vocab.txt", folder)
         checkpoint = open_checkpoint(folder if generated else arguments.encoder)
-        assert isinstance(checkpoint, Pretrained)
         compare(checkpoint, arguments)
 
 
-def compare(checkpoint: Pretrained, arguments: argparse.Namespace) -> None:
+def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     weights = {name: tf.Variable(value) for name, value in checkpoint.weights("words").items()}
     # Short texts and long pairs together, so that some rows share a line of the attention grid.
     parts = [
         training_rows(arguments.data, name, checkpoint)[0].take(np.arange(_ROWS))
         for name in ("banking77", "mrpc")
     ]
-    rows = TokenRows.from_lengths(
-        np.concatenate([part.token_ids for part in parts]),
-        np.concatenate([part.segment_ids for part in parts]),
-        np.concatenate([np.diff(part.row_splits) for part in parts]),
-    )
+    rows = TokenRows.joined(parts)
     shape = (len(rows.token_ids), checkpoint.architecture.width)
     probe = (np.random.default_rng(0).normal(size=shape) / shape[0]).astype(np.float32)
     expected = ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)

@@ -115,7 +115,23 @@ def answer(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     return {"answers": answers}
 
 
+@torch.no_grad()
+def exported(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The outputs of a folder that `bertline export` wrote, which must have every weight."""
+    kind = getattr(transformers, f"AutoModel{data['kind']}")
+    model, loading = kind.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    missing = [name for name in loading["missing_keys"] if "pooler" not in name]
+    assert not missing and not loading["unexpected_keys"], loading
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    batch = tokenizer(*data["texts"].tolist(), padding=True, truncation=True, return_tensors="pt")
+    outputs = model.eval()(**batch)
+    values = (
+        torch.stack([outputs.start_logits, outputs.end_logits], 2) if "end_logits" in outputs else outputs[0]
+    )
+    return {"outputs": values.numpy(), **{name: ids.numpy() for name, ids in batch.items()}}
+
+
 if __name__ == "__main__":
     command, encoder, source, destination = sys.argv[1:]
-    commands = {one.__name__: one for one in (train, reference, guesses, generate_electra, answer)}
+    commands = {one.__name__: one for one in (train, reference, guesses, generate_electra, answer, exported)}
     np.savez(destination, **commands[command](encoder, dict(np.load(source))))

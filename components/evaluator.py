@@ -65,6 +65,8 @@ class Executor(executor.Executor):
             trivial_model=task.trivial_model + ", with rows weighted" * results["weighted"],
             against_trivial=Paired(**results["trivial"]),
             against_live=known,
+            against_teacher=results["teacher"] and Paired(**results["teacher"]),
+            latency_ms=results["latency_ms"],
             slices=slices,
             shortfall=live["gate"]["shortfall"] if live else 0.0,
             live_record=_record(live, task.difficulty(overall.rows)) if results["compared"] else None,

@@ -27,6 +27,7 @@ from preprocessing.features import ROW
 from preprocessing.progress import log
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
+from preprocessing.splits import SPLITS
 
 # Later steps share their work out by file.
 _SHARD_BYTES = 4 * 2**20
@@ -54,7 +55,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         if not settings.query and files_digest(read) != exec_properties["digest"]:
             raise RunFailed("The data changed while the run was starting. Run it again.")
         list(on_beam(_write_shard, _shards(dataset, examples.uri)))
-        artifacts.describe_examples(examples, list(dataset.splits))
+        artifacts.describe_examples(examples, list(SPLITS))
 
         account = dataset.account.to_json()
         account |= {"label_counts": dataset.label_counts, "label_statistics": dataset.label_statistics}
@@ -85,7 +86,10 @@ class ExampleGen(base_beam_component.BaseBeamComponent):
 
 
 def _shards(dataset: Dataset, uri: str) -> Iterator[tuple[str, int, pa.Table]]:
-    for split, table in dataset.splits.items():
+    for split in SPLITS:
+        # Unlabelled rows travel at the end of the training split.
+        names = [split, "unlabelled"] if split == "train" else [split]
+        table = pa.concat_tables([dataset.splits[name] for name in names if name in dataset.splits])
         table = table.drop(["file", "line"]).append_column(ROW, pa.array(np.arange(len(table))))
         shards = min(math.ceil(table.nbytes / _SHARD_BYTES), len(table))
         for shard, rows in enumerate(np.array_split(np.arange(len(table)), shards)):

@@ -82,6 +82,8 @@ class Evidence:
     shortfall: float = 0.0
     # The rows and the score of the live version's own test, when it was pushed.
     live_record: tuple[int, float] | None = None
+    against_teacher: Paired | None = None
+    latency_ms: float | None = None
 
 
 @dataclass
@@ -101,6 +103,19 @@ def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
     )
     if evidence.against_live:
         _compare(evidence.against_live, evidence, verdict)
+
+    if taught := evidence.against_teacher:
+        close = -taught.change <= settings.max_teacher_loss
+        (verdict.merits if close else verdict.faults).append(
+            f"It is {'at most' if close else 'more than'} {100 * settings.max_teacher_loss:g} points behind "
+            f"its teacher ({taught})."
+        )
+    if evidence.latency_ms and settings.max_latency_ms:
+        quick = evidence.latency_ms <= settings.max_latency_ms
+        (verdict.merits if quick else verdict.faults).append(
+            f"It answers one text in {evidence.latency_ms:.1f} ms, {'within' if quick else 'over'} "
+            f"the limit of {settings.max_latency_ms:g} ms."
+        )
 
     for name, floor in settings.floors.items():
         if name not in evidence.metrics:

@@ -21,7 +21,9 @@ from components.live_model import manifest_in, model_folder, trained_rows
 from components.must_pass import read_must_pass
 from components.scoring import score_on_beam
 from components.serving_folder import MANIFEST
-from models.predictor import joined
+from components.settings import GateSettings
+from models.distillation import Teacher
+from models.predictor import joined, latency_ms
 from models.tasks import task_for
 from models.tasks.base import Ask, Predictions, Rows, Task
 from preprocessing.errors import InputError
@@ -91,7 +93,15 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         artifacts.describe_examples(scores, ["test"])
         weights = task.row_weights(rows)[distinct]
         weights /= weights.mean()
+        taught = None
+        if manifest["teacher"]:
+            teacher = str(Teacher(manifest["teacher"]["name"]).version.path)
+            theirs = task.row_scores(task.predict(functools.partial(ask, teacher), rows), rows)
+            taught = dataclasses.asdict(Paired.of(own[distinct], theirs[distinct]))
+        served = {name: rows[name] for name in manifest["inputs"]}
         results = {
+            "teacher": taught,
+            "latency_ms": latency_ms(candidate, served) if config["timed"] else None,
             "metrics": task.metrics(predictions, rows),
             "trivial": dataclasses.asdict(Paired.of(own[distinct] * weights, trivial[distinct] * weights)),
             "weighted": bool(np.ptp(weights)),
@@ -109,10 +119,12 @@ class Predict(base_beam_component.BaseBeamComponent):
     EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
 
     def __init__(
-        self, settings: DataSettings, must_pass: str | None, digest: str, **inputs: types.Channel
+        self, settings: DataSettings, gate: GateSettings, digest: str, **inputs: types.Channel
     ) -> None:
         """`digest` stands for the content of the must-pass file."""
-        config = json.dumps({"data": settings.model_dump(), "must_pass": must_pass})
+        config = json.dumps(
+            {"data": settings.model_dump(), "must_pass": gate.must_pass, "timed": bool(gate.max_latency_ms)}
+        )
         scores = types.Channel(type=standard_artifacts.Examples)
         super().__init__(Spec(config=config, digest=digest, scores=scores, **inputs))
 

@@ -9,6 +9,7 @@ from tfx.types.standard_artifacts import Examples, HyperParameters
 
 from components import artifacts
 from models.checkpoint import open_checkpoint
+from models.distillation import student_size
 from models.fitness import examine_texts
 from models.settings import ModelSettings
 from models.tasks import task_named
@@ -24,7 +25,7 @@ def Profile(
     settings: Parameter[str],
     digest: Parameter[str],
 ) -> None:
-    """`digest` stands for the encoder's files, which TFX's cache cannot see."""
+    """`digest` stands for the encoder's and the teacher's files, which TFX's cache cannot see."""
     model = ModelSettings.model_validate_json(settings)
     checkpoint = open_checkpoint(model.encoder)
     account = artifacts.read_json(examples.uri, artifacts.ACCOUNT)
@@ -50,6 +51,9 @@ def Profile(
             "inputs": task.inputs(len(columns)),
             "label_counts": task.label_counts,
             "encoder": {"name": model.encoder, "digest": checkpoint.digest()},
+            "layers": student_size(checkpoint, model).layers,
+            "teacher": model.teacher
+            and {"name": model.teacher, "digest": open_checkpoint(model.teacher).digest()},
             "tokens": dataclasses.asdict(tokens),
             "data": account,
         },

@@ -32,6 +32,8 @@ class GateSettings(Section):
     class_floor: Share | None = None
     slice_floor: Share | None = None
     must_pass: str | None = None
+    max_teacher_loss: Share = 0.02
+    max_latency_ms: float | None = Field(None, gt=0)
     force: bool = False
 
 

@@ -19,17 +19,17 @@ from tfx.utils import io_utils
 from components import artifacts
 from components.digests import code_digest, digest_of
 from components.live_model import manifest_in, trained_rows
-from components.serving_folder import FORMAT_VERSION, MANIFEST, TRAINED_ROWS
+from components.serving_folder import FORMAT_VERSION, MANIFEST, TRAINED_ROWS, read_manifest
 from models import machines
 from models.bodies import EncoderBody
-from models.checkpoint import Version, exported_weights, open_checkpoint
+from models.checkpoint import ENCODER_FOLDER, Version, encoder_files, exported_weights, open_checkpoint
+from models.distillation import Teacher
 from models.export import export
 from models.head import is_head
 from models.job import Job, Records
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks import task_for
-from models.tasks.base import Task
 from preprocessing.errors import RunFailed
 from preprocessing.features import KEY, LABEL, ROW
 from preprocessing.progress import log
@@ -46,15 +46,16 @@ def run_fn(arguments: FnArgs) -> None:
         raise RunFailed(f"The files of the encoder {settings.encoder} changed during the run. Run it again.")
     features = tft.TFTransformOutput(arguments.transform_graph_path).transformed_feature_spec()
     layout = Layout(checkpoint.vocabulary, profile["tokens"]["max_length"])
-    (data, train_keys, label_keys), (validation, validation_keys, _) = (
-        _read_split(files, features, task, layout) for files in (arguments.train_files, arguments.eval_files)
-    )
-    keys = np.union1d(train_keys, validation_keys)
-    # Another run's model, as the encoder, may have learnt these very labels.
-    source = manifest_in(str(checkpoint.folder)) if isinstance(checkpoint, Version) else None
-    if source and task_for(source).learns_answers:
-        keys = np.union1d(keys, trained_rows(str(checkpoint.folder)))
-    material, recipe = _identify(profile, settings, (data, validation), train_keys, label_keys)
+    columns, rows = _read_columns(arguments.train_files, features), profile["data"]["rows"]["train"]
+    held_out, labelled = _read_columns(arguments.eval_files, features), _rows(columns, slice(rows))
+    data, validation = (task.examples(layout, pieces_in(one), _labels(one)) for one in (labelled, held_out))
+    teacher = Teacher(settings.teacher) if settings.teacher else None
+    keys = np.union1d(labelled[KEY], held_out[KEY])
+    # Another run's model may have learnt these very labels.
+    for source in (checkpoint, teacher and teacher.version):
+        if isinstance(source, Version) and task_for(read_manifest(source.path)).learns_answers:
+            keys = np.union1d(keys, trained_rows(str(source.path)))
+    material, recipe = _identify(profile, settings, (data, validation), columns)
 
     parent = manifest_in(arguments.base_model)
     if parent and parent["recipe"] == recipe:
@@ -62,7 +63,9 @@ def run_fn(arguments: FnArgs) -> None:
         io_utils.copy_dir(arguments.base_model, folder)
         artifacts.write_json(folder, MANIFEST, parent | profile)
         return
-    if parent and parent["encoder"]["digest"] != profile["encoder"]["digest"]:
+    architecture = dataclasses.replace(checkpoint.architecture, layers=profile["layers"])
+    other_size = parent and parent.get("layers", checkpoint.architecture.layers) != architecture.layers
+    if parent and (other_size or parent["encoder"]["digest"] != profile["encoder"]["digest"]):
         log.info("the live model has another encoder, so this is a cold start")
         parent = None
     if parent:
@@ -76,18 +79,29 @@ def run_fn(arguments: FnArgs) -> None:
         log.info("the encoder has no trained head for this task, so a new one is trained")
     model_id = digest_of(recipe, parent and parent["model_id"])[:16]
 
-    architecture = checkpoint.architecture
     if settings.dropout is not None:
         architecture = dataclasses.replace(
             architecture, dropout=settings.dropout, attention_dropout=settings.dropout
         )
     body = EncoderBody(architecture, task, settings.pooling, layout.max_length * (1 + task.reads_pairs_apart))
-    job = Job(body, encoder, (data, validation), settings, warm=bool(parent))
+    if teacher:
+        # They are given some label or other, which is never learnt.
+        spare = _rows(columns, slice(rows, None))
+        labels = _labels(labelled)[:1] * len(spare[ROW])
+        data = teacher.taught(
+            body, data, task.examples(layout, pieces_in(spare), labels) if labels else None, settings
+        )
+    # An encoder that has only guessed words cannot compare texts, and a head fitted to it holds it back.
+    fresh_head = task.reads_pairs_together and not (parent or teacher or checkpoint.embeds_texts)
+    job = Job(body, encoder, (data, validation), settings, warm=bool(parent), fresh_head=fresh_head)
     records = Records(os.path.join(arguments.custom_config["checkpoints"], model_id), arguments.model_run_dir)
     trained = machines.lead(job, records) if machines.role() else job.run(records)
 
     transform = SavedTransform(arguments.transform_graph_path)
     export(folder, body, trained.best, layout, transform, profile["inputs"])
+    described = encoder_files(checkpoint, architecture.layers, task.pretrained_head, task.reads_pairs_apart)
+    for name, content in described.items():
+        io_utils.write_bytes_file(os.path.join(folder, ENCODER_FOLDER, name), content)
     stored_keys = io.BytesIO()
     np.save(stored_keys, keys)
     io_utils.write_bytes_file(os.path.join(folder, TRAINED_ROWS), stored_keys.getvalue())
@@ -102,42 +116,41 @@ def run_fn(arguments: FnArgs) -> None:
     artifacts.write_json(folder, MANIFEST, manifest | profile)
 
 
-def _read_split(
-    patterns: Sequence[str], features: dict[str, Any], task: Task, layout: Layout
-) -> tuple[Split, np.ndarray, np.ndarray]:
-    """A transformed split in row order, and the hashes of its texts and of its labels."""
+def _read_columns(patterns: Sequence[str], features: dict[str, Any]) -> dict[str, Any]:
+    """A transformed split's features in row order."""
     batches = list(artifacts.example_batches(patterns, features))
     order = np.argsort(np.concatenate([batch[ROW].numpy()[:, 0] for batch in batches]))
-    columns = {
-        name: tf.gather(tf.concat([batch.pop(name) for batch in batches], 0), order) for name in features
-    }
-    labels = [label.decode() for label in columns[LABEL].numpy()[:, 0]]
-    split = task.examples(layout, pieces_in(columns), labels)
-    return split, columns[KEY].numpy()[:, 0], value_keys(pa.chunked_array([labels]))
+    return {name: tf.gather(tf.concat([batch.pop(name) for batch in batches], 0), order) for name in features}
+
+
+def _rows(columns: dict[str, Any], rows: slice) -> dict[str, Any]:
+    return {name: values[rows] for name, values in columns.items()}
+
+
+def _labels(columns: dict[str, Any]) -> list[str]:
+    return [label.decode() for label in columns[LABEL].numpy()[:, 0]]
 
 
 def _identify(
-    profile: dict[str, Any],
-    settings: TrainingSettings,
-    splits: Sequence[Split],
-    train_keys: np.ndarray,
-    label_keys: np.ndarray,
+    profile: dict[str, Any], settings: TrainingSettings, splits: Sequence[Split], columns: dict[str, Any]
 ) -> tuple[str, str]:
     """Digests of what a model learns from, in any order, and of all that decides its cold-start weights.
 
     A rollback goes by the first, so that neither an upgrade nor reordered rows undo it.
     """
+    train_keys, label_keys = columns[KEY].numpy()[:, 0], value_keys(pa.chunked_array([_labels(columns)]))
     order = np.lexsort((label_keys, train_keys))
     material = digest_of(
         _digest_arrays(train_keys[order], label_keys[order]),
         [profile["label_counts"], profile["encoder"]["digest"], profile["tokens"]["max_length"]],
-        settings.model_dump(exclude={"encoder", "checkpoint_seconds"}, exclude_defaults=True),
+        settings.model_dump(exclude={"encoder", "teacher", "checkpoint_seconds"}, exclude_defaults=True),
+        profile["teacher"] and profile["teacher"]["digest"],
     )
     exact = [
         _digest_arrays(rows.token_ids, rows.segment_ids, rows.row_splits, targets)
         for rows, targets, *_ in splits
     ]
-    return material, digest_of(material, exact, code_digest())
+    return material, digest_of(material, exact, _digest_arrays(train_keys), code_digest())
 
 
 def _digest_arrays(*arrays: np.ndarray) -> list[str]:

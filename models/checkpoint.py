@@ -23,8 +23,8 @@ from preprocessing.errors import InputError
 from preprocessing.progress import log
 from preprocessing.vocabulary import Vocabulary
 
-# In each version, so that it can be another run's encoder.
-ENCODER_FILE = "assets.extra/encoder.json"
+# In each version: its config and tokenizer in Hugging Face's format, so that it can be another run's encoder.
+ENCODER_FOLDER = "assets.extra/encoder"
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 _SMALL_FILES = ("config.json", *vocabulary.FILES)
 # sentence-transformers writes this beside an encoder that was trained to embed whole texts.
@@ -32,34 +32,6 @@ _MODULES_FILE = "modules.json"
 _MOST_SMALL_FILE_BYTES = 20 * 2**20
 
 Arrays = dict[str, np.ndarray]
-
-
-class Checkpoint(abc.ABC):
-    """The weights are read only when asked for, so that an unsupported model is refused at once."""
-
-    name: str
-    folder: Path
-    architecture: Architecture
-    vocabulary: Vocabulary
-    embeds_texts = False
-
-    @abc.abstractmethod
-    def weights(self, head: str | None = None) -> Arrays:
-        """In float32, under the encoder's own names, with kernels as [in, out].
-
-        With `head`, as much of a trained head of that kind as the checkpoint has.
-        """
-
-    @abc.abstractmethod
-    def files(self) -> list[Path]: ...
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in self.files():
-            with path.open("rb") as file:
-                for block in iter(functools.partial(file.read, 1 << 20), b""):
-                    digest.update(block)
-        return digest.hexdigest()
 
 
 def open_checkpoint(name: str) -> Checkpoint:
@@ -90,8 +62,11 @@ def exported_weights(folder: str) -> Arrays:
     return {name.replace(".S", "/"): np.asarray(value) for name, value in stored.items()}
 
 
-class Pretrained(Checkpoint):
-    """A checkpoint with a config JSON, whose weights can be given Hugging Face's names."""
+class Checkpoint(abc.ABC):
+    """The weights are read only when asked for, so that an unsupported model is refused at once."""
+
+    vocabulary: Vocabulary
+    embeds_texts = False
 
     def __init__(self, name: str, config_file: Path) -> None:
         self.name, self.folder = name, config_file.parent
@@ -105,31 +80,58 @@ class Pretrained(Checkpoint):
                 f"The encoder {name} is a {config['model_type']} model. "
                 f"The supported families are: {', '.join(FAMILIES)}."
             )
-        self._family = FAMILIES[config["model_type"]]
+        self.family = FAMILIES[config["model_type"]]
         self._check_config(config)
-        self.architecture = self._family.architecture(config)
-        self._skipped_positions = config.get("max_position_embeddings", 512) - self.architecture.positions
+        self.architecture = self.family.architecture(config)
+        self.config, self.skipped_positions = (
+            config,
+            config.get("max_position_embeddings", 512) - self.architecture.positions,
+        )
 
     @abc.abstractmethod
-    def _stored(self) -> Arrays: ...
+    def files(self) -> list[Path]:
+        """All that decides what it computes."""
+
+    @abc.abstractmethod
+    def _stored(self) -> Arrays:
+        """The weights, under Hugging Face's names."""
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for path in self.files():
+            with path.open("rb") as file:
+                for block in iter(functools.partial(file.read, 1 << 20), b""):
+                    digest.update(block)
+        return digest.hexdigest()
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return {
+            name: (self.folder / name).read_bytes()
+            for name in vocabulary.FILES
+            if (self.folder / name).exists()
+        }
 
     def layout(self) -> Iterator[Entry]:
-        return self._family.layout(self.architecture)
+        return self.family.layout(self.architecture)
 
     def weights(self, head: str | None = None) -> Arrays:
+        """In float32, under the encoder's own names, with kernels as [in, out].
+
+        With `head`, as much of a trained head of that kind as the checkpoint has.
+        """
         stored = {
-            name.removeprefix(self._family.prefix)
+            name.removeprefix(self.family.prefix)
             .replace(".gamma", ".weight")
             .replace(".beta", ".bias"): value
             for name, value in self._stored().items()
         }
-        optional = self._family.head_layout(head, self.architecture) if head else ()
+        optional = self.family.head_layout(head, self.architecture) if head else ()
         weights = {}
         for name, sources, shape in (*self.layout(), *(one for one in optional if one[1][0] in stored)):
             if missing := [source for source in sources if source not in stored]:
                 raise InputError(f"The encoder {self.name} lacks the weight {missing[0]}.")
             value = np.concatenate([stored.pop(source) for source in sources])
-            value = value[self._skipped_positions :] if name == "positions" else value
+            value = value[self.skipped_positions :] if name == "positions" else value
             weights[name] = np.ascontiguousarray(value.T if name.endswith("kernel") else value, np.float32)
             if weights[name].shape != shape:
                 raise InputError(
@@ -145,20 +147,20 @@ class Pretrained(Checkpoint):
         return weights
 
     def _check_config(self, config: dict[str, Any]) -> None:
-        for key, values in self._family.supported.items():
+        for key, values in self.family.supported.items():
             if config.get(key) is not None and config[key] not in values:
                 raise InputError(
                     f"The encoder {self.name} sets {key} to {config[key]!r}, which is not supported."
                 )
         # Only a field with a default is an attribute of the class.
-        settings = self._family.settings.items()
+        settings = self.family.settings.items()
         if missing := [
             key for field, key in settings if key not in config and not hasattr(Architecture, field)
         ]:
             raise InputError(f"The config of the encoder {self.name} lacks {', '.join(missing)}.")
 
 
-class _HuggingFace(Pretrained):
+class _HuggingFace(Checkpoint):
     def __init__(self, name: str) -> None:
         super().__init__(name, _locate(name, (*_SMALL_FILES, _MODULES_FILE)) / "config.json")
         self.vocabulary = vocabulary.read_vocabulary(self.folder)
@@ -191,7 +193,7 @@ class _HuggingFace(Pretrained):
         )
 
 
-class _Google(Pretrained):
+class _Google(Checkpoint):
     """A TensorFlow checkpoint of BERT, beside a config and a vocabulary that are known by their content."""
 
     def __init__(self, name: str, index: Path) -> None:
@@ -205,6 +207,9 @@ class _Google(Pretrained):
         shards = [path for path in self.folder.iterdir() if path.name.startswith(f"{self._index.stem}.data-")]
         stated = self.folder.glob("tokenizer_config.json")
         return [self._config, self._listing, *stated, self._index, *sorted(shards)]
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return super().tokenizer_files() | {"vocab.txt": self._listing.read_bytes()}
 
     def _stored(self) -> Arrays:
         stored = {}
@@ -234,23 +239,27 @@ class _Google(Pretrained):
 
 
 class Version(Checkpoint):
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
-        try:
-            stored = json.loads((folder / ENCODER_FILE).read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"The version {folder} has no readable {ENCODER_FILE}: {error}") from error
-        self.architecture = Architecture(**stored["architecture"])
-        self.vocabulary = Vocabulary.from_json(stored["vocabulary"])
-        self._head, self.embeds_texts = stored["head"], stored["embeds_texts"]
+    def __init__(self, name: str, path: Path) -> None:
+        super().__init__(name, path / ENCODER_FOLDER / "config.json")
+        self.path, self.vocabulary = path, vocabulary.read_vocabulary(self.folder)
+        self.embeds_texts = self.config["bertline"]["embeds_texts"]
 
     def files(self) -> list[Path]:
-        return [self.folder / ENCODER_FILE, *sorted((self.folder / "variables").iterdir())]
+        return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])
 
     def weights(self, head: str | None = None) -> Arrays:
-        kept = head is not None and head == self._head
-        stored = exported_weights(str(self.folder))
-        return {name: value for name, value in stored.items() if kept or not name.startswith("head/")}
+        kept = head is not None and head == self.config["bertline"]["head"]
+        return {name: value for name, value in self._stored().items() if kept or not name.startswith("head/")}
+
+    def _stored(self) -> Arrays:
+        """These have our own names already."""
+        return exported_weights(str(self.path))
+
+
+def encoder_files(source: Checkpoint, layers: int, head: str | None, embeds_texts: bool) -> dict[str, bytes]:
+    """The content of ENCODER_FOLDER for a model that was trained from `source`."""
+    own = {source.family.settings["layers"]: layers, "bertline": {"head": head, "embeds_texts": embeds_texts}}
+    return source.tokenizer_files() | {"config.json": json.dumps(source.config | own, indent=2).encode()}
 
 
 def _read_tensorflow(prefix: str, pattern: str) -> Arrays:

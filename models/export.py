@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +10,8 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from models.bodies import EncoderBody
-from models.checkpoint import ENCODER_FILE
 from models.loop import Candidate
-from models.served import Results, Served, Texts
+from models.served import Results, Served, Texts, filled_up
 from preprocessing.features import TEXTS
 from preprocessing.sequences import Layout, Pieces
 
@@ -44,11 +41,7 @@ def export(
         counts = [tf.size(column) for column in texts.values()]
         same = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must be equally many")
         with tf.control_dependencies([same]):
-            results = task.serve(served, texts)
-        return {
-            name: one.to_tensor() if isinstance(one, tf.RaggedTensor) else one
-            for name, one in results.items()
-        }
+            return filled_up(task.serve(served, texts))
 
     def serving_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
         return predict(
@@ -85,14 +78,6 @@ def export(
         module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     )
     _write_warmup(os.path.join(folder, WARMUP_FILE), predict, inputs)
-    description = {
-        "architecture": dataclasses.asdict(body.architecture),
-        "vocabulary": vars(layout.vocabulary),
-        "head": task.pretrained_head,
-        "embeds_texts": task.reads_pairs_apart,
-    }
-    with tf.io.gfile.GFile(os.path.join(folder, ENCODER_FILE), "w") as file:
-        file.write(json.dumps(description))
 
 
 def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence[str]) -> None:

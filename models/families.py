@@ -34,6 +34,7 @@ class Architecture:
 class Family:
     """How one kind of checkpoint names what the encoder needs."""
 
+    name: str  # as in transformers' classes
     prefix: str
     settings: dict[str, str]  # Architecture field: key in config.json
     supported: dict[str, tuple[Any, ...]]  # key in config.json: the values that the encoder computes
@@ -104,6 +105,7 @@ def _module(name: str, modules: list[str], shape: tuple[int, ...]) -> Iterator[E
 
 
 _BERT = Family(
+    name="Bert",
     prefix="bert.",
     settings={
         "layers": "num_hidden_layers",
@@ -146,6 +148,7 @@ _BERT = Family(
 )
 _ROBERTA = replace(
     _BERT,
+    name="Roberta",
     prefix="roberta.",
     words_head={"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "words": "lm_head"},
     skips_positions=True,
@@ -155,6 +158,7 @@ _NARROW_EMBEDDINGS = _BERT.settings | {"embedding_width": "embedding_size"}
 FAMILIES = {
     "bert": _BERT,
     "distilbert": Family(
+        name="DistilBert",
         prefix="distilbert.",
         settings={
             "layers": "n_layers",
@@ -182,6 +186,7 @@ FAMILIES = {
     ),
     "electra": replace(
         _BERT,
+        name="Electra",
         prefix="electra.",
         settings=_NARROW_EMBEDDINGS,
         words_head={
@@ -193,6 +198,7 @@ FAMILIES = {
         projection="embeddings_project",
     ),
     "albert": Family(
+        name="Albert",
         prefix="albert.",
         settings=_NARROW_EMBEDDINGS,
         supported=_BERT.supported | {"num_hidden_groups": (1,), "inner_group_num": (1,)},
@@ -215,5 +221,5 @@ FAMILIES = {
         projects_always=True,
     ),
     "roberta": _ROBERTA,
-    "xlm-roberta": _ROBERTA,
+    "xlm-roberta": replace(_ROBERTA, name="XLMRoberta"),
 }

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from models.checkpoint import Checkpoint
+from models.distillation import Teacher, student_size
 from models.settings import ModelSettings
 from models.tasks.base import Task
 from preprocessing.errors import InputError
@@ -23,7 +24,7 @@ def examine_texts(
     task: Task, checkpoint: Checkpoint, texts: Sequence[Sequence[str]], settings: ModelSettings
 ) -> TokenProfile:
     """`texts` holds one column, or two for pairs."""
-    size = checkpoint.architecture
+    size = student_size(checkpoint, settings)
     if (settings.max_length or 0) > size.positions:
         raise InputError(
             f"max_length = {settings.max_length}: the encoder reads at most {size.positions} tokens."
@@ -35,4 +36,6 @@ def examine_texts(
             f"tokens are unknown to it, and {profile.unreadable_share:.0%} of the rows are a third unknown "
             f"or more. Give --encoder one that knows the language, such as {_WIDER_ENCODERS}."
         )
+    if settings.teacher:
+        Teacher(settings.teacher).require_fit(task, checkpoint, profile.max_length)
     return dataclasses.replace(profile, truncated_share=0.0) if task.reads_whole_texts else profile

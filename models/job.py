@@ -31,6 +31,7 @@ class Job:
     splits: tuple[Split, Split]
     settings: TrainingSettings
     warm: bool = False
+    fresh_head: bool = False
 
     def run(self, records: Records | None, strategy: tf.distribute.Strategy | None = None) -> Trained:
         hardware = detect_hardware(self.settings, self.body.architecture.width, strategy)
@@ -39,7 +40,14 @@ class Job:
         writer = tf.summary.create_file_writer(records.logs) if records else tf.summary.create_noop_writer()
         with writer.as_default():
             trained = fit(
-                self.body, self.encoder, self.splits, hardware, self.settings, snapshots, warm=self.warm
+                self.body,
+                self.encoder,
+                self.splits,
+                hardware,
+                self.settings,
+                snapshots,
+                warm=self.warm,
+                fresh_head=self.fresh_head,
             )
         writer.close()
         return trained

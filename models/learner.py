@@ -24,6 +24,8 @@ from preprocessing.progress import progress
 # AutoGraph would only slow tracing down: no Python control flow here depends on a tensor.
 _function = functools.partial(tf.function, autograph=False)
 _ENCODING_ROWS = 32
+# The weight of the share of a teacher's variance that its student misses, beside the task's own loss.
+_IMITATION = 10.0
 # Validation holds the features of this many rows, and the outputs of this many units, at a time.
 _BLOCK_ROWS, _BLOCK_UNITS = 1024, 1024
 
@@ -82,12 +84,19 @@ class Learner:
 
     def step(self, split: Split, indices: np.ndarray, rate: float, number: int) -> float:
         """One update from the mean loss of the given rows, which it returns. `number` seeds the dropout."""
+        lessons = np.zeros((len(split.targets), 0), np.float32) if split.lessons is None else split.lessons
         if not self._gradients:
             self.optimizer  # noqa: B018 - its variables must exist before tracing
-            targets = tf.TensorSpec([None, *split.targets.shape[1:]], split.targets.dtype)
-            signature = [self.body.signature(), targets, tf.TensorSpec([None]), tf.TensorSpec([2], tf.int64)]
+            given = [tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in (split.targets, lessons)]
+            signature = [
+                self.body.signature(),
+                *given,
+                tf.TensorSpec([None, 2]),
+                tf.TensorSpec([2], tf.int64),
+            ]
             self._gradients = self._on_each_replica(self._replica_gradients, signature)
-        weight = self.task.weights(split.targets[self.body.units(split.rows, indices)]).sum() or 1.0
+            self._imitation = _IMITATION / (float(lessons.var(axis=0).sum()) or 1.0)
+        totals = np.maximum(self._unit_weights(split, indices).sum(axis=0), 1e-30)
         parts = self.body.parts(self.body.lengths(split.rows, indices))
         parts = min(math.ceil(parts / self._replicas), len(indices))
         total = None
@@ -95,13 +104,15 @@ class Learner:
             shards = []
             for replica, own in enumerate(np.array_split(rows, self._replicas)):
                 batch = self.body.batch(split.rows, own, self._static_rows)
-                own_targets, size = split.targets[self.body.units(split.rows, own)], self.body.size(batch)
+                units, size = self.body.units(split.rows, own), self.body.size(batch)
                 # Filler weighs nothing, so uneven shards add up to the mean over the whole batch.
-                shares = filled((self.task.weights(own_targets) / weight).astype(np.float32), size)
+                shares = filled((self._unit_weights(split, own) / totals).astype(np.float32), size)
                 seed = np.array(
                     [self._settings.seed, (number << 24) + part * self._replicas + replica], np.int64
                 )
-                shards.append([batch, filled(own_targets, size), shares, seed])
+                shards.append(
+                    [batch, filled(split.targets[units], size), filled(lessons[units], size), shares, seed]
+                )
             result = self._gradients(shards)
             total = result if total is None else self._add(total, result)
         return float(self._apply(total, np.array(rate, np.float32)))
@@ -141,6 +152,13 @@ class Learner:
                 results.append(self.task.condense(outputs, targets[block]))
         return from_chief(self._strategy, lambda: np.concatenate(results))
 
+    def _unit_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
+        """Of each unit's own loss, and of its distance from its lesson."""
+        weights = self.task.weights(split.targets[self.body.units(split.rows, indices)])
+        labelled = indices < (split.labelled_rows or len(split.rows))
+        weights = weights * np.repeat(labelled, self.body.unit_counts(split.rows, indices))
+        return np.column_stack([weights, np.ones(len(weights))])
+
     def _on_each_replica(
         self, function: Callable[..., Any], signature: list[Any], gather: bool = False
     ) -> Callable[[list[Any]], Any]:
@@ -167,13 +185,15 @@ class Learner:
         return self.body.features(self._variables, batch, None, self._hardware.dtype)
 
     def _replica_gradients(
-        self, batch: Any, targets: tf.Tensor, shares: tf.Tensor, seed: tf.Tensor
+        self, batch: Any, targets: tf.Tensor, lessons: tf.Tensor, shares: tf.Tensor, seed: tf.Tensor
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         dropout = Dropout(seed)
         with tf.GradientTape() as tape:
             features = self.body.features(self._variables, batch, dropout, self._hardware.dtype)
             outputs = self.body.outputs(self._variables, features, dropout)
-            loss = tf.reduce_sum(self.task.losses(outputs, targets) * shares)
+            loss = tf.reduce_sum(self.task.losses(outputs, targets) * shares[:, 0])
+            if lessons.shape[1]:
+                loss += self._imitation * tf.reduce_sum(tf.square(outputs - lessons) * shares[:, 1:])
             scaled = loss * self.optimizer.loss_scale
         gradients = tape.gradient(scaled, self._learnt)
         return loss, {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}

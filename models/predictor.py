@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ import tensorflow as tf
 import tensorflow_text  # noqa: F401 - registers the tokenizer's op
 
 from models.tasks.base import Predictions
+
+_TIMED_CALLS = 51
 
 
 # Keeping one model at a time bounds the memory of a worker that scores several in turn.
@@ -24,11 +27,25 @@ def predict(
     outputs = load(folder).signatures[signature](
         **{name: tf.constant(column, tf.string) for name, column in texts.items()}
     )
+    return decoded(outputs)
+
+
+def decoded(outputs: Mapping[str, tf.Tensor]) -> Predictions:
     decode = np.vectorize(functools.cache(bytes.decode), otypes=[object])
     return {
         name: decode(value.numpy()) if value.dtype == tf.string else value.numpy()
         for name, value in outputs.items()
     }
+
+
+def latency_ms(folder: str, texts: Mapping[str, Sequence[str]]) -> float:
+    """The median time of a call with one text, over texts from all parts of those given."""
+    seconds = []
+    for row in np.linspace(0, len(texts["text"]) - 1, _TIMED_CALLS).astype(int):
+        started = time.perf_counter()
+        predict(folder, {name: [column[row]] for name, column in texts.items()})
+        seconds.append(time.perf_counter() - started)
+    return 1000 * float(np.median(seconds))
 
 
 def joined(chunks: Sequence[Predictions]) -> Predictions:

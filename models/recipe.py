@@ -52,6 +52,9 @@ def default_schedule(
     rate = 1e-4 * (384 / architecture.width) * math.sqrt(6 / architecture.layers)
     # A small set needs more passes, the more so for a narrow encoder, and a large one is learnt in fewer.
     epochs = 5 if rows < 2_000 * 768 / architecture.width else 3 if rows < 100_000 else 2
+    if settings.teacher:
+        # A student's steps are cheap, and lessons keep it from learning the labels by heart.
+        epochs, rate = 2 * epochs, 2 * rate
     if warm:
         epochs, rate = math.ceil(epochs / 3), rate / 2
     return Schedule(settings.epochs or epochs, settings.learning_rate or min(rate, 1e-3), settings.patience)
@@ -66,10 +69,12 @@ def fit(
     snapshots: Snapshots,
     *,
     warm: bool = False,
+    fresh_head: bool = False,
 ) -> Trained:
     """`splits` are training and validation. `warm` says that `encoder` was fine-tuned for this job before.
 
-    A head that comes with `encoder` is a trained one, and is kept.
+    A head that comes with `encoder` is a trained one, and is kept. With `fresh_head`, fine-tuning does not
+    start from the head that was fitted to the frozen encoder.
     """
     inherited = any(map(is_head, encoder))
     initial, seen, (data, validation) = compact(body, encoder, splits, settings)
@@ -87,8 +92,7 @@ def fit(
         learner.restore(state)
 
     schedule = default_schedule(body.architecture, len(data.rows), settings, warm)
-    # A pretrained encoder does not yet compare the texts of a pair, and a head fitted to it holds it back.
-    start = {} if body.task.reads_pairs_together and not warm else history.frozen.weights
+    start = {} if fresh_head else history.frozen.weights
     while not settings.freeze_encoder and (attempt := _next_attempt(history.attempts, schedule)):
         if attempt.step == 0:
             learner.assign(initial | start)
@@ -132,8 +136,13 @@ def compact(
         for split in splits
     ]
     head = body.task.new_head(body.architecture, splits[0], settings)
-    # A checkpoint's head may have parts that this run does not use.
-    encoder = {name: value for name, value in encoder.items() if name in head or not is_head(name)}
+
+    def is_used(name: str) -> bool:
+        """A checkpoint may have more layers than this run, or more parts to its head."""
+        layer = name.partition("/")[0]
+        return int(layer) < body.architecture.layers if layer.isdigit() else name in head or not is_head(name)
+
+    encoder = {name: value for name, value in encoder.items() if is_used(name)}
     return head | encoder | {"words": encoder["words"][used]}, np.flatnonzero(used), renumbered
 
 
@@ -184,7 +193,7 @@ def _encoded(
     learner: Learner, split: Split, settings: TrainingSettings, activity: str | None = None
 ) -> tuple[Split, int]:
     """The features of a split, or of a sample of a large one, and the rows that gave them."""
-    chosen = np.random.default_rng(settings.seed).permutation(len(split.rows))
+    chosen = np.random.default_rng(settings.seed).permutation(split.labelled_rows or len(split.rows))
     units = np.cumsum(learner.body.unit_counts(split.rows, chosen))
     if not settings.freeze_encoder:
         chosen = chosen[units <= _MOST_HEAD_UNITS][:_MOST_HEAD_ROWS]

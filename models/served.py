@@ -24,6 +24,12 @@ Texts = Mapping[str, tf.Tensor]
 Results = dict[str, Any]
 
 
+def filled_up(results: Results) -> dict[str, tf.Tensor]:
+    return {
+        name: one.to_tensor() if isinstance(one, tf.RaggedTensor) else one for name, one in results.items()
+    }
+
+
 class Served:
     def __init__(
         self,
@@ -52,6 +58,10 @@ class Served:
         features = self._body.task.features(self._body.pooling, batch, self._encode_tokens)
         return self._body.outputs(self._weights, features)
 
+    def vectors(self, sequences: Sequences) -> tf.Tensor:
+        batch = pack_in_graph(sequences.token_ids, sequences.segment_ids)
+        return tf.math.l2_normalize(pool(self._body.pooling, batch, self._encode_tokens), 1)
+
     def window_outputs(self, sequences: Sequences, reduce: Callable[..., Any] | None = None) -> tf.Tensor:
         """The same for any number of sequences. `reduce` shrinks each chunk's outputs, given its units."""
         token_ids = sequences.token_ids
@@ -69,9 +79,7 @@ class Served:
 
     def embed(self, texts: Texts) -> Results:
         def chunk(own: Texts) -> Results:
-            sequences = self.layout.cut(self.pieces(own))
-            batch = pack_in_graph(sequences.token_ids, sequences.segment_ids)
-            vectors = tf.math.l2_normalize(pool(self._body.pooling, batch, self._encode_tokens), 1)
+            vectors = self.vectors(self.layout.cut(self.pieces(own)))
             return {"embedding": tf.ensure_shape(vectors, [None, self._body.architecture.width])}
 
         return self.in_chunks(chunk, texts)

@@ -13,6 +13,8 @@ class ModelSettings(Section):
     task: str = "classification"
     encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     max_length: int | None = Field(None, ge=8)
+    layers: int | None = Field(None, ge=1)
+    teacher: str | None = None
     # Each task says which of these apply to it.
     hidden_layers: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None

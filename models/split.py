@@ -15,6 +15,9 @@ class Split(NamedTuple):
     owners: np.ndarray | None = None
     # Makes the split anew, with as many rows, for a task whose examples are drawn by chance.
     redraw: Callable[[np.random.Generator], Split] | None = None
+    # A teacher's outputs for each unit. Rows after the first `labelled_rows` have only these to learn from.
+    lessons: np.ndarray | None = None
+    labelled_rows: int | None = None
 
     def merged(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Outputs and targets as a task's `validate` takes them."""

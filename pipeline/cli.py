@@ -19,6 +19,7 @@ _MODULES = {
     "predict": "pipeline.predict",
     "models": "pipeline.models",
     "rollback": "pipeline.rollback",
+    "export": "pipeline.export",
     "schedule": "pipeline.schedule",
     "kubeflow": "pipeline.kubeflow.command",
     "step": "pipeline.kubeflow.step",
@@ -64,6 +65,22 @@ def build_parser() -> argparse.ArgumentParser:
     rollback.add_argument(
         "version", metavar="VERSION", type=int, nargs="?", help="default: the model before the live one"
     )
+
+    export = command("export", "write a version as ONNX or for transformers, if it answers the same")
+    export.add_argument("model", metavar="MODEL", help="an output folder (its live version), or a version")
+    export.add_argument("--format", choices=("onnx", "onnx-int8", "huggingface"), default="onnx")
+    export.add_argument("--output", metavar="FOLDER", required=True)
+    export.add_argument(
+        "--test-data", metavar="FILE", help="rows to check on; default: the model's test split"
+    )
+    export.add_argument(
+        "--max-loss",
+        metavar="SHARE",
+        type=float,
+        default=0.01,
+        help="of the test score (default: %(default)s)",
+    )
+    export.add_argument("--json", action="store_true", help="print one JSON object")
 
     schedule = command("schedule", "print or install a systemd timer or a crontab line")
     schedule.add_argument("config", metavar="CONFIG.yaml")
@@ -132,6 +149,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--encoder", metavar="NAME_OR_FOLDER", help="default: sentence-transformers/all-MiniLM-L6-v2"
     )
+    group.add_argument("--teacher", metavar="MODEL", help="train a smaller model to imitate this one")
     group.add_argument("--epochs", metavar="N", help="the most; default: from the data's size")
     group.add_argument("--freeze-encoder", action="store_true", help="train the head only")
     group.add_argument("--warm-start", action="store_true", help="start from the live model")

@@ -49,7 +49,16 @@ def survey(settings: Settings) -> Inputs:
         files.append((source.path, source.role, hashlib.sha256(content).hexdigest()))
         data_bytes += len(content)
     data_digest = uuid.uuid4().hex if data.query else files_digest(files)
-    encoder = open_checkpoint(settings.encoder).digest()
+    if settings.teacher and not Path(settings.teacher).is_dir():
+        raise InputError(f"--teacher {settings.teacher} is not a folder. Give the output folder of a run.")
+    if settings.teacher and Path(settings.teacher) == Path(settings.out):
+        raise InputError(
+            "--teacher and --out are one folder, so each student would teach the next. Give two."
+        )
+    if settings.unlabelled_data and not settings.teacher:
+        raise InputError("unlabelled_data is for a student to learn from a --teacher.")
+    names = dict.fromkeys(filter(None, (settings.encoder, settings.teacher)))
+    encoder = digest_of([open_checkpoint(name).digest() for name in names])
     must_pass = (
         read_must_pass(settings.must_pass, data, settings.task).digest if settings.must_pass else "none"
     )

@@ -93,7 +93,7 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     model = trainer.outputs["model"]
 
     predict = Predict(
-        data, settings.must_pass, inputs.must_pass, examples=examples, model=model, live=live.outputs["model"]
+        data, settings, inputs.must_pass, examples=examples, model=model, live=live.outputs["model"]
     ).with_id("predict")
     evaluator = Evaluator(
         settings.section(GateSettings),

@@ -21,7 +21,7 @@ from preprocessing.settings import DataSettings, FormatSettings, Section
 
 Part = TypeVar("Part", bound=Section)
 
-_PATHS = ("data", "validation_data", "test_data", "must_pass", "out", "scratch")
+_PATHS = ("data", "validation_data", "test_data", "unlabelled_data", "teacher", "must_pass", "out", "scratch")
 
 
 class PredictSettings(FormatSettings, BeamSettings):
@@ -54,7 +54,8 @@ def load_settings(config: str | None, options: Mapping[str, Any], assignments: I
         both_tables = isinstance(value, dict) and isinstance(values.get(name), dict)
         values[name] = values[name] | value if both_tables else value
     values = {name: value for name, value in values.items() if value not in ("", "null", "~")}
-    return validated(Settings, _anchored({"out": "out"}, Path.cwd()) | values)
+    student = {"encoder": values["teacher"]} if "teacher" in values else {}
+    return validated(Settings, _anchored({"out": "out"}, Path.cwd()) | student | values)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

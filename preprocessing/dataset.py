@@ -27,7 +27,12 @@ from preprocessing.splits import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATIO
 
 __all__ = ["Account", "Dataset", "Sheet", "Skipped", "build_dataset", "read_dataset", "read_source"]
 
-_SPLIT_OF_ROLE: dict[Role, int] = {"data": TRAIN, "validation": VALIDATION, "test": TEST}
+_SPLIT_OF_ROLE: dict[Role, int] = {
+    "data": TRAIN,
+    "validation": VALIDATION,
+    "test": TEST,
+    "unlabelled": LEFT_OUT,
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,6 @@ class _Rows:
     """The rows of all sheets, end to end."""
 
     def __init__(self, sheets: Sequence[Sheet]) -> None:
-        _check_compatible(sheets)
         sizes = [sheet.rows.num_rows for sheet in sheets]
         self.table = pa.concat_tables([sheet.rows for sheet in sheets]).combine_chunks()
         self.paths = [sheet.source.path for sheet in sheets]
@@ -88,7 +92,10 @@ def read_dataset(settings: DataSettings, labelling: Labelling, beam_args: Sequen
 def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: Labelling) -> Dataset:
     # Workers finish in any order.
     sheets = sorted(sheets, key=lambda sheet: (_SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
-    rows = _Rows(sheets)
+    unlabelled = [sheet for sheet in sheets if sheet.source.role == "unlabelled"]
+    sheets = [*sheets[len(unlabelled) :], *unlabelled]
+    _check_compatible(sheets)
+    rows = _Rows(sheets[: len(sheets) - len(unlabelled)])
     columns = sheets[0].columns
     labels = labelling.settle(rows.table["label"], columns.labels, settings.max_classes)
     classes = labels.classes
@@ -112,6 +119,8 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
     trained = labelling.count(tables["train"]["label"], columns.labels)
     if untrained := [name for name in counts if not trained.get(name)]:
         notes.append(f"No training row has {listed(untrained)}, which the model will therefore miss.")
+    if unlabelled:
+        tables["unlabelled"] = _apart_from_held_out(_Rows(unlabelled), rows, splits > TRAIN, left_out)
     skipped = [row for sheet in sheets for row in sheet.skipped] + left_out
     account = Account(
         files=[_file_account(sheet) for sheet in sheets],
@@ -173,6 +182,18 @@ def _split(
     return splits, left_out, notes
 
 
+def _apart_from_held_out(
+    own: _Rows, labelled: _Rows, held_out: np.ndarray, left_out: list[Skipped]
+) -> pa.Table:
+    """A student that had heard its teacher on the test texts would seem closer to it than it is."""
+    clashing = np.zeros(len(own.lines), bool)
+    for name in ("text_keys", "group_keys", "shared_keys"):
+        keys = getattr(own, name)
+        clashing |= (keys != BLANK) & np.isin(keys, getattr(labelled, name)[held_out])
+    left_out += own.skip(np.flatnonzero(clashing), "its text or group is also in a held-out split")
+    return own.select(~clashing, own.table["label"].combine_chunks())
+
+
 def _shorter_of_groups(rows: _Rows) -> np.ndarray:
     if (rows.group_keys == BLANK).all():
         raise InputError("longest_of_group needs --group.")
@@ -212,7 +233,7 @@ def _check_compatible(sheets: Sequence[Sheet]) -> None:
     first = sheets[0]
     for sheet in sheets:
         own, usual = ({name_key(name) for name in one.columns.labels} for one in (sheet, first))
-        if own != usual and max(len(own), len(usual)) > 1:
+        if own != usual and own and max(len(own), len(usual)) > 1:
             raise InputError(
                 f"{first.source.path} and {sheet.source.path} differ in the label columns "
                 f"{listed(sorted(own ^ usual))}. Name those that both have with --label."

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,6 +78,15 @@ class TokenRows:
         ids, wanted = sequences.token_ids, None if sequences.wanted is None else sequences.wanted.numpy()
         return cls(
             ids.values.numpy(), sequences.segment_ids.numpy().astype(np.int8), ids.row_splits.numpy(), wanted
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[TokenRows]) -> TokenRows:
+        return cls.from_lengths(
+            np.concatenate([part.token_ids for part in parts]),
+            np.concatenate([part.segment_ids for part in parts]),
+            np.concatenate([np.diff(part.row_splits) for part in parts]),
+            None if parts[0].wanted is None else np.concatenate([np.asarray(part.wanted) for part in parts]),
         )
 
     def __len__(self) -> int:

@@ -59,6 +59,7 @@ class DataSettings(FormatSettings):
     query: str | None = None
     validation_data: str | None = None
     test_data: str | None = None
+    unlabelled_data: str | None = None
     text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
     label: Annotated[tuple[str, ...], OneOrMore] = ()
     group: str | None = None

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from preprocessing.errors import InputError
 from preprocessing.features import SLICE_PREFIX, TEXTS
 from preprocessing.labels.base import Labelling
+from preprocessing.labels.plain import WithoutLabels
 from preprocessing.reading.columns import distinct_values, find_column, named_column
 from preprocessing.reading.rows import Skipped
 from preprocessing.reading.sources import Source
@@ -53,6 +54,8 @@ class Sheet:
 
 
 def read_source(source: Source, settings: DataSettings, labelling: Labelling) -> Sheet:
+    if source.role == "unlabelled":
+        settings, labelling = settings.model_copy(update={"label": ()}), WithoutLabels(labelling)
     most = labelling.most_label_columns
     if most is not None and len(settings.label) > most:
         raise InputError(

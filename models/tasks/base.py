@@ -56,6 +56,9 @@ class Task(abc.ABC):
     # Whether a later model is unfairly helped on the rows that this one was trained on.
     learns_answers = True
 
+    # The kind of model that transformers calls this, as in AutoModelForMaskedLM.
+    transformers_class = ""
+
     reads_whole_texts = False
     reads_pairs_together = False
     reads_pairs_apart = False
@@ -131,6 +134,14 @@ class Task(abc.ABC):
     def serve(self, model: Served, texts: Texts) -> Results:
         """The outputs of `serving_default`. Ragged ones are filled up with zeros or empty strings."""
 
+    def scaling(self, validation: Figures) -> tuple[float, float]:
+        """The factor and shift that turn the head's outputs into calibrated logits or the label's units."""
+        return 1 / validation.get("temperature", 1.0), 0.0
+
+    def transformers_config(self, validation: Figures) -> dict[str, Any]:
+        """What an export's config.json says of the outputs. Raises InputError if they have no counterpart."""
+        return {}
+
     def more_signatures(self, model: Served) -> dict[str, Callable[[Texts], Results]]:
         return {}
 
@@ -174,6 +185,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         """The figures reported for the test split."""
+
+
+def numbered(labels: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
 
 
 def against_silence(empty: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ _CALIBRATION_BINS = 15
 
 class Classification(PooledTask):
     labelling = OneClass()
+    problem_type = "single_label_classification"
     headline = "accuracy"
     trivial_model = "the majority class"
     settings: ClassVar = (*PooledTask.settings, "class_weights")

@@ -38,6 +38,7 @@ class MaskedWords(Task):
     settings: ClassVar = ("next_sentence",)
     pretrained_head = "words"
     learns_answers = False
+    transformers_class = "ForMaskedLM"
     reads_whole_texts = True
     scores_every_word = True
     chunk_tokens = 2048

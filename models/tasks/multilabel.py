@@ -25,6 +25,7 @@ _FEWEST_ROWS = 5
 
 class Multilabel(PooledTask):
     labelling = LabelLists()
+    problem_type = "multi_label_classification"
     headline = "row_f1"
     trivial_model = "the best constant answer"
 

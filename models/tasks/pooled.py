@@ -17,7 +17,7 @@ from models.pooling import EncodeTokens, pool, pool_apart
 from models.served import Results, Served, Texts
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Task
+from models.tasks.base import Figures, Task, numbered
 from preprocessing.errors import InputError
 from preprocessing.packing import PackedBatch, TokenRows
 from preprocessing.sequences import Layout, Pieces, Sequences
@@ -27,6 +27,8 @@ class PooledTask(Task):
     settings: ClassVar[tuple[str, ...]] = ("hidden_layers", "windows", "pairs")
     # Whether pairs are read apart by default, given an encoder that was trained to embed texts.
     suits_embeddings = False
+    transformers_class = "ForSequenceClassification"
+    problem_type: str
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
@@ -82,6 +84,15 @@ class PooledTask(Task):
             return {"outputs": tf.ensure_shape(outputs, [None, self.width])}
 
         return self.decode(model.in_chunks(chunk, texts)["outputs"], model.validation)
+
+    def transformers_config(self, validation: Figures) -> dict[str, Any]:
+        if self.reads_pairs_apart or self.reads_whole_texts:
+            raise InputError(
+                "This model reads pairs apart or texts in windows, which only its SavedModel can do. Train "
+                "it with pairs = together and without windows to export it."
+            )
+        thresholds = {key: value for key, value in validation.items() if key == "thresholds"}
+        return numbered(self.labels or ["value"]) | {"problem_type": self.problem_type} | thresholds
 
     def _sequences(self, layout: Layout, parts: Sequence[Pieces]) -> Sequences:
         if self.reads_pairs_apart:

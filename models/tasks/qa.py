@@ -36,6 +36,7 @@ class QuestionAnswering(Task):
     headline = "f1"
     trivial_model = "never answering"
     pretrained_head = "spans"
+    transformers_class = "ForQuestionAnswering"
     reads_whole_texts = True
     reads_pairs_together = True
 

@@ -22,6 +22,7 @@ _WILD_ERROR = 3.0
 
 class Regression(PooledTask):
     labelling = Numbers()
+    problem_type = "regression"
     headline = "closeness"
     trivial_model = "the best constant answer"
     pass_mark = 1 - 0.25 / _WORST_ERROR
@@ -50,8 +51,12 @@ class Regression(PooledTask):
     def describe(self, figures: Figures) -> str:
         return f"Pearson {figures['pearson']:.3f}"
 
+    def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
+        return self.options["spread"], self.options["mean"]
+
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        return {"value": outputs[:, 0] * self.options["spread"] + self.options["mean"]}
+        scale, shift = self.scaling(validation)
+        return {"value": outputs[:, 0] * scale + shift}
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"value": float(f"{value:.7g}")} for value in predictions["value"]]

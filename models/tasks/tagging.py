@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from models.served import Results, Served, Texts
 from models.split import Split
-from models.tasks.base import Figures, Predictions, Rows, Task, against_silence, f1, rounded
+from models.tasks.base import Figures, Predictions, Rows, Task, against_silence, f1, numbered, rounded
 from models.tasks.calibration import calibrate
 from preprocessing.classes import label_key
 from preprocessing.features import LABEL
@@ -39,6 +39,7 @@ class Tagging(Task):
     headline = "row_f1"
     trivial_model = "finding nothing"
     settings: ClassVar = ("hidden_layers",)
+    transformers_class = "ForTokenClassification"
     reads_whole_texts = True
 
     @property
@@ -102,6 +103,9 @@ class Tagging(Task):
 
         results = model.in_chunks(chunk, texts)
         return results | {"count": results["starts"].row_lengths()}
+
+    def transformers_config(self, validation: Figures) -> dict[str, Any]:
+        return numbered(["O", *(f"{place}-{kind}" for kind in self.labels for place in "BI")])
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         fields = {key: predictions[name].tolist() for key, name in _FIELDS.items()}

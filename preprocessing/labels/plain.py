@@ -15,7 +15,7 @@ from preprocessing.classes import find_classes
 from preprocessing.errors import InputError
 from preprocessing.labels.base import BadLabel, Faults, Labelling, Labels, row_by_row
 from preprocessing.labels.lists import ticks_in
-from preprocessing.reading.columns import columns_called, label_column
+from preprocessing.reading.columns import columns_called, find_column, label_column
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import Table, table_of
 from preprocessing.reading.tables import read_table
@@ -99,6 +99,22 @@ class Unlabelled(Labelling):
 
     def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
         return pa.repeat("", table.columns.num_rows), {}
+
+
+class WithoutLabels(Unlabelled):
+    """Another task's texts alone."""
+
+    def __init__(self, labelling: Labelling) -> None:
+        self._labelling, self.has_offsets = labelling, labelling.has_offsets
+        self.grouping_text = labelling.grouping_text
+
+    def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
+        plain = self._labelling.texts != 2 and len(wanted) < 2 and path.lower().endswith(".txt")
+        return Prose().read(path, settings, ()) if plain else self._labelling.read(path, settings, wanted)
+
+    def text_columns(self, table: Table, named: Sequence[str], taken: Collection[str]) -> list[str]:
+        found = all(find_column(table, name) for name in named)
+        return self._labelling.text_columns(table, named if found else (), taken)
 
 
 class Prose(Unlabelled):

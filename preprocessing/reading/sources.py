@@ -14,9 +14,14 @@ from preprocessing.reading.files import beam_file_systems, is_clutter, is_remote
 from preprocessing.reading.windows import latest_spans
 from preprocessing.settings import DataSettings
 
-Role = Literal["data", "validation", "test"]
+Role = Literal["data", "validation", "test", "unlabelled"]
 
-OPTIONS: dict[Role, str] = {"data": "--data", "validation": "--validation-data", "test": "--test-data"}
+OPTIONS: dict[Role, str] = {
+    "data": "--data",
+    "validation": "--validation-data",
+    "test": "--test-data",
+    "unlabelled": "unlabelled_data",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ def find_sources(
     patterns: dict[Role, str | None] = {
         "test": settings.test_data,
         "validation": settings.validation_data,
+        "unlabelled": settings.unlabelled_data,
         "data": settings.data,
     }
     sources: list[Source] = []

@@ -113,7 +113,7 @@ def check_answer(answer):
 
 
 def check_masks(answer):
-    assert [len(guesses) for guesses in answer["masks"]] == [5, 5, 5]
+    assert [len(guesses) for guesses in answer["masks"]] == [5, 5]
     assert answer["masks"][0][0]["token"] in TOPICS["billing"]
 
 
@@ -169,7 +169,7 @@ CASES = {
     "embedding": Case(partners, ["late parcel"], check_vector, {"recall": 0.4}),
     "mlm": Case(
         prose,
-        [f"my is invoice charge [MASK] price card invoice charge refund price card {PADDING} [MASK][MASK]"],
+        ["my is invoice charge [MASK] price card invoice charge refund price card[MASK]"],
         check_masks,
         {"accuracy": 0.25},
         {"next_sentence": True},

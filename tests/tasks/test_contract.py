@@ -71,7 +71,7 @@ def test_any_text_gets_an_answer_whatever_its_neighbours(job):
         b"",
         b" ",
         b"\xff\xfe late [MASK] \xc3",
-        b"refund " * 3000,
+        b"refund [MASK] " * 1000,
         job.case.texts[-1],
         *[b"my crash"] * 40,
     ]
@@ -105,9 +105,25 @@ def test_the_other_signatures(job):
 def test_its_version_can_be_an_encoder(job):
     version, original = (open_checkpoint(str(job.folder / name)) for name in ("out", "encoder"))
     assert (version.vocabulary, version.architecture) == (original.vocabulary, original.architecture)
+    assert version.digest() == open_checkpoint(job.model).digest() != original.digest()
     assert set(version.weights()) == set(original.weights())
     for name, variable in predictor.load(job.model).weights.items():
         np.testing.assert_array_equal(exported_weights(job.model)[name], variable)
+
+
+@pytest.mark.parametrize("kind", ["huggingface", pytest.param("onnx-int8", marks=pytest.mark.long)])
+def test_its_export_answers_the_same(job, kind):
+    output = job.folder / kind
+    finished = Started(
+        "export", job.model, "--format", kind, "--output", output, "--json", "--max-loss", 0.05
+    ).wait()
+    if "windows" in job.case.settings:
+        assert finished.returncode == 2 and "only its SavedModel" in finished.stderr and not output.exists()
+        return
+    assert finished.returncode == 0, finished.stderr + finished.stdout
+    findings = json.loads(finished.stdout)
+    assert findings["saved_model"] == pytest.approx(job.summary["metrics"], rel=1e-3)
+    assert (output / "tokenizer.json").exists() and not list(job.folder.glob(".bertline-*"))
 
 
 @pytest.mark.long

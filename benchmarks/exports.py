@@ -1,0 +1,58 @@
+"""Versions exported for transformers, loaded there from raw text, and set beside their ONNX exports."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from benchmarks.common import ask_peer
+from components.serving_folder import find_version
+from models.portable import huggingface, onnx_graph
+from models.portable.model import Portable
+from models.portable.tokenizer import write_tokenizer
+
+_TEXTS = [
+    "Why was I charged twice in São Paulo?",
+    "my card",
+    "The parcel that Ana sent on Monday is late again.",
+]
+
+
+def difference(model: Portable, peer: str, folder: Path) -> float:
+    write_tokenizer(model, folder)
+    huggingface.write_weights(model, folder)
+    huggingface.complete(model, folder)
+    onnx_graph.write_onnx(model, folder / "model.onnx")
+    texts, kind = [_TEXTS, _TEXTS[::-1]][: len(model.manifest["inputs"])], model.task.transformers_class
+    theirs = ask_peer(peer, "exported", folder, texts=texts, kind=kind)
+    inputs = {name: theirs.get(name, 0 * theirs["input_ids"]) for name in onnx_graph.INPUTS}
+    [ours] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)
+    expected, real = theirs["outputs"], theirs["attention_mask"] > 0
+    if not kind:
+        expected = (expected * real[..., None]).sum(1)
+        expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    return float(np.abs(ours - expected)[slice(None) if model.pooling else real].max())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", help="output folders; an embedding model must pool by the mean")
+    parser.add_argument("--peer", required=True, help="a Python that has PyTorch and transformers")
+    arguments = parser.parse_args()
+    worst = 0.0
+    for name in arguments.models:
+        model = Portable.of(Path(str(find_version(name))))
+        with tempfile.TemporaryDirectory() as folder:
+            found = difference(model, arguments.peer, Path(folder))
+        print(f"{model.manifest['task']}, {model.source.family.name}: {found:.1e}", flush=True)
+        worst = max(worst, found)
+    sys.exit(int(worst > 1e-3))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A teacher's outputs, as lessons for a smaller student."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from models.bodies import EncoderBody
+from models.checkpoint import Checkpoint, Version, exported_weights, open_checkpoint
+from models.families import Architecture
+from models.hardware import detect_hardware
+from models.learner import Learner
+from models.settings import ModelSettings, TrainingSettings
+from models.split import Split
+from models.tasks import task_for
+from models.tasks.base import Task
+from preprocessing.errors import InputError
+from preprocessing.packing import TokenRows
+from preprocessing.progress import log
+from preprocessing.reading.rows import listed
+
+# By default a student has this share of its teacher's layers.
+_STUDENT_SHARE = 1 / 3
+
+
+def student_size(checkpoint: Checkpoint, settings: ModelSettings) -> Architecture:
+    """The encoder with only its lowest `layers`."""
+    size = checkpoint.architecture
+    own = max(round(size.layers * _STUDENT_SHARE), 1) if settings.teacher == settings.encoder else size.layers
+    if (settings.layers or 0) > size.layers:
+        raise InputError(f"layers = {settings.layers}: the encoder {checkpoint.name} has {size.layers}.")
+    return dataclasses.replace(size, layers=settings.layers or own)
+
+
+class Teacher:
+    def __init__(self, name: str) -> None:
+        version = open_checkpoint(name) if os.path.isdir(name) else None
+        if not isinstance(version, Version):
+            raise InputError(f"--teacher {name}: give the output folder of a run, or one of its versions.")
+        self.version, self.manifest = version, json.loads((version.path / "manifest.json").read_bytes())
+        self.task = task_for(self.manifest)
+
+    def require_fit(self, task: Task, student: Checkpoint, max_length: int) -> None:
+        """Both must read the same sequences, and give outputs that mean the same."""
+        name, size = self.version.name, self.version.architecture
+        odd = sorted(set(task.labels) ^ set(self.task.labels))
+        faults = {
+            f"does {self.manifest['task']}; give that --task": type(task) is not type(self.task),
+            "is an encoder rather than a model to imitate; give it as --encoder": task.scores_every_word,
+            f"and this data differ in the labels {listed(odd)}": bool(odd),
+            "reads its texts in another way; give its --text columns and `pairs`": (
+                task.options.get("pairs") != self.task.options.get("pairs")
+            ),
+            f"has another vocabulary than {student.name}": student.vocabulary != self.version.vocabulary,
+            f"reads at most {size.positions} tokens; lower max_length": max_length > size.positions,
+            f"gives vectors of another width than {student.name}": (
+                not task.width and size.width != student.architecture.width
+            ),
+        }
+        for fault in (fault for fault, found in faults.items() if found):
+            raise InputError(f"The teacher {name} {fault}.")
+
+    def taught(
+        self, body: EncoderBody, data: Split, unlabelled: Split | None, settings: TrainingSettings
+    ) -> Split:
+        """The training split with lessons, followed by the unlabelled rows."""
+        both = data._replace(labelled_rows=len(data.rows))
+        if unlabelled:
+            rows = TokenRows.joined([data.rows, unlabelled.rows])
+            both = both._replace(
+                rows=rows, targets=np.concatenate([data.targets, unlabelled.targets]), owners=None
+            )
+        pooling, size = self.manifest["settings"]["pooling"], self.version.architecture
+        teacher = EncoderBody(size, self.task, pooling, body.max_length)
+        weights = exported_weights(str(self.version.path))
+        log.info("asking the teacher about %s rows", f"{len(both.rows):,}")
+        outputs = Learner(
+            teacher, self.task, weights, detect_hardware(settings, size.width), settings
+        ).outputs(both)
+        validation: Mapping[str, Any] = self.manifest["training"]["validation"]
+        (scale, shift), (own_scale, own_shift) = self.task.scaling(validation), body.task.scaling({})
+        return both._replace(lessons=((outputs * scale + shift - own_shift) / own_scale).astype(np.float32))

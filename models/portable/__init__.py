@@ -1,0 +1,1 @@
+"""A version as an ONNX file or a Hugging Face folder."""

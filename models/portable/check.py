@@ -1,0 +1,83 @@
+"""Runs an exported model under the task's own decoding, to set its answers beside the SavedModel's."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import tensorflow as tf
+import tokenizers
+
+from models import predictor
+from models.bodies import EncoderBody
+from models.portable.model import Portable
+from models.portable.onnx_graph import INPUTS
+from models.served import Served, Texts, filled_up
+from models.tasks.base import Predictions, Rows
+from preprocessing.sequences import Layout, Pieces, Sequences
+from preprocessing.tokenizer import Tokenizer
+
+
+class OnnxModel(Served):
+    def __init__(self, model: Portable, path: Path) -> None:
+        self._model, self._tokenizer = model, Tokenizer(model.source.vocabulary)
+        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        body = EncoderBody(model.source.architecture, model.task, model.pooling or "", model.max_length)
+        super().__init__(
+            body, {}, model.validation, Layout(model.source.vocabulary, model.max_length), self._read
+        )
+
+    def ask(self, texts: Rows, signature: str) -> Predictions:
+        task = self._model.task
+        functions = {"serving_default": lambda own: task.serve(self, own), **task.more_signatures(self)}
+        results = tf.function(functions[signature], autograph=False)(
+            {name: tf.constant(column) for name, column in texts.items()}
+        )
+        return predictor.decoded(filled_up(results))
+
+    def vectors(self, sequences: Sequences) -> tf.Tensor:
+        ids = tf.cast(sequences.token_ids, tf.int64)
+        given = (ids, tf.ones_like(ids), ids.with_values(tf.cast(sequences.segment_ids, tf.int64)))
+        results = tf.numpy_function(self._run, [one.to_tensor() for one in given], tf.float32)
+        results = tf.ensure_shape(results, [None, self._session.get_outputs()[0].shape[-1]])
+        return results if sequences.wanted is None else tf.boolean_mask(results, sequences.wanted)
+
+    def outputs(self, sequences: Sequences) -> tf.Tensor:
+        task = self._model.task
+        scale, shift = task.scaling(self.validation)
+        # The SavedModel's pretraining head may have two more outputs, which no signature uses.
+        unused = [(0, 0), (0, 2 * task.options.get("next_sentence", False))]
+        return tf.pad((self.vectors(sequences) - shift) / scale, unused)
+
+    def _run(self, *arrays: np.ndarray) -> np.ndarray:
+        [results] = self._session.run(None, dict(zip(INPUTS, arrays, strict=True)))
+        return results if self._model.pooling else results[arrays[1] > 0]
+
+    def _read(self, texts: Texts) -> list[Pieces]:
+        task = self._model.task
+        options = {"whole": task.reads_whole_texts, "offsets": task.labelling.has_offsets}
+        return [self._tokenizer.pieces(column, **options) for column in texts.values()]
+
+
+def largest_difference(first: Predictions, second: Predictions) -> float:
+    """Among the fractional outputs, relative to their size where that is over 1."""
+    both = predictor.joined([first, second])
+    halves = [np.split(values, 2) for values in both.values() if values.dtype.kind == "f"]
+    return max(
+        (float((np.abs(a - b) / np.maximum(np.abs(a), 1)).max(initial=0)) for a, b in halves), default=0.0
+    )
+
+
+def share_tokenized_alike(version: str, tokenizer: Path, texts: Rows) -> float:
+    theirs = tokenizers.Tokenizer.from_file(str(tokenizer))
+    theirs.no_padding()
+    theirs.encode_special_tokens = True
+    columns: list[Any] = list(texts.values())
+    encodings = theirs.encode_batch_fast(
+        columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    )
+    ours = predictor.predict(version, texts, "tokenize")
+    rows = zip(encodings, ours["token_ids"], ours["length"], strict=True)
+    return float(np.mean([one.ids == ids[:length].tolist() for one, ids, length in rows]))

@@ -1,0 +1,62 @@
+"""The tokenizer and the config that go beside exported weights."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from models.portable.model import Portable
+
+
+def write_tokenizer(model: Portable, folder: Path) -> None:
+    """One tokenizer.json that holds every rule, cuts at the trained length and pads on the right."""
+    vocabulary, stored = model.source.vocabulary, model.source.folder / "tokenizer.json"
+    roles = {"unk": vocabulary.unknown_id, "cls": vocabulary.start_id, "sep": vocabulary.separator_id}
+    numbers = roles | {"pad": vocabulary.padding_id, "mask": vocabulary.mask_id}
+    special = {
+        f"{role}_token": vocabulary.tokens[number] for role, number in numbers.items() if number is not None
+    }
+    if vocabulary.model == "wordpiece":
+        ids = {token: number for number, token in enumerate(vocabulary.tokens) if token}
+        made = tokenizers.Tokenizer(
+            tokenizers.models.WordPiece(
+                ids,
+                unk_token=special["unk_token"],
+                continuing_subword_prefix=vocabulary.continuation_prefix,
+                max_input_chars_per_word=vocabulary.longest_word,
+            )
+        )
+        made.normalizer = tokenizers.normalizers.BertNormalizer(
+            vocabulary.clean_text,
+            vocabulary.split_ideographs,
+            vocabulary.strip_accents,
+            vocabulary.lower_case,
+        )
+        made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        made.post_processor = tokenizers.processors.BertProcessing(
+            (special["sep_token"], vocabulary.separator_id), (special["cls_token"], vocabulary.start_id)
+        )
+        made.decoder = tokenizers.decoders.WordPiece(vocabulary.continuation_prefix)
+        made.add_special_tokens(list(special.values()))
+    else:
+        made = tokenizers.Tokenizer.from_file(str(stored))
+        if vocabulary.model == "bpe":
+            made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=vocabulary.prefix_space)
+    made.enable_truncation(model.max_length)
+    made.enable_padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
+    made.save(str(folder / "tokenizer.json"))
+    segments = ["token_type_ids"] * (model.source.architecture.segments > 1)
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": model.max_length,
+        "model_input_names": ["input_ids", *segments, "attention_mask"],
+        "add_prefix_space": vocabulary.prefix_space,
+    }
+    write_json(folder / "tokenizer_config.json", config | special)
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
