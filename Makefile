@@ -28,7 +28,7 @@ flink: install
 test: install
 	$(BIN)/pytest -n 2 --dist loadfile -m "not long" $(TESTS)
 
-# Kubeflow, Vertex, Flink and several machines, all on loopback, and the tokenizers on all public data.
+# Weeks of retraining, students, clusters on loopback, and the tokenizers on all public data.
 test-long: install
 	$(BIN)/pytest -n 2 --dist loadfile -m long $(TESTS)
 

@@ -12,10 +12,10 @@ from tensorflow_serving.apis import prediction_log_pb2
 from models.bodies import EncoderBody
 from models.loop import Candidate
 from models.served import Results, Served, Texts, filled_up
+from models.serving_check import WARMUP_FILE
 from preprocessing.features import TEXTS
 from preprocessing.sequences import Layout, Pieces
 
-WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # Made up, since the file ships with the model. They also try the tokenizer's Unicode handling.
 _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
 

@@ -16,8 +16,7 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.tools import saved_model_utils
 from tensorflow_serving.apis import prediction_log_pb2
 
-from models.export import WARMUP_FILE
-
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # Of TF.text's ops, those that Bertline has use for and that every stock server since 2.12.1 links.
 TEXT_OPS = frozenset(
     {"FastWordpieceTokenizeWithOffsets", "SentencepieceOp", "SentencepieceTokenizeWithOffsetsOp"}

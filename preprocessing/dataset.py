@@ -3,36 +3,28 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from preprocessing.account import Account, FileAccount
-from preprocessing.classes import Classes, can_spare, check_coverage, train_every_class
+from preprocessing.assignment import SPLIT_OF_ROLE, AllRows, apart_from_held_out, split_rows
+from preprocessing.classes import check_coverage
 from preprocessing.errors import InputError
-from preprocessing.features import KEY
 from preprocessing.labels.base import Labelling
-from preprocessing.leaks import check_fragments, separate
+from preprocessing.leaks import check_fragments
 from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import Skipped, counted, listed
-from preprocessing.reading.sources import Role, find_sources
+from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 from preprocessing.sheets import Sheet, read_source
-from preprocessing.splits import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign, encode
+from preprocessing.splits import LEFT_OUT, SPLITS, TRAIN, encode
 
 __all__ = ["Account", "Dataset", "Sheet", "Skipped", "build_dataset", "read_dataset", "read_source"]
-
-_SPLIT_OF_ROLE: dict[Role, int] = {
-    "data": TRAIN,
-    "validation": VALIDATION,
-    "test": TEST,
-    "unlabelled": LEFT_OUT,
-}
 
 
 @dataclass(frozen=True)
@@ -42,42 +34,6 @@ class Dataset:
     # Of the training split.
     label_counts: dict[str, int]
     label_statistics: dict[str, Any]
-
-
-class _Rows:
-    """The rows of all sheets, end to end."""
-
-    def __init__(self, sheets: Sequence[Sheet]) -> None:
-        sizes = [sheet.rows.num_rows for sheet in sheets]
-        self.table = pa.concat_tables([sheet.rows for sheet in sheets]).combine_chunks()
-        self.paths = [sheet.source.path for sheet in sheets]
-        self.files = np.repeat(np.arange(len(sheets)), sizes)
-        self.lines = self.table["line"].to_numpy()
-        self.given = np.repeat([_SPLIT_OF_ROLE[sheet.source.role] for sheet in sheets], sizes)
-        self.text_keys = np.concatenate([sheet.text_keys for sheet in sheets])
-        self.group_keys = np.concatenate([sheet.group_keys for sheet in sheets])
-        self.shared_keys = np.concatenate([sheet.shared_keys for sheet in sheets])
-        self.group_candidates = {
-            name: np.concatenate(
-                [sheet.group_candidates.get(name, np.full_like(sheet.text_keys, BLANK)) for sheet in sheets]
-            )
-            for name in sheets[0].group_candidates
-        }
-
-    def place(self, row: int) -> str:
-        return f"{self.paths[self.files[row]]}, line {self.lines[row]}"
-
-    def skip(self, rows: np.ndarray, reason: str) -> list[Skipped]:
-        return [Skipped(self.paths[self.files[row]], int(self.lines[row]), reason) for row in rows]
-
-    def select(self, rows: np.ndarray, labels: pa.Array) -> pa.Table:
-        texts = self.table.drop(["label", "line"]).filter(pa.array(rows))
-        return (
-            texts.append_column("label", labels.filter(pa.array(rows)))
-            .append_column("file", pa.array(self.paths).take(self.files[rows]))
-            .append_column("line", pa.array(self.lines[rows]))
-            .append_column(KEY, pa.array(self.text_keys[rows].view(np.int64)))
-        )
 
 
 def read_dataset(settings: DataSettings, labelling: Labelling, beam_args: Sequence[str] = ()) -> Dataset:
@@ -91,16 +47,16 @@ def read_dataset(settings: DataSettings, labelling: Labelling, beam_args: Sequen
 
 def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: Labelling) -> Dataset:
     # Workers finish in any order.
-    sheets = sorted(sheets, key=lambda sheet: (_SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
+    sheets = sorted(sheets, key=lambda sheet: (SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
     unlabelled = [sheet for sheet in sheets if sheet.source.role == "unlabelled"]
     sheets = [*sheets[len(unlabelled) :], *unlabelled]
     _check_compatible(sheets)
-    rows = _Rows(sheets[: len(sheets) - len(unlabelled)])
+    rows = AllRows(sheets[: len(sheets) - len(unlabelled)])
     columns = sheets[0].columns
     labels = labelling.settle(rows.table["label"], columns.labels, settings.max_classes)
     classes = labels.classes
 
-    splits, left_out, split_notes = _split(rows, classes, settings.longest_of_group)
+    splits, left_out, split_notes = split_rows(rows, classes, settings.longest_of_group)
     repeats = _describe_repeats(rows, encode(pa.chunked_array([labels.values]))[1], splits)
     notes = _describe_sheets(sheets) + classes.notes + repeats + split_notes
     notes += check_coverage(classes, splits, rows.place)
@@ -120,7 +76,7 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
     if untrained := [name for name in counts if not trained.get(name)]:
         notes.append(f"No training row has {listed(untrained)}, which the model will therefore miss.")
     if unlabelled:
-        tables["unlabelled"] = _apart_from_held_out(_Rows(unlabelled), rows, splits > TRAIN, left_out)
+        tables["unlabelled"] = apart_from_held_out(AllRows(unlabelled), rows, splits > TRAIN, left_out)
     skipped = [row for sheet in sheets for row in sheet.skipped] + left_out
     account = Account(
         files=[_file_account(sheet) for sheet in sheets],
@@ -131,102 +87,6 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
         notes=notes,
     )
     return Dataset(tables, account, trained, labelling.statistics(tables["train"]["label"]))
-
-
-def _split(
-    rows: _Rows, classes: Classes, longest_of_group: bool
-) -> tuple[np.ndarray, list[Skipped], list[str]]:
-    """Each row's split, the rows that would have leaked, and notes."""
-    free = rows.given == TRAIN
-    given = [split for split in (TEST, VALIDATION) if (rows.given == split).any()]
-    hashed = [split for split in (TEST, VALIDATION) if split not in given]
-    units = np.where(rows.group_keys == BLANK, rows.text_keys, rows.group_keys)
-    splits = rows.given.copy()
-    left_out: list[Skipped] = []
-    notes: list[str] = []
-
-    def keep_apart(keys: np.ndarray, order: Sequence[int], what: str) -> None:
-        for split, clashing in separate(splits, keys, order).items():
-            if len(clashing):
-                reason = f"its {what} is also in the {SPLITS[split]} {'file' if split in given else 'split'}"
-                left_out.extend(rows.skip(clashing, reason))
-                notes.append(f"Left out {counted(len(clashing), 'row')}, each because {reason}.")
-
-    if longest_of_group:
-        shorter = _shorter_of_groups(rows)
-        splits[shorter] = LEFT_OUT
-        left_out += rows.skip(shorter, "longest_of_group keeps another row of its group")
-        notes.append(f"Left out {counted(len(shorter), 'row')}, keeping the longest text of each group.")
-    keep_apart(rows.text_keys, [*given, TRAIN], "text")
-    keep_apart(rows.group_keys, [*given, TRAIN], "group")
-    keep_apart(rows.shared_keys, [*given, TRAIN], "shared text")
-    for split in [TRAIN, *given]:
-        if not (splits == split).any():
-            raise InputError(
-                f"No {SPLITS[split]} rows are left: each has its text or group in a held-out file, as in "
-                f"{rows.place(int(np.argmax(rows.given == split)))}. Give files with different rows, or give "
-                "--data alone to have it split."
-            )
-
-    splits[splits == TRAIN] = assign(units[splits == TRAIN], hashed)
-    notes += train_every_class(classes, splits, units, free)
-    for split in hashed:
-        if not _is_usable(splits == split, splits, rows.text_keys):
-            _fill(splits, split, units, rows.text_keys, can_spare(classes, splits))
-            notes.append(f"The hash left the {SPLITS[split]} split empty, so it was filled from training.")
-    # Different groups may share a text. Training keeps it, since an earlier model may have learnt it.
-    keep_apart(rows.text_keys, [TRAIN, *hashed], "text")
-    keep_apart(rows.shared_keys, [TRAIN, *hashed], "shared text")
-    if not all((splits == split).any() for split in hashed):
-        raise InputError("Every held-out row shares a text with a row of another group. Leave out --group.")
-    return splits, left_out, notes
-
-
-def _apart_from_held_out(
-    own: _Rows, labelled: _Rows, held_out: np.ndarray, left_out: list[Skipped]
-) -> pa.Table:
-    """A student that had heard its teacher on the test texts would seem closer to it than it is."""
-    clashing = np.zeros(len(own.lines), bool)
-    for name in ("text_keys", "group_keys", "shared_keys"):
-        keys = getattr(own, name)
-        clashing |= (keys != BLANK) & np.isin(keys, getattr(labelled, name)[held_out])
-    left_out += own.skip(np.flatnonzero(clashing), "its text or group is also in a held-out split")
-    return own.select(~clashing, own.table["label"].combine_chunks())
-
-
-def _shorter_of_groups(rows: _Rows) -> np.ndarray:
-    if (rows.group_keys == BLANK).all():
-        raise InputError("longest_of_group needs --group.")
-    order = np.lexsort((-pc.utf8_length(rows.table["text"]).to_numpy(), rows.group_keys, rows.given))
-    keys, given = rows.group_keys[order], rows.given[order]
-    return np.sort(order[1:][(keys[1:] == keys[:-1]) & (given[1:] == given[:-1]) & (keys[1:] != BLANK)])
-
-
-def _is_usable(held_out: np.ndarray, splits: np.ndarray, text_keys: np.ndarray) -> bool:
-    """Whether some of these rows have a text that no other split has."""
-    return not np.isin(text_keys[held_out], text_keys[~held_out & (splits != LEFT_OUT)]).all()
-
-
-def _fill(
-    splits: np.ndarray,
-    split: int,
-    units: np.ndarray,
-    text_keys: np.ndarray,
-    is_spare: Callable[[np.ndarray], bool],
-) -> None:
-    """Move the first text or group that training can do without."""
-    for unit in np.unique(units[splits == TRAIN])[:100]:
-        moving = (splits == TRAIN) & (units == unit)
-        if is_spare(moving) and _is_usable(moving, splits, text_keys):
-            splits[moving] = split
-            return
-    grouped = (units != text_keys).any()
-    raise InputError(
-        f"There is too little data for a {SPLITS[split]} split: "
-        f"{counted(len(np.unique(units)), 'group' if grouped else 'different text')} in "
-        f"{counted(len(units), 'row')}, and training needs every class. Add more rows of each class"
-        + (", or choose a --group with more values that share fewer texts." if grouped else ".")
-    )
 
 
 def _check_compatible(sheets: Sequence[Sheet]) -> None:
@@ -270,7 +130,7 @@ def _describe_sheets(sheets: Sequence[Sheet]) -> list[str]:
     return notes
 
 
-def _describe_repeats(rows: _Rows, labels: np.ndarray, splits: np.ndarray) -> list[str]:
+def _describe_repeats(rows: AllRows, labels: np.ndarray, splits: np.ndarray) -> list[str]:
     used = np.flatnonzero(splits != LEFT_OUT)
     _, firsts, text_of_row = np.unique(rows.text_keys[used], return_index=True, return_inverse=True)
     originals = used[firsts[text_of_row]]

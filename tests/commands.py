@@ -5,6 +5,7 @@ import functools
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sysconfig
@@ -16,6 +17,8 @@ from pipeline import cli
 EXECUTABLE = str(Path(sysconfig.get_path("scripts")) / "bertline")
 # Google's clients must never look for a metadata server.
 os.environ.update(cli.ENVIRONMENT, NO_GCE_CHECK="true")
+# Tests run side by side, and on toys more threads only wait for each other.
+os.environ.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["pipeline.local", "components.trainer", "sklearn.metrics", "pipeline.kubeflow.spec"]
@@ -25,6 +28,8 @@ FORKS.set_forkserver_preload(
 def _child(arguments, folder, prepare):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(f"{folder}/{name}", os.O_WRONLY), descriptor)
+    # A shell starts background jobs, such as these tests may be, with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if prepare:
         prepare()
     cli.main(arguments)

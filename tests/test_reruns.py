@@ -13,6 +13,8 @@ from models import predictor
 from tests.commands import Started, bertline, run, steps_run
 from tests.toys import messages, toy_weights, write_csv, write_encoder
 
+pytestmark = pytest.mark.long
+
 HEADER = ("text", "label", "channel")
 
 

@@ -7,8 +7,12 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.commands import bertline, run, steps_run
 from tests.toys import messages, write_csv
+
+pytestmark = pytest.mark.long
 
 FOUR = ("billing", "delivery", "bug", "account")
 

@@ -45,11 +45,8 @@ class OnnxModel(Served):
         return results if sequences.wanted is None else tf.boolean_mask(results, sequences.wanted)
 
     def outputs(self, sequences: Sequences) -> tf.Tensor:
-        task = self._model.task
-        scale, shift = task.scaling(self.validation)
-        # The SavedModel's pretraining head may have two more outputs, which no signature uses.
-        unused = [(0, 0), (0, 2 * task.options.get("next_sentence", False))]
-        return tf.pad((self.vectors(sequences) - shift) / scale, unused)
+        scale, shift = self._model.task.scaling(self.validation)
+        return (self.vectors(sequences) - shift) / scale
 
     def _run(self, *arrays: np.ndarray) -> np.ndarray:
         [results] = self._session.run(None, dict(zip(INPUTS, arrays, strict=True)))

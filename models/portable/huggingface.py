@@ -24,7 +24,8 @@ _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"
 
 def write_weights(model: Portable, folder: Path) -> None:
     """And a config that describes the encoder alone, which `complete` then adds to."""
-    source, stored = model.source, {}
+    source = model.source
+    stored: Arrays = {}
     prefix = source.family.prefix * bool(model.task.transformers_class)
     entries = [(name, [prefix + part for part in parts]) for name, parts, _ in source.layout()]
     for name, parts in [*entries, *(entry[:2] for entry in _head_entries(model))]:

@@ -134,7 +134,7 @@ class Task(abc.ABC):
     def serve(self, model: Served, texts: Texts) -> Results:
         """The outputs of `serving_default`. Ragged ones are filled up with zeros or empty strings."""
 
-    def scaling(self, validation: Figures) -> tuple[float, float]:
+    def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
         """The factor and shift that turn the head's outputs into calibrated logits or the label's units."""
         return 1 / validation.get("temperature", 1.0), 0.0
 

@@ -122,9 +122,7 @@ class MaskedWords(Task):
         vocabulary = model.layout.vocabulary
 
         def best(outputs: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            chances, ids = tf.math.top_k(
-                tf.nn.softmax(self._words(outputs))[:, : len(vocabulary.tokens)], _GUESSES
-            )
+            chances, ids = tf.math.top_k(tf.nn.softmax(outputs), _GUESSES)
             return tf.reshape(tf.stack([chances, tf.cast(ids, tf.float32)], 1), [-1, 2, _GUESSES])
 
         def chunk(own: Texts) -> Results:
@@ -155,8 +153,8 @@ class MaskedWords(Task):
             phase = tf.gather(tf.strings.to_hash_bucket_fast(own["text"], 2**31), rows)
             hidden = tf.equal((tf.ragged.range(lengths).values + phase) % stride, 0)
 
-            def judged(outputs: tf.Tensor, pieces: tf.Tensor) -> tf.Tensor:
-                logits, true = self._words(outputs), tf.gather(ids.values, pieces)
+            def judged(logits: tf.Tensor, pieces: tf.Tensor) -> tf.Tensor:
+                true = tf.gather(ids.values, pieces)
                 right = tf.cast(tf.equal(tf.argmax(logits, 1, tf.int32), true), tf.float32)
                 losses = tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
                 common = tf.cast(tf.equal(true, model.validation["commonest_token"]), tf.float32)
@@ -211,11 +209,12 @@ class MaskedWords(Task):
         self, model: Served, ids: tf.RaggedTensor, hidden: tf.Tensor, reduce: Callable[..., Any]
     ) -> tf.Tensor:
         """What `reduce` makes of the outputs at the hidden pieces, given those pieces' places."""
+        size = len(model.layout.vocabulary.tokens)
         masked = ids.with_values(tf.where(hidden, model.layout.vocabulary.mask_id, ids.values))
         sequences = model.layout.windows([Pieces(masked)])
         sequences = sequences._replace(wanted=sequences.central & of_pieces(hidden, sequences.pieces))
         return model.window_outputs(
-            sequences, lambda outputs, tokens: reduce(outputs, tf.gather(sequences.pieces, tokens))
+            sequences, lambda outputs, tokens: reduce(outputs[:, :size], tf.gather(sequences.pieces, tokens))
         )
 
 

@@ -1,0 +1,64 @@
+"""Transform's examples, read back for training."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from components import artifacts
+from models.split import Split
+from models.tasks.base import Task
+from preprocessing.features import KEY, LABEL, ROW
+from preprocessing.sequences import Layout
+from preprocessing.transform import pieces_in
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """A split's features in row order."""
+
+    features: dict[str, Any]
+
+    @classmethod
+    def read(cls, patterns: Sequence[str], spec: dict[str, Any]) -> Transformed:
+        batches = list(artifacts.example_batches(patterns, spec))
+        order = np.argsort(np.concatenate([batch[ROW].numpy()[:, 0] for batch in batches]))
+        return cls(
+            {name: tf.gather(tf.concat([one.pop(name) for one in batches], 0), order) for name in spec}
+        )
+
+    def __len__(self) -> int:
+        return len(self.features[ROW])
+
+    def __getitem__(self, rows: slice) -> Transformed:
+        return Transformed({name: values[rows] for name, values in self.features.items()})
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self.features[KEY].numpy()[:, 0]
+
+    @property
+    def labels(self) -> list[str]:
+        return [label.decode() for label in self.features[LABEL].numpy()[:, 0]]
+
+    def examples(self, task: Task, layout: Layout, labels: Sequence[str] | None = None) -> Split:
+        return task.examples(layout, pieces_in(self.features), labels or self.labels)
+
+    def digests(self) -> tuple[list[str], list[str]]:
+        """Of the texts and labels in any order, and of the very tokens in this order."""
+        hashed = functools.cache(lambda label: hashlib.blake2b(label.encode(), digest_size=8).digest())
+        keys, labels = self.keys, np.frombuffer(b"".join(map(hashed, self.labels)), "<u8")
+        order = np.lexsort((labels, keys))
+        ragged = [value for _, value in sorted(self.features.items()) if isinstance(value, tf.RaggedTensor)]
+        tokens = [part.numpy() for value in ragged for part in (value.values, value.row_splits)]
+        return _digests(keys[order], labels[order]), _digests(labels, *tokens)
+
+
+def _digests(*arrays: np.ndarray) -> list[str]:
+    return [hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for array in arrays]
