@@ -60,7 +60,7 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Each real token's output, and the gradients of those outputs' product with `probe`."""
-    model = transformers.AutoModel.from_pretrained(folder).eval()
+    model = transformers.AutoModel.from_pretrained(folder).eval().to(getattr(torch, str(data["precision"])))
     batch = padded(data, np.arange(len(data["row_splits"]) - 1))
     if model.config.model_type == "distilbert":
         del batch["token_type_ids"]
@@ -75,6 +75,9 @@ def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 def guesses(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """The pretraining head's probabilities for each token of the first row."""
     model = transformers.AutoModelForMaskedLM.from_pretrained(folder).eval()
+    if model.config.model_type == "albert":
+        # Its file has a second, empty copy of the trained bias, and transformers then leaves the two untied.
+        model.predictions.decoder.bias = model.predictions.bias
     return {
         "probabilities": model(padded(data, np.arange(1))["input_ids"]).logits[0].softmax(1).detach().numpy()
     }
