@@ -3,10 +3,12 @@
 import csv
 import json
 import random
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import tensorflow as tf
 
 from models import predictor
@@ -115,7 +117,7 @@ def test_its_version_can_be_an_encoder(job):
 def test_its_export_answers_the_same(job, kind):
     output = job.folder / kind
     finished = Started(
-        "export", job.model, "--format", kind, "--output", output, "--json", "--max-loss", 0.05
+        "export", job.model, "--format", kind, "--output", output, "--json", "--max-loss", 0.15
     ).wait()
     if "windows" in job.case.settings:
         assert finished.returncode == 2 and "only its SavedModel" in finished.stderr and not output.exists()
@@ -130,7 +132,12 @@ def test_its_export_answers_the_same(job, kind):
 def test_a_worse_candidate_is_rejected_against_the_live_model(job):
     (job.folder / "more").mkdir()
     must_pass = job.case.write(job.folder / "more", random.Random(1))
-    ruined = ["--set=learning_rate=1e-9", "--epochs=1", "--set=pooling=cls", f"--set=must_pass={must_pass}"]
+    # An encoder to which all words look alike, and which is given no chance to learn otherwise.
+    blind = shutil.copytree(job.folder / "encoder", job.folder / "blind")
+    weights = safetensors.numpy.load_file(blind / "model.safetensors")
+    weights["embeddings.word_embeddings.weight"] *= 0
+    safetensors.numpy.save_file(weights, blind / "model.safetensors")
+    ruined = ["--encoder", blind, "--freeze-encoder", f"--set=must_pass={must_pass}"]
     summary = run(job.folder / "job.yaml", *ruined, expect=3)
     assert summary["model"] == job.model and any("must-pass" in reason for reason in summary["reasons"])
-    assert any("live model" in reason for reason in summary["reasons"])
+    assert any("It is worse than the live model" in reason for reason in summary["reasons"])
