@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 from components.serving_folder import LiveVersionChanged, ServingFolder, find_version
+from models.checkpoint import open_checkpoint
 from preprocessing.errors import InputError
 from tests.commands import bertline, run
 from tests.toys import messages, write_csv
 
-# An output folder as release 0.1 wrote it. It is never rewritten: every later release must open it.
+# Output folders as release 0.1 wrote them. They are never rewritten: every later release must open them.
 STORED = Path(__file__).parent / "fixtures" / "format-1.tar.xz"
 
 
@@ -95,3 +96,11 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path, encoder):
     summary = run("--data", data, "--encoder", encoder, "--out", out, "--warm-start")
     assert (summary["status"], summary["training"]["warm_started_from"]) == ("pushed", 3)
     assert "the live model" in summary["reasons"][1]
+
+
+def test_a_stored_tagger_of_format_1_answers_and_can_be_an_encoder(tmp_path):
+    shutil.unpack_archive(STORED.with_name("format-1-tagging.tar.xz"), tmp_path)
+    [entity] = json.loads(bertline("predict", tmp_path / "tagging", "why is my parcel so").stdout)["entities"]
+    assert (entity["text"], entity["type"], entity["start"]) == ("parcel", "delivery", 10)
+    checkpoint = open_checkpoint(str(tmp_path / "tagging"))
+    assert checkpoint.vocabulary.model == "unigram" and checkpoint.weights()["positions"].shape == (62, 32)
