@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -82,7 +83,7 @@ def _from_ticks(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> tup
 
     @functools.cache
     def convert(*cells: str) -> str:
-        values = [cell.strip().lower() for cell in cells]
+        values = [unicodedata.normalize("NFKC", cell).strip().lower() for cell in cells]
         for name, value, no in zip(names, values, noes, strict=True):
             if value not in _YES and value not in no:
                 raise BadLabel(f"neither 0 nor 1 in column {name!r}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ from preprocessing.splits import BLANK, value_keys
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# Marks that can only be for thousands: spaces or apostrophes, several, or one before another kind.
+_GROUPED = re.compile(
+    r"(?![-+]?\d+[.,]\d+$)[-+]?[1-9]\d{0,2}(?P<mark>[., '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?"
+)
+_TOTAL = re.compile(r"\W*((grand |sub)?total|sum|average|mean)\W*", re.IGNORECASE)
 _ID = re.compile(r"\b(id|index|unnamed)\b")
 _QUERIES = {"query", "question", "anchor", "title"}
 _PASSAGES = {"passage", "answer", "positive", "document", "context", "body"}
@@ -72,14 +78,19 @@ class Numbers(Labelling):
         doubted |= any(map(str.isdecimal, cells)) and all(map(_THOUSANDS.fullmatch, dotted))
 
         def number(cell: str) -> str:
-            cell = cell.strip().replace("\u2212", "-")
+            cell = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-")
+            if grouped := _GROUPED.fullmatch(cell):
+                cell = cell.replace(grouped["mark"], "")
             if _THOUSANDS.fullmatch(cell) and ("," in cell or doubted):
                 raise BadLabel(f"the comma or dot in column {columns[0]!r} could mark thousands or decimals")
             if not _NUMBER.fullmatch(cell) or math.isinf(value := float(cell.replace(",", "."))):
                 raise BadLabel(f"no number in column {columns[0]!r}")
             return repr(value)
 
-        return row_by_row(number, table.columns[columns[0]])
+        labels, faults = row_by_row(number, table.columns[columns[0]])
+        summary = np.zeros(len(labels), bool)
+        summary[-1] = _TOTAL.fullmatch(table.columns[texts[0]][len(labels) - 1].as_py()) is not None
+        return labels, faults | {"a last row that sums up the others": summary}
 
     def statistics(self, labels: pa.ChunkedArray) -> dict[str, Any]:
         values = labels.cast(pa.float64()).to_numpy()

@@ -6,6 +6,7 @@ that the text was given as words, which now have one space between them.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import json
@@ -22,7 +23,7 @@ from preprocessing.settings import FormatSettings
 Span = tuple[int, int, str]
 
 _TAG = re.compile(r"O|(?P<place>[BIESLU])[-_](?P<type>\S+)", re.IGNORECASE)
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _FEWEST_LINES = 200, 3
 
 
 class Spans(NamingSeveral):
@@ -70,14 +71,28 @@ def spans_of_tags(words: Sequence[str], tags: Sequence[str]) -> list[Span]:
 
 
 def _read_conll(path: str, name: str, lines: Sequence[str]) -> Table | None:
-    """A word and, last on its line, its tag. A blank line ends a sentence."""
-    sample = list(itertools.islice(filter(None, map(str.split, lines)), _SAMPLE_LINES))
-    tagged = sum(len(fields) > 1 and _TAG.fullmatch(fields[-1]) is not None for fields in sample)
-    if tagged <= len(sample) / 2:
+    """A word and its tag on each line, in the last column that has tags. A blank line ends a sentence."""
+    sample = [_fields(line) for line in itertools.islice(filter(str.strip, lines), _SAMPLE_LINES)]
+    tagged = collections.Counter(
+        place - len(fields)
+        for fields in sample
+        for place, field in enumerate(fields)
+        if len(fields) > 1 and _TAG.fullmatch(field)
+    )
+    # In a few lines of prose, words such as "O" and "U-Bahn" may line up by chance.
+    least = max(len(sample) / 2, _FEWEST_LINES)
+    column = max((place for place, count in tagged.items() if count > least), default=None)
+    if column is None:
         return None
+
+    def tag_last(fields: list[str]) -> list[str]:
+        if len(fields) >= -column and _TAG.fullmatch(fields[column]):
+            fields.append(fields.pop(column))
+        return fields
+
     rows, skipped = {}, []
     for blank, numbered in itertools.groupby(enumerate(lines, 1), lambda pair: not pair[1].strip()):
-        sentence = [] if blank else [(number, _fields(line)) for number, line in numbered]
+        sentence = [] if blank else [(number, tag_last(_fields(line))) for number, line in numbered]
         sentence = [(number, fields) for number, fields in sentence if not _is_remark(fields)]
         bad = [number for number, fields in sentence if len(fields) < 2 or not _TAG.fullmatch(fields[-1])]
         if bad:

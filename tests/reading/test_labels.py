@@ -109,6 +109,13 @@ def test_spellings_of_one_label_are_merged_and_an_empty_column_is_kept(tmp_path)
     ("cell", "value"),
     [
         *[("4,5", 4.5), (" 1e3 ", 1000), ("−2", -2), (".5", 0.5), ("0,125", 0.125), ("1.25", 1.25)],
+        *[
+            ("１２", 12),
+            ("1,037.25", 1037.25),
+            ("1.037,25", 1037.25),
+            ("1\u00a0037", 1037),
+            ("1,000,000", 1e6),
+        ],
         *((cell, "no number") for cell in ("nan", "1e999", "", "4 stars", "1_0")),
         *((cell, "thousands or decimals") for cell in ("1,250", "1.250")),
     ],
@@ -128,6 +135,11 @@ def test_neither_an_id_nor_a_wild_label_is_taken_for_the_scale(tmp_path):
     content = delimited([("id", "text", "price"), *rows]).replace("999999", "999999.0")
     statistics = dataset_of(tmp_path / "a.csv", content, Numbers()).label_statistics
     assert statistics == pytest.approx({"mean": 52.25, "spread": 1.41}, abs=0.15)
+
+
+def test_a_spreadsheet_s_total_is_no_example(tmp_path):
+    rows = [*zip(TEXTS, range(60), strict=True), ("Total:", 1770)]
+    assert "sums up" in dataset_of(tmp_path / "a.csv", rows, Numbers()).account.skipped[0].reason
 
 
 def test_which_numbers_are_meant_is_not_guessed(tmp_path):
@@ -167,6 +179,8 @@ def spans_as(key, write):
         *(("a.conll", conll(tags)) for tags in SCHEMES.values()),
         ("a.txt", "-DOCSTART- -X- O O\n\n" + conll(SCHEMES["IOB1"], "{word} NN I-NP {tag}\r\n", "\r\n\r\n")),
         ("a.tsv", "\ufeff" + conll(SCHEMES["BIO"], "{word}\t{tag}\t\n", "\t\n")),
+        ("a.iob2", conll(SCHEMES["BIO"], "{place}\t{word}\t{tag}\t-\t-\n")),
+        ("a.txt", conll(SCHEMES["BIO"], "{tag} {word}\n")),
         ("a.iob2", conll(SCHEMES["BIO"], "{place}\t{word}\t{tag}\n", "\n# sent_id = next\n")),
         ("a.jsonl", spans_as("label", lambda *span: span)),
         ("a.jsonl", spans_as("spans", lambda start, end, kind: {"start": start, "end": end, "label": kind})),
