@@ -44,10 +44,7 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     rows = TokenRows.joined(parts)
     shape = (len(rows.token_ids), checkpoint.architecture.width)
     probe = (np.random.default_rng(0).normal(size=shape) / shape[0]).astype(np.float32)
-    expected, rounded = (
-        ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe, precision=precision)
-        for precision in ("float64", "float32")
-    )
+    expected = ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)
 
     with tf.GradientTape() as tape:
         outputs = encode(checkpoint.architecture, weights, rows.pack(np.arange(len(rows))))
@@ -60,11 +57,11 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         # RoBERTa's first positions are never used, and we leave them out.
         theirs = theirs[-len(weights[name].numpy()) :] if name == "positions" else theirs
         return np.abs(
-            tf.convert_to_tensor(gradients[name]).numpy() - (theirs.T if name.endswith("kernel") else theirs)
+            tf.convert_to_tensor(gradients[name]) - (theirs.T if name.endswith("kernel") else theirs)
         ).max()
 
     errors = {
-        "outputs in one batch": np.abs(outputs.numpy() - expected["outputs"]).max(),
+        "outputs in one batch": np.abs(outputs - expected["outputs"]).max(),
         "outputs, each row alone": np.abs(np.concatenate(alone) - expected["outputs"]).max(),
         "gradients": max(gradient_error(name, sources) for name, sources, _ in checkpoint.layout()),
     }
@@ -73,9 +70,7 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         theirs = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
         errors["the head's probabilities"] = np.abs(ours - theirs).max()
     largest = max(np.abs(value).max() for name, value in expected.items() if name != "outputs")
-    own = max(np.abs(rounded[name] - value).max() for name, value in expected.items() if name != "outputs")
-    print(f"{arguments.encoder}: largest differences from transformers in float64")
-    print(f"  (the largest gradient is {largest:.2g}; transformers' own in float32 are off by {own:.1e})")
+    print(f"{arguments.encoder}: largest differences (the largest gradient is {largest:.2g})")
     print("\n".join(f"  {name}: {error:.1e}" for name, error in errors.items()))
     sys.exit(int(max(errors.values()) > _TOLERANCE))
 

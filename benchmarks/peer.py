@@ -60,7 +60,7 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Each real token's output, and the gradients of those outputs' product with `probe`."""
-    model = transformers.AutoModel.from_pretrained(folder).eval().to(getattr(torch, str(data["precision"])))
+    model = transformers.AutoModel.from_pretrained(folder).eval()
     batch = padded(data, np.arange(len(data["row_splits"]) - 1))
     if model.config.model_type == "distilbert":
         del batch["token_type_ids"]
