@@ -87,10 +87,8 @@ def _split_at_spaces(original: tf.RaggedTensor, table: CharacterTable, offsets: 
     if offsets:
         # A letter also stands for what was deleted after it, such as its accent.
         following = tf.concat([sources, [tf.size(rules, tf.int64)]], 0)[1:]
-        own, rows = (
-            tf.gather(sources, letters),
-            tf.gather(original.value_rowids(), tf.gather(sources, letters)),
-        )
+        own = tf.gather(sources, letters)
+        rows = tf.gather(original.value_rowids(), own)
         text_start, text_end = (tf.gather(original.row_splits, rows + side) for side in (0, 1))
         starts = own - text_start
         ends = tf.minimum(tf.maximum(tf.gather(following, letters), own + 1), text_end) - text_start

@@ -34,7 +34,8 @@ class Classification(PooledTask):
         given = self.options.get("class_weights") or {}
         if given == "balanced":
             given = {name: 1 / count for name, count in label_counts.items()}
-        if unknown := [name for name in given if label_key(name) not in map(label_key, self.labels)]:
+        known = set(map(label_key, self.labels))
+        if unknown := [name for name in given if label_key(name) not in known]:
             raise InputError(
                 f"class_weights: there is no class {unknown[0]!r}. There are {listed(self.labels)}."
             )

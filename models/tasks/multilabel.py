@@ -86,8 +86,8 @@ class Multilabel(PooledTask):
 
     def _both(self, chosen: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         true = [self.labelling.names(label) for label in rows[LABEL]]
-        names = list({label_key(name) for row in (*chosen, *true) for name in row})
-        return self._matrix(chosen, sorted(names)), self._matrix(true, sorted(names))
+        names = sorted({label_key(name) for row in (*chosen, *true) for name in row})
+        return self._matrix(chosen, names), self._matrix(true, names)
 
     @staticmethod
     def _matrix(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:

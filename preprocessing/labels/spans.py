@@ -22,7 +22,7 @@ from preprocessing.settings import FormatSettings
 
 Span = tuple[int, int, str]
 
-_TAG = re.compile(r"O|(?P<place>[BIESLU])[-_](?P<type>\S+)", re.IGNORECASE)
+_TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
 _SAMPLE_LINES, _FEWEST_LINES = 200, 3
 
 
