@@ -1,63 +1,114 @@
-"""What the benchmarks share: the public sets, and the way to call PyTorch."""
+"""What the benchmarks share: the examples' data, and the way to call PyTorch."""
 
 from __future__ import annotations
 
 import argparse
-import subprocess
-import tempfile
+import dataclasses
+import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from models.checkpoint import Checkpoint
+from benchmarks.processes import measure, peer_command
+from models.bodies import EncoderBody
+from models.checkpoint import open_checkpoint
+from models.fitness import examine_texts
 from models.settings import ModelSettings
+from models.split import Split
+from models.tasks import task_named
+from pipeline.settings import Settings, load_settings
 from preprocessing.dataset import read_dataset
 from preprocessing.features import LABEL, TEXTS
-from preprocessing.labels.plain import OneClass
 from preprocessing.packing import TokenRows
+from preprocessing.sequences import Layout, Pieces
 from preprocessing.settings import DataSettings
 from preprocessing.tokenizer import Tokenizer
 
-MAX_LENGTH = 128
-SETS = {
-    "banking77": ("banking77/train.csv", ("text",), "category"),
-    "mrpc": ("mrpc/train.tsv", ("#1 String", "#2 String"), "Quality"),
-}
+ROOT = Path(__file__).resolve().parent.parent
+ENCODERS = {"MiniLM": ModelSettings().encoder, "bert-base": "google-bert/bert-base-uncased"}
+# Examples and encoders: short texts, pairs and long texts, and then each other task.
+CASES = (
+    *((name, encoder) for encoder in ENCODERS for name in ("banking77", "mrpc", "bbc-news")),
+    *(
+        (name, "MiniLM")
+        for name in ("goemotions", "stsb", "wnut17", "xquad", "banking77-embedding", "malay-mlm")
+    ),
+)
+_SAMPLE_ROWS = 2000
 
 
 def parser_with_peer(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder that holds banking77/ and the others")
     parser.add_argument("--peer", required=True, help="a Python that has PyTorch and transformers")
-    parser.add_argument("--encoder", default=ModelSettings().encoder)
     return parser
 
 
-def training_rows(folder: Path, name: str, checkpoint: Checkpoint) -> tuple[TokenRows, list[str]]:
-    file, text, label = SETS[name]
-    table = read_dataset(DataSettings(data=str(folder / file), text=text, label=(label,)), OneClass()).splits[
-        "train"
-    ]
-    texts = [tf.constant(table[column].to_pylist()) for column in TEXTS[: len(text)]]
-    token_ids, segment_ids = Tokenizer(checkpoint.vocabulary).encode(texts, MAX_LENGTH)
-    rows = TokenRows(token_ids.values.numpy(), segment_ids.values.numpy(), token_ids.row_splits.numpy())
-    return rows, table[LABEL].to_pylist()
+def example_options(name: str, data: Path) -> list[str]:
+    """The arguments of `bertline run` for an example whose files are in `data`."""
+    config = str(ROOT / "examples" / f"{name}.yaml")
+    settings = load_settings(config, {}, [])
+    files = {key: getattr(settings, key) for key in ("data", "validation_data", "test_data")}
+    moved = {
+        key: data.absolute() / Path(path).relative_to(ROOT / "data") for key, path in files.items() if path
+    }
+    return [config, *(f"--set={key}={path}" for key, path in moved.items())]
+
+
+class Case:
+    """An example, with a sample of its training rows."""
+
+    def __init__(self, name: str, data: Path, encoder: str = ENCODERS["MiniLM"]) -> None:
+        config, *moves = example_options(name, data)
+        self.settings: Settings = load_settings(
+            config, {"encoder": encoder}, [move.removeprefix("--set=") for move in moves]
+        )
+        kind, self.checkpoint = task_named(self.settings.task), open_checkpoint(encoder)
+        self.dataset = read_dataset(self.settings.section(DataSettings), kind.labelling)
+        train = self.dataset.splits["train"]
+        self.rows = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS]).to_pydict()
+        self.texts = [self.rows[column] for column in TEXTS if column in self.rows]
+        options = kind.choose_options(self.settings, self.checkpoint, len(self.texts))
+        self.task = kind(self.dataset.label_counts, self.dataset.label_statistics | options)
+        self.tokenizer = Tokenizer(self.checkpoint.vocabulary)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        tokens = examine_texts(self.task, self.checkpoint, self.texts, self.settings)
+        return Layout(self.checkpoint.vocabulary, tokens.max_length)
+
+    @property
+    def body(self) -> EncoderBody:
+        return EncoderBody.of(self.checkpoint.architecture, self.task, self.settings, self.layout.max_length)
+
+    def pieces(self, columns: Iterable[Any]) -> list[Pieces]:
+        options = {"whole": self.task.reads_whole_texts, "offsets": self.task.labelling.has_offsets}
+        return [self.tokenizer.pieces(tf.convert_to_tensor(column), **options) for column in columns]
+
+    @functools.cached_property
+    def split(self) -> Split:
+        return self.task.examples(self.layout, self.pieces(self.texts), self.rows[LABEL])._replace(
+            redraw=None
+        )
+
+
+def for_peer(rows: TokenRows) -> dict[str, np.ndarray]:
+    return {name: values for name, values in dataclasses.asdict(rows).items() if name != "wanted"}
 
 
 def ask_peer(
     python: str, command: str, encoder: Path, rows: TokenRows | None = None, **more: Any
 ) -> dict[str, Any]:
-    if rows:
-        more |= {name: getattr(rows, name) for name in ("token_ids", "segment_ids", "row_splits")}
-    with tempfile.TemporaryDirectory() as folder:
-        question, answer = f"{folder}/question.npz", f"{folder}/answer.npz"
-        np.savez(question, **more)
-        script = Path(__file__).with_name("peer.py")
-        result = subprocess.run(
-            [python, script, command, encoder, question, answer], capture_output=True, text=True
-        )
-        if result.returncode:
-            raise SystemExit(result.stderr)
-        return dict(np.load(answer))
+    with peer_command(python, command, encoder, **(for_peer(rows) if rows else {}), **more) as words:
+        finished = measure(words)
+        return dict(np.load(words[-1])) | {"finished": finished}
+
+
+def print_row(*cells: object, heading: bool = False) -> None:
+    print(
+        "\n" * heading + f"| {' | '.join(map(str, cells))} |" + f"\n{'|---' * len(cells)}|" * heading,
+        flush=True,
+    )

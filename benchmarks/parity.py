@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.common import ask_peer, parser_with_peer, training_rows
+from benchmarks.common import ENCODERS, Case, ask_peer, parser_with_peer
 from models.checkpoint import Checkpoint, open_checkpoint
 from models.encoder import encode
+from models.layers import Dropout
 from models.tasks.mlm import MaskedWords
 from preprocessing.packing import TokenRows
 
@@ -25,7 +26,9 @@ _ROWS = 4
 
 
 def main() -> None:
-    arguments = parser_with_peer(__doc__).parse_args()
+    parser = parser_with_peer(__doc__)
+    parser.add_argument("--encoder", default=ENCODERS["MiniLM"])
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if generated := arguments.encoder == "electra":
             ask_peer(arguments.peer, "generate_electra", Path(folder))
@@ -38,7 +41,7 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     weights = {name: tf.Variable(value) for name, value in checkpoint.weights("words").items()}
     # Short texts and long pairs together, so that some rows share a line of the attention grid.
     parts = [
-        training_rows(arguments.data, name, checkpoint)[0].take(np.arange(_ROWS))
+        Case(name, arguments.data, checkpoint.name).split.rows.take(np.arange(_ROWS))
         for name in ("banking77", "mrpc")
     ]
     rows = TokenRows.joined(parts)
@@ -47,10 +50,15 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     expected = ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)
 
     with tf.GradientTape() as tape:
-        outputs = encode(checkpoint.architecture, weights, rows.pack(np.arange(len(rows))))
+        outputs = encode(
+            checkpoint.architecture, weights, rows.pack(np.arange(len(rows))), dropout=Dropout(None)
+        )[: shape[0]]
         loss = tf.reduce_sum(outputs * probe)
     gradients = tape.gradient(loss, weights)
-    alone = [encode(checkpoint.architecture, weights, rows.pack(np.array([row]))) for row in range(len(rows))]
+    alone = [
+        encode(checkpoint.architecture, weights, rows.pack(row))[: rows.lengths(row)[0]]
+        for row in np.arange(len(rows))[:, None]
+    ]
 
     def gradient_error(name: str, sources: list[str]) -> float:
         theirs = np.concatenate([expected[source] for source in sources])
@@ -69,7 +77,9 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         ours = tf.nn.softmax(MaskedWords({}).outputs(checkpoint.architecture, weights, alone[0], None))
         theirs = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
         errors["the head's probabilities"] = np.abs(ours - theirs).max()
-    largest = max(np.abs(value).max() for name, value in expected.items() if name != "outputs")
+    largest = max(
+        np.abs(value).max() for name, value in expected.items() if name not in ("outputs", "finished")
+    )
     print(f"{arguments.encoder}: largest differences (the largest gradient is {largest:.2g})")
     print("\n".join(f"  {name}: {error:.1e}" for name, error in errors.items()))
     sys.exit(int(max(errors.values()) > _TOLERANCE))

@@ -5,9 +5,12 @@ python peer.py COMMAND ENCODER_FOLDER INPUT.npz OUTPUT.npz
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
+import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,30 +35,85 @@ def padded(data: Mapping[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
 
 
 def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """Fine-tunes as transformers' Trainer does, without its bookkeeping, and times all but the warm-up."""
-    classes = int(data["targets"].max()) + 1
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        folder, num_labels=classes
-    ).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
-    batches = [
-        padded(data, rows) | {"labels": torch.from_numpy(data["targets"][rows]).long()}
-        for rows in data["batches"]
-    ]
-    seconds = []
-    for batch in batches:
+    """For each line of input, one step on the rows that it lists, and then a line with the seconds taken."""
+    kind = str(data["kind"])
+    model = getattr(transformers, f"AutoModel{kind}").from_pretrained(folder, num_labels=int(data["width"]))
+    step = stepper(model.train(), 5e-5, str(data["precision"]))
+
+    def loss(batch: dict[str, Any]) -> Any:
+        zeros = 0 * batch["input_ids"]
+        if kind == "ForQuestionAnswering":
+            return model(**batch, start_positions=zeros[:, 0], end_positions=zeros[:, 0]).loss
+        return model(**batch, labels=zeros[:, 0] if "Sequence" in kind else zeros).loss
+
+    def loss_apart(halves: list[dict[str, Any]]) -> Any:
+        first, second = ((model(**half)[0] * half["attention_mask"][..., None]).mean(1) for half in halves)
+        return torch.nn.functional.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+    for line in sys.stdin:
+        rows = np.array(line.split(), int)
+        batch = padded(data, rows) if kind else [padded(data, 2 * rows + side) for side in (0, 1)]
         started = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16, enabled=str(data["precision"]) == "bfloat16"):
-            loss = model(**batch).loss
-        loss.backward()
+        step(functools.partial(loss if kind else loss_apart, batch))
+        print(time.perf_counter() - started, flush=True)
+    return {}
+
+
+def stepper(model: Any, rate: float, precision: str, steps: int = 0) -> Callable[[Callable[[], Any]], None]:
+    """Updates as transformers' Trainer does, without its bookkeeping. `steps` asks for its usual schedule."""
+    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
+    schedule = steps and transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
+
+    def step(loss: Callable[[], Any]) -> None:
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+            value = loss()
+        value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - started)
-    return {
-        "seconds": seconds,
-        "versions": f"PyTorch {torch.__version__}, transformers {transformers.__version__}",
-    }
+        if schedule:
+            schedule.step()
+
+    return step
+
+
+def fine_tune(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The whole job, from raw text to a saved model and its accuracies, in batches grouped by length."""
+    torch.manual_seed(0)
+    tokenizer, precision = transformers.AutoTokenizer.from_pretrained(folder), str(data["precision"])
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=int(data["train_targets"].max()) + 1
+    )
+    splits = [name.removesuffix("_targets") for name in data if name.endswith("_targets")]
+    ids = {name: tokenizer(data[name].tolist(), truncation=True, max_length=128).input_ids for name in splits}
+
+    def batches(name: str, order: np.ndarray) -> list[dict[str, Any]]:
+        pools = (order[start : start + 50 * 32] for start in range(0, len(order), 50 * 32))
+        order = np.concatenate([sorted(pool, key=lambda row: len(ids[name][row])) for pool in pools])
+        return [
+            {
+                **tokenizer.pad({"input_ids": [ids[name][row] for row in rows]}, return_tensors="pt"),
+                "labels": torch.from_numpy(data[f"{name}_targets"][rows]).long(),
+            }
+            for rows in np.split(order, range(32, len(order), 32))
+        ]
+
+    random, rows, epochs = np.random.default_rng(0), len(data["train"]), int(data["epochs"])
+    step = stepper(model.train(), float(data["rate"]), precision, epochs * math.ceil(rows / 32))
+    for _ in range(epochs):
+        for batch in random.permutation(np.array(batches("train", random.permutation(rows)), object)):
+            step(lambda batch=batch: model(**batch).loss)  # type: ignore[misc]
+    model.eval()
+    results = {}
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        for name in set(splits) - {"train"}:
+            held_out = batches(name, np.arange(len(data[name])))
+            results[name] = np.concatenate(
+                [model(**one).logits.argmax(1) == one["labels"] for one in held_out]
+            ).mean()
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+    return results | {"versions": f"PyTorch {torch.__version__}, transformers {transformers.__version__}"}
 
 
 def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -136,5 +194,8 @@ def exported(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     command, encoder, source, destination = sys.argv[1:]
-    commands = {one.__name__: one for one in (train, reference, guesses, generate_electra, answer, exported)}
+    commands = {
+        one.__name__: one
+        for one in (train, fine_tune, reference, guesses, generate_electra, answer, exported)
+    }
     np.savez(destination, **commands[command](encoder, dict(np.load(source))))

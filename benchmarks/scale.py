@@ -6,16 +6,10 @@ import argparse
 import csv
 import os
 import random
-import subprocess
-import sys
-import sysconfig
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
-
-_COMMAND = str(Path(sysconfig.get_path("scripts")) / "bertline")
+from benchmarks.processes import BERTLINE, measure
 
 
 def write_rows(source: Path, destination: Path, count: int) -> None:
@@ -36,29 +30,6 @@ def write_rows(source: Path, destination: Path, count: int) -> None:
             )
 
 
-def measure(arguments: list[str], errors: Path, until: str | None = None) -> str:
-    """Runs a command to its end, or until its progress shows `until`. Memory is that of all its processes."""
-    started, peak, busy = time.monotonic(), 0, psutil.cpu_times().user
-    with errors.open("w") as file:
-        process = psutil.Popen([_COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=file)
-    while process.poll() is None and not (until and until in errors.read_text()):
-        try:
-            peak = max(
-                peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True)))
-            )
-        except psutil.NoSuchProcess:
-            continue
-        time.sleep(0.2)
-    seconds = time.monotonic() - started
-    if process.poll():
-        sys.exit(errors.read_text())
-    if until:
-        process.kill()
-    return (
-        f"{seconds:.1f} s, {peak / 1e9:.2f} GB, {(psutil.cpu_times().user - busy) / seconds:.1f} cores busy"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds banking77/")
@@ -70,12 +41,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             write_rows(arguments.data / "banking77" / "train.csv", folder / "rows.csv", count)
-            data, errors = ["--data", f"{folder}/rows.csv"], folder / "progress.txt"
-            if count == min(arguments.rows):
-                print(f"{count:,} rows, check: {measure(['check', *data], errors)}")
-            run = ["run", *data, "--out", f"{folder}/out", *(f"--set={one}" for one in arguments.set)]
-            print(f"{count:,} rows, through Transform: {measure(run, errors, until='] trainer')}")
-            print(errors.read_text(), flush=True)
+            data = ["--data", folder / "rows.csv"]
+            run = ["run", *data, "--out", folder / "out", *(f"--set={one}" for one in arguments.set)]
+            for name, command in (("check", ["check", *data]), ("through Transform", run)):
+                finished = measure([BERTLINE, *command], until="] trainer")
+                print(f"{count:,} rows, {name}: {finished.seconds:.1f} s, {finished.gigabytes:.2f} GB")
+            print(finished.progress, flush=True)
 
 
 if __name__ == "__main__":

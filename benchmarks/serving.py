@@ -1,131 +1,119 @@
-"""Serving speed from raw text: the SavedModel and its ONNX exports beside a peer in ONNX Runtime.
+"""Serving from raw text, beside transformers' export of the same encoder in ONNX Runtime.
 
-The peer is a transformers export of the same encoder, after ONNX Runtime's own optimizer for BERT. It is
-given `tokenizers` and no head.
+The peer has been through ONNX Runtime's optimizer for BERT. It is given `tokenizers`, and is spared the head.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
-import os
-import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+import huggingface_hub
 import numpy as np
+import tokenizers
+from onnxruntime.transformers.optimizer import optimize_model
 
-from pipeline.cli import ENVIRONMENT
+from benchmarks import runtimes
+from benchmarks.common import ENCODERS, Case, print_row
+from benchmarks.processes import Contestant
+from benchmarks.runtimes import Rows
+from models.export import export
+from models.hardware import detect_hardware
+from models.learner import Learner
+from models.loop import Candidate
 
-_BATCH = 32
-_SINGLE_TEXTS = 128
+WAYS = ("Batches of 32", "Sorted by length", "One at a time")
+_PEERS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "bert-base": "Xenova/bert-base-uncased"}
+# Tokens times the layers' weights, in one turn.
+_WORK = 4e10
+_ROUNDS = 3
 
-Rows = Sequence[tuple[str, ...]]
 
-
-def onnx_runner(path: Path, tokenizer_file: Path) -> Callable[[Rows], Any]:
-    import onnxruntime
-    import tokenizers
-
-    options = onnxruntime.SessionOptions()
-    # Or its idle threads would spin on while the next contestant runs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session, tokenizer = (
-        onnxruntime.InferenceSession(path, options),
-        tokenizers.Tokenizer.from_file(str(tokenizer_file)),
-    )
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-
-    def run(rows: Rows) -> Any:
-        encodings = tokenizer.encode_batch_fast([row if len(row) > 1 else row[0] for row in rows])
-        return session.run(
-            None, {name: np.array([getattr(one, key) for one in encodings]) for name, key in fields.items()}
+def report(arguments: argparse.Namespace) -> None:
+    print_row("SavedModel, texts/s: the peer's (ratio)", *WAYS, "Peak GB: ours, the peer's", heading=True)
+    for name, encoder in arguments.cases:
+        case, folder = (
+            Case(name, arguments.data, ENCODERS[encoder]),
+            Path(arguments.work, f"{name}-{encoder}"),
         )
-
-    return run
-
-
-def contestants(name: str, out: str, folder: Path) -> dict[str, Callable[[Rows], Any]]:
-    import tensorflow as tf
-
-    from components.serving_folder import find_version
-    from models.portable import onnx_graph
-    from models.portable.model import Portable
-    from models.portable.tokenizer import write_tokenizer
-
-    model = Portable.of(Path(str(find_version(out))))
-    write_tokenizer(model, folder)
-    files = [folder / f"{name}.onnx", folder / f"{name}-int8.onnx"]
-    onnx_graph.write_onnx(model, files[0])
-    onnx_graph.quantize(*files)
-    import tensorflow_text  # noqa: F401 - registers the tokenizer's op
-
-    loaded, inputs = tf.saved_model.load(str(model.source.path)), model.manifest["inputs"]
-
-    def saved(rows: Rows) -> Any:
-        columns = map(tf.constant, zip(*rows, strict=True))
-        return loaded.signatures["serving_default"](**dict(zip(inputs, columns, strict=True)))
-
-    runners = [saved, *(onnx_runner(file, folder / "tokenizer.json") for file in files)]
-    return dict(
-        zip((f"{name}, {kind}" for kind in ("SavedModel", "ONNX", "ONNX int8")), runners, strict=True)
-    )
+        _export_untrained(case, folder)
+        rates, peaks = compare(
+            {
+                "ours": Contestant(runtimes.saved_model, folder),
+                "peer": Contestant(
+                    runtimes.onnx_runtime, *peer_files(case, encoder, folder), case.task.reads_pairs_apart
+                ),
+            },
+            sample(case),
+        )
+        cells = (f"{a:.3g}: {b:.3g} ({a / b:.2f})" for a, b in zip(rates["ours"], rates["peer"], strict=True))
+        print_row(f"{name}, {encoder}", *cells, f"{peaks['ours']:.1f}, {peaks['peer']:.1f}")
 
 
-def main() -> None:
-    os.environ.update(ENVIRONMENT)  # before TensorFlow is imported, as in the command line
-    import huggingface_hub
-    from onnxruntime.transformers.optimizer import optimize_model
+def sample(case: Case) -> Rows:
+    size, tokens = case.checkpoint.architecture, np.diff(case.split.rows.row_splits).mean()
+    batches = max(round(_WORK / (12 * size.layers * size.width**2 * 32 * tokens)), 1)
+    texts = case.texts[: len(case.task.inputs(len(case.texts)))]
+    return list(zip(*texts, strict=True))[: 32 * batches]
 
-    from benchmarks.common import SETS
-    from preprocessing.reading.tables import read_table
-    from preprocessing.settings import FormatSettings
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds banking77/ and the others")
-    parser.add_argument("set", choices=SETS)
-    parser.add_argument("model", help="the output folder of a run on that set")
-    parser.add_argument("--student", help="that of its student")
-    parser.add_argument("--peer-model", default="Xenova/all-MiniLM-L6-v2", help="it has onnx/model.onnx")
-    parser.add_argument("--texts", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=2)
-    arguments = parser.parse_args()
-    file, names, _ = SETS[arguments.set]
-    table = read_table(str(arguments.data / file), FormatSettings()).columns
-    table = table.take(np.random.default_rng(0).permutation(len(table))[: arguments.texts])
-    rows = list(zip(*(table[name].to_pylist() for name in names), strict=True))
-    ways = {
-        "batches of 32": (rows, _BATCH),
-        "sorted by length": (sorted(rows, key=lambda row: len("".join(row))), _BATCH),
-        "one at a time": (rows[:_SINGLE_TEXTS], 1),
+def peer_files(case: Case, encoder: str, folder: Path) -> tuple[Path, Path]:
+    model, rules = folder.parent / f"peer-{encoder}.onnx", folder / "peer-tokenizer.json"
+    if not model.exists():
+        plain = huggingface_hub.hf_hub_download(_PEERS[encoder], "onnx/model.onnx")
+        optimize_model(plain, opt_level=0).save_model_to_file(str(model))
+    tokenizer = tokenizers.Tokenizer.from_file(str(case.checkpoint.folder / "tokenizer.json"))
+    tokenizer.enable_truncation(case.layout.max_length)
+    tokenizer.enable_padding()
+    tokenizer.save(str(rules))
+    return model, rules
+
+
+def compare(
+    contestants: Mapping[str, Contestant], rows: Rows
+) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Each one's rate in each of WAYS, from the best of some alternating rounds, and its peak memory."""
+    by_length = sorted(rows, key=lambda row: len("".join(row)))
+    ways = [[some[start : start + 32] for start in range(0, len(rows), 32)] for some in (rows, by_length)]
+    ways.append([[row] for row in rows[: len(rows) // 4]])
+    for contestant in contestants.values():
+        contestant.wait()
+    for contestant in contestants.values():
+        contestant.seconds(ways[-1][:1])
+    rates = collections.defaultdict(list)
+    for calls in ways:
+        # One batch is the same however it is sorted.
+        if calls is ways[1] and len(calls) == 1:
+            turns = {who: [own[0]] for who, own in rates.items()}
+        else:
+            turns = collections.defaultdict(list)
+            for _ in range(_ROUNDS):
+                for who, contestant in contestants.items():
+                    turns[who].append(sum(map(len, calls)) / contestant.seconds(calls))
+        for who, own in turns.items():
+            rates[who].append(max(own))
+    return {who: np.array(own) for who, own in rates.items()}, {
+        who: one.leave() for who, one in contestants.items()
     }
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        runners = contestants("Bertline", arguments.model, folder)
-        runners |= contestants("student", arguments.student, folder) if arguments.student else {}
-        plain = huggingface_hub.hf_hub_download(arguments.peer_model, "onnx/model.onnx")
-        optimize_model(plain, opt_level=0).save_model_to_file(str(folder / "peer.onnx"))
-        runners = {"peer": onnx_runner(folder / "peer.onnx", folder / "tokenizer.json")} | runners
 
-    seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
-    for _ in range(arguments.rounds):
-        for way, (chosen, size) in ways.items():
-            for who, run in runners.items():
-                run(chosen[:size])
-                started = time.perf_counter()
-                for start in range(0, len(chosen), size):
-                    run(chosen[start : start + size])
-                seconds[who, way] += (time.perf_counter() - started) / len(chosen) / arguments.rounds
-    print(f"| {arguments.set}: texts/s (ratio) | {' | '.join(ways)} |")
-    for who in runners:
-        cells = (
-            f"{1 / seconds[who, way]:,.0f} ({seconds['peer', way] / seconds[who, way]:.2f})" for way in ways
-        )
-        print(f"| {who} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    main()
+def _export_untrained(case: Case, folder: Path) -> None:
+    """The time that a model takes does not depend on what it has learnt."""
+    task, body, split = case.task, case.body, case.split
+    weights = case.checkpoint.weights() | task.new_head(body.architecture, split, case.settings)
+    few = np.arange(4)
+    some = split._replace(
+        rows=split.rows.take(few), targets=split.targets[body.units(split.rows, few)], owners=None
+    )
+    learner = Learner(body, task, weights, detect_hardware(case.settings, 0), case.settings)
+    model = Candidate("untrained", weights, task.validate(learner.outputs(some), some.targets))
+    export(
+        str(folder),
+        body,
+        model,
+        case.layout,
+        lambda texts: case.pieces(texts.values()),
+        task.inputs(len(case.texts)),
+    )

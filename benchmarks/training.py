@@ -1,77 +1,76 @@
-"""Fine-tuning speed beside PyTorch: the same shuffled batches of 32, in alternating rounds."""
+"""Fine-tuning's rate beside PyTorch's, with ordinary batches and with batches grouped by length."""
 
 from __future__ import annotations
 
-import collections
-import os
-import time
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from pipeline.cli import ENVIRONMENT
+from benchmarks.common import ENCODERS, Case, for_peer, print_row
+from benchmarks.processes import Contestant, PausedPeer, peer_command
+from models.bodies import EncoderBody
+from models.checkpoint import open_checkpoint
+from models.hardware import detect_hardware
+from models.learner import Learner
+from models.recipe import compact
+from models.settings import TrainingSettings
+from models.split import Split
+from preprocessing.packing import TokenRows
 
-_WARM_UP = 3
-
-
-def main() -> None:
-    os.environ.update(ENVIRONMENT)  # before TensorFlow is imported, as in the command line
-    import tensorflow as tf
-
-    from benchmarks.common import MAX_LENGTH, SETS, ask_peer, parser_with_peer, training_rows
-    from models.bodies import EncoderBody
-    from models.checkpoint import open_checkpoint
-    from models.hardware import detect_hardware
-    from models.learner import Learner
-    from models.recipe import compact
-    from models.settings import TrainingSettings
-    from models.split import Split
-    from models.tasks.classification import Classification
-
-    parser = parser_with_peer(__doc__)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), help="for both; default: Bertline's")
-    arguments = parser.parse_args()
-    checkpoint, settings = open_checkpoint(arguments.encoder), TrainingSettings(precision=arguments.precision)
-    hardware = detect_hardware(settings, checkpoint.architecture.width)
-    precision = hardware.dtype.name
-
-    for name in arguments.sets:
-        rows, labels = training_rows(arguments.data, name, checkpoint)
-        task = Classification(collections.Counter(labels))
-        body = EncoderBody(checkpoint.architecture, task, settings.pooling, MAX_LENGTH)
-        weights, _, [split] = compact(
-            body, checkpoint.weights(), (Split(rows, task.targets(labels)),), settings
-        )
-        learner = Learner(body, task, weights, hardware, settings)
-        ours = theirs = 0.0
-        for round_number in range(arguments.rounds):
-            order = np.random.default_rng(round_number).permutation(len(rows))
-            batches = order[: (_WARM_UP + arguments.steps) * settings.batch_size].reshape(
-                -1, settings.batch_size
-            )
-            for step, batch in enumerate(batches):
-                started = time.perf_counter()
-                learner.step(split, batch, 5e-5, step)
-                ours += (time.perf_counter() - started) * (step >= _WARM_UP)
-            peer = ask_peer(
-                arguments.peer,
-                "train",
-                checkpoint.folder,
-                rows,
-                targets=split.targets,
-                batches=batches,
-                precision=precision,
-            )
-            theirs += peer["seconds"][_WARM_UP:].sum()
-        examples = arguments.rounds * arguments.steps * settings.batch_size
-        print(
-            f"{name}, {precision}: Bertline {examples / ours:.1f} examples/s, "
-            f"PyTorch {examples / theirs:.1f}, "
-            f"ratio {theirs / ours:.2f} (TensorFlow {tf.__version__}, {peer['versions']})"
-        )
+# Tokens times the layers' weights, in one pass over a case's batches.
+_WORK = 5e10
 
 
-if __name__ == "__main__":
-    main()
+def report(arguments: argparse.Namespace) -> None:
+    names = ("Bertline", "PyTorch (ratio)", "PyTorch, grouped (ratio)")
+    print_row("Training, examples/s", *names, "Peak GB: Bertline, PyTorch", heading=True)
+    for name, encoder in arguments.cases:
+        (ours, *theirs), peaks = _compare(Case(name, arguments.data, ENCODERS[encoder]), arguments)
+        cells = (f"{rate:.3g} ({ours / rate:.2f})" for rate in theirs)
+        print_row(f"{name}, {encoder}", f"{ours:.3g}", *cells, "{:.1f}, {:.1f}".format(*peaks))
+
+
+def _compare(case: Case, arguments: argparse.Namespace) -> tuple[np.ndarray, list[float]]:
+    """All three take turns step by step. The second pass over the batches is timed."""
+    rows, size, task = case.split.rows, case.checkpoint.architecture, case.task
+    lengths = np.diff(rows.row_splits)
+    weights = 12 * size.layers * size.width**2
+    batch_size = 32 if lengths.mean() < 128 else 8 if size.width < 768 else 4
+    steps = int(np.clip(_WORK / (weights * batch_size * lengths.mean()), 2, 12))
+    ordinary = np.arange(steps * batch_size).reshape(steps, -1)
+    # As alike as rows can be, at evenly spaced lengths.
+    middles = (np.arange(steps)[:, None] + 0.5) * len(rows) / steps
+    grouped = np.argsort(lengths)[middles.astype(int) + np.arange(batch_size) - batch_size // 2]
+
+    settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
+    ours = Contestant(_stepper, case.body, case.split, settings)
+    question = for_peer(_halves(rows) if task.reads_pairs_apart else rows) | {
+        "kind": "" if task.reads_pairs_apart else task.transformers_class,
+        "width": max(task.width, 2),
+        "precision": detect_hardware(settings, size.width).dtype.name,
+    }
+    with peer_command(arguments.peer, "train", case.checkpoint.folder, **question) as command:
+        peer = PausedPeer(command)
+        ours.wait()
+        seconds = [
+            [ours.seconds([plain]), peer.seconds(plain), peer.seconds(alike)]
+            for plain, alike in [*zip(ordinary, grouped, strict=True)] * 2
+        ]
+    # A few batches are longer or shorter than the whole sample by chance, so all go by its mean length.
+    examples = [lengths[batches].sum() / lengths.mean() for batches in (ordinary, ordinary, grouped)]
+    return examples / np.sum(seconds[steps:], axis=0), [ours.leave(), peer.leave()]
+
+
+def _stepper(body: EncoderBody, split: Split, settings: TrainingSettings) -> Callable[[np.ndarray], Any]:
+    weights, _, [split] = compact(body, open_checkpoint(settings.encoder).weights(), (split,), settings)
+    learner = Learner(body, body.task, weights, detect_hardware(settings, body.architecture.width), settings)
+    return functools.partial(learner.step, split, rate=5e-5, number=0)
+
+
+def _halves(rows: TokenRows) -> TokenRows:
+    seconds = np.add.reduceat(rows.segment_ids, rows.row_splits[:-1], dtype=int)
+    lengths = np.column_stack([np.diff(rows.row_splits) - seconds, seconds]).ravel()
+    return TokenRows.from_lengths(rows.token_ids, 0 * rows.segment_ids, lengths)

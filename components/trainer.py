@@ -140,9 +140,7 @@ def _job(
     warm: bool,
 ) -> Job:
     task, size = task_for(profile), dataclasses.replace(checkpoint.architecture, layers=profile["layers"])
-    if settings.dropout is not None:
-        size = dataclasses.replace(size, dropout=settings.dropout, attention_dropout=settings.dropout)
-    body = EncoderBody(size, task, settings.pooling, layout.max_length * (1 + task.reads_pairs_apart))
+    body = EncoderBody.of(size, task, settings, layout.max_length)
     rows = profile["data"]["rows"]["train"]
     labelled, unlabelled = splits[0][:rows], splits[0][rows:]
     data = labelled.examples(task, layout)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from models.encoder import encode
 from models.families import Architecture
 from models.head import head_outputs, is_head
 from models.layers import Dropout, Weights
+from models.settings import TrainingSettings
 from models.tasks.base import Task
 from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled, members
 
@@ -62,6 +63,12 @@ class EncoderBody:
     pooling: str
     max_length: int
     activation_bytes: int = _ACTIVATION_BYTES
+
+    @classmethod
+    def of(cls, size: Architecture, task: Task, settings: TrainingSettings, max_length: int) -> EncoderBody:
+        if settings.dropout is not None:
+            size = replace(size, dropout=settings.dropout, attention_dropout=settings.dropout)
+        return cls(size, task, settings.pooling, max_length * (1 + task.reads_pairs_apart))
 
     def signature(self) -> PackedBatch:
         return batch_signature()

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
 from models.families import Architecture
-from models.layers import Dropout, Weights, dense, gelu, layer_norm, rearrange
+from models.layers import Dropout, Weights, attend, dense, gelu, layer_norm, masked, rearrange
 from preprocessing.packing import PackedBatch
 
 ACTIVATIONS: Mapping[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -30,24 +29,27 @@ def encode(
     dtype: tf.DType = tf.float32,
 ) -> tf.Tensor:
     """The last layer's float32 output for each token, or only for the tokens at the indices `wanted`."""
-    drop = dropout or Dropout(None)
-    epsilon = architecture.norm_epsilon
-    attention = _Attention(architecture, batch, drop)
+    drop, epsilon = dropout or Dropout(None), architecture.norm_epsilon
+    # Where no gradient follows, TensorFlow merges its own GELU into the product before it.
+    activation = (ACTIVATIONS if dropout else {**ACTIVATIONS, "gelu": tf.nn.gelu})[architecture.activation]
+    attention = _Attention(architecture, batch, drop, dtype)
     hidden = tf.gather(weights["words"], batch.token_ids) + tf.gather(weights["positions"], batch.positions)
     if architecture.segments:
         hidden += tf.gather(weights["segments"], tf.minimum(batch.segment_ids, architecture.segments - 1))
     hidden = drop(tf.cast(layer_norm(weights, "norm", hidden, epsilon), dtype), architecture.dropout)
     if architecture.embedding_width:
         hidden = dense(weights, "projection", hidden)
+    masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2 * architecture.layers)
     for number in range(architecture.layers):
         layer = 0 if architecture.shared_layers else number
         context = attention(dense(weights, f"{layer}/attention_in", hidden))
         if wanted is not None and number == architecture.layers - 1:
             hidden, context = tf.gather(hidden, wanted), tf.gather(context, wanted)
-        update = drop(dense(weights, f"{layer}/attention_out", context), architecture.dropout)
+            masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2)
+        update = masked(dense(weights, f"{layer}/attention_out", context), next(masks))
         hidden = layer_norm(weights, f"{layer}/attention_norm", hidden + update, epsilon)
-        inner = ACTIVATIONS[architecture.activation](dense(weights, f"{layer}/inner", hidden))
-        update = drop(dense(weights, f"{layer}/outer", inner), architecture.dropout)
+        inner = activation(dense(weights, f"{layer}/inner", hidden))
+        update = masked(dense(weights, f"{layer}/outer", inner), next(masks))
         hidden = layer_norm(weights, f"{layer}/outer_norm", hidden + update, epsilon)
     return tf.cast(hidden, tf.float32)
 
@@ -55,13 +57,17 @@ def encode(
 class _Attention:
     """Self-attention within each row of one batch. The index arithmetic is shared by all layers."""
 
-    def __init__(self, architecture: Architecture, batch: PackedBatch, drop: Dropout) -> None:
-        self._architecture, self._drop = architecture, drop
-        heads = architecture.heads
+    def __init__(
+        self, architecture: Architecture, batch: PackedBatch, drop: Dropout, dtype: tf.DType
+    ) -> None:
+        self._architecture, heads = architecture, architecture.heads
         lines, width = tf.shape(batch.grid)[0], tf.shape(batch.grid)[1]
         occupied, tokens = batch.grid >= 0, tf.maximum(batch.grid, 0)
         rows = tf.where(occupied, tf.gather(batch.rows, tokens), -1)
-        self._mask = tf.where(rows[:, None, :, None] == rows[:, None, None, :], 0.0, -1e30)
+        apart = rows[:, None, :, None] != rows[:, None, None, :]
+        self._penalty = tf.cast(apart, dtype) * max(float(dtype.min) / 2, -1e30)
+        shape = [lines, heads, width, width]
+        self._masks = drop.masks(shape, dtype, architecture.attention_dropout, architecture.layers)
 
         # One gather of per-head vectors both places tokens in the grid and moves the heads to the front.
         head, part = tf.range(heads), tf.range(3)
@@ -78,11 +84,7 @@ class _Attention:
         size = self._architecture
         head_width = size.width // size.heads
         parts = tf.reshape(projected, [-1, 3, size.heads, head_width])
-        query, key, value = tf.unstack(
-            rearrange(parts, self._grid_to_parts, self._parts_to_grid, self._real[:, None]), 3
-        )
-        scores = tf.matmul(query * (1 / math.sqrt(head_width)), key, transpose_b=True)
-        shares = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32) + self._mask), value.dtype)
-        context = tf.matmul(self._drop(shares, size.attention_dropout), value)
+        parts = rearrange(parts, self._grid_to_parts, self._parts_to_grid, self._real[:, None])
+        context = attend(tf.unstack(parts, 3), self._penalty, next(self._masks))
         context = rearrange(context, self._tokens_to_grid, self._grid_to_tokens, self._occupied)
         return tf.reshape(context, [-1, size.width])

@@ -23,7 +23,8 @@ from preprocessing.progress import progress
 
 # AutoGraph would only slow tracing down: no Python control flow here depends on a tensor.
 _function = functools.partial(tf.function, autograph=False)
-_ENCODING_ROWS = 32
+# Each batch casts and rearranges every kernel, which this many tokens repay.
+_ENCODING_TOKENS = 1536
 # The weight of the share of a teacher's variance that its student misses, beside the task's own loss.
 _IMITATION = 10.0
 # Validation holds the features of this many rows, and the outputs of this many units, at a time.
@@ -119,11 +120,14 @@ class Learner:
 
     def features(self, rows: Any, indices: np.ndarray, activity: str | None = None) -> np.ndarray:
         """Feature vectors without dropout. Rows of like length share a batch."""
-        order = np.argsort(self.body.lengths(rows, indices), kind="stable")
-        size = self._settings.batch_size if self._static_rows else _ENCODING_ROWS * self._replicas
+        lengths = self.body.lengths(rows, indices)
+        order = np.argsort(lengths, kind="stable")
+        numbers = np.cumsum(lengths[order]) // (_ENCODING_TOKENS * self._replicas)
+        if self._static_rows:
+            numbers = np.arange(len(order)) // self._settings.batch_size
         vectors: dict[int, np.ndarray] = {}
-        for start in range(0, len(order), size):
-            shards = np.array_split(order[start : start + size], self._replicas)
+        for chosen in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
+            shards = np.array_split(chosen, self._replicas)
             batches = [self.body.batch(rows, indices[own], self._static_rows) for own in shards]
             results = self._features([[batch] for batch in batches]).numpy()
             ends = np.cumsum([self.body.size(batch) for batch in batches])
@@ -131,7 +135,7 @@ class Learner:
                 edges = np.cumsum(self.body.unit_counts(rows, indices[own]), dtype=int)
                 vectors.update(zip(own.tolist(), np.split(result, edges), strict=False))
             if activity:
-                progress(activity, min(start + size, len(order)), len(order))
+                progress(activity, len(vectors), len(order))
         return np.concatenate([vectors[place] for place in range(len(indices))])
 
     def outputs(self, split: Split) -> np.ndarray:

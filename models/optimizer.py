@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
+# Decay is a pass over all weights, and one step's share is near float32's rounding, so it is saved up.
+_DECAY_STEPS = 8
 _FIRST_LOSS_SCALE = 2.0**15
 _LOSS_SCALE_GROWTH = 2.0 ** (1 / 1000)
 
@@ -55,25 +57,30 @@ class AdamW:
     def _update(self, gradients: Mapping[str, tf.Tensor], factor: tf.Tensor, rate: tf.Tensor) -> None:
         updates = self.updates + 1.0
         _assign(self.updates, updates)
+        if self._weight_decay:
+            tf.cond(tf.equal(updates % _DECAY_STEPS, 0), lambda: self._decay(rate), lambda: None)
         for name, variable in self._variables.items():
-            own_rate = rate * self._rate_factors.get(name, 1.0)
-            # Biases and norms, the one-dimensional weights, do not decay.
-            if self._weight_decay and variable.shape.rank > 1:
-                tf.raw_ops.ResourceApplyGradientDescent(
-                    var=variable.handle, alpha=own_rate * self._weight_decay, delta=variable
-                )
             tf.raw_ops.ResourceApplyAdam(
                 var=variable.handle,
                 m=self._moments[name][0].handle,
                 v=self._moments[name][1].handle,
                 beta1_power=_BETA_1**updates,
                 beta2_power=_BETA_2**updates,
-                lr=own_rate,
+                lr=rate * self._rate_factors.get(name, 1.0),
                 beta1=_BETA_1,
                 beta2=_BETA_2,
                 epsilon=_EPSILON,
                 grad=gradients[name] * factor,
             )
+
+    def _decay(self, rate: tf.Tensor) -> None:
+        for name, variable in self._variables.items():
+            # Biases and norms, the one-dimensional weights, do not decay.
+            if variable.shape.rank > 1:
+                share = rate * (_DECAY_STEPS * self._weight_decay * self._rate_factors.get(name, 1.0))
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=variable.handle, alpha=tf.minimum(share, 1.0), delta=variable
+                )
 
 
 def _assign(variable: tf.Variable, value: tf.Tensor) -> None:

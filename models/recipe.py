@@ -12,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 from models.bodies import CachedBody, EncoderBody
-from models.families import Architecture
 from models.hardware import Hardware, from_chief
 from models.head import fit_linear_head, is_head, standardization
 from models.learner import Learner
@@ -45,9 +44,8 @@ class _History:
     attempts: list[Attempt] = field(default_factory=list)
 
 
-def default_schedule(
-    architecture: Architecture, rows: int, settings: TrainingSettings, warm: bool
-) -> Schedule:
+def default_schedule(body: EncoderBody, rows: int, settings: TrainingSettings, warm: bool) -> Schedule:
+    architecture = body.architecture
     # Wider and deeper encoders need smaller steps: 1e-4 for MiniLM-L6, 3.5e-5 for base, 1.9e-5 for large.
     rate = 1e-4 * (384 / architecture.width) * math.sqrt(6 / architecture.layers)
     # A small set needs more passes, the more so for a narrow encoder, and a large one is learnt in fewer.
@@ -55,6 +53,8 @@ def default_schedule(
     if settings.teacher:
         # A student's steps are cheap, and lessons keep it from learning the labels by heart.
         epochs, rate = 2 * epochs, 2 * rate
+    elif epochs == 3 and body.task.learns_quickly and not warm:
+        epochs, rate = 2, 1.5 * rate
     if warm:
         epochs, rate = math.ceil(epochs / 3), rate / 2
     return Schedule(settings.epochs or epochs, settings.learning_rate or min(rate, 1e-3), settings.patience)
@@ -91,7 +91,7 @@ def fit(
     if state:
         learner.restore(state)
 
-    schedule = default_schedule(body.architecture, len(data.rows), settings, warm)
+    schedule = default_schedule(body, len(data.rows), settings, warm)
     start = {} if fresh_head else history.frozen.weights
     while not settings.freeze_encoder and (attempt := _next_attempt(history.attempts, schedule)):
         if attempt.step == 0:

@@ -22,6 +22,8 @@ from preprocessing.sequences import Sequences
 
 # The shares of a full batch to which tokens are rounded up when shapes must be static.
 _STATIC_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+# oneDNN generates code for each shape that it meets, so even free sizes are rounded up.
+_TOKEN_STEP, _WIDTH_STEP = 16, 8
 
 
 class PackedBatch(NamedTuple):
@@ -109,10 +111,10 @@ class TokenRows:
         )
 
     def pack(self, indices: np.ndarray, static: StaticShapes | None = None) -> PackedBatch:
-        """The given rows as a batch. With `static`, filler tokens and rows follow the real ones."""
+        """The given rows as a batch. Filler tokens follow the real ones, as with `static` do filler rows."""
         chosen = self.take(indices)
         starts, lengths = chosen.row_splits[:-1], np.diff(chosen.row_splits)
-        width = static.width if static else int(lengths.max(initial=1))
+        width = static.width if static else _rounded_up(int(lengths.max(initial=1)), _WIDTH_STEP)
         first_slots, lines = _share_lines(lengths, width)
         rows = np.repeat(np.arange(len(indices)), lengths)
         positions = np.arange(len(rows)) - starts[rows]
@@ -121,16 +123,14 @@ class TokenRows:
         lines = static.lines_for(lines) if static else max(lines, 1)
         grid = np.full(lines * width, -1, np.int32)
         grid[slots] = np.arange(len(rows))
-        # A replica that is left without rows still runs the step, on one filler token.
-        tokens = lines * width if static else max(len(rows), 1)
+        # A replica that is left without rows still runs the step, on filler.
+        tokens = lines * width if static else _rounded_up(len(rows), _TOKEN_STEP)
         starts = filled(starts.astype(np.int32), static.rows if static else max(len(indices), 1))
         wanted = starts
         if chosen.wanted is not None:
             wanted = np.flatnonzero(chosen.wanted).astype(np.int32)
-            few = tokens // 4
-            wanted = filled(
-                wanted, max((few if len(wanted) <= few else tokens) if static else len(wanted), 1)
-            )
+            few = tokens // 4 if len(wanted) <= tokens // 4 else tokens
+            wanted = filled(wanted, max(few, 1) if static else _rounded_up(len(wanted), _TOKEN_STEP))
         return PackedBatch(
             token_ids=filled(chosen.token_ids.astype(np.int32), tokens),
             segment_ids=filled(chosen.segment_ids.astype(np.int32), tokens),
@@ -154,6 +154,10 @@ def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
     return np.concatenate([values, extra])
 
 
+def _rounded_up(count: int, step: int) -> int:
+    return max(math.ceil(count / step), 1) * step
+
+
 def _share_lines(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
     """Each row's first slot, and the lines used: longest row first, into the first line with room."""
     first_slots = np.zeros(len(lengths), np.int64)
@@ -169,18 +173,25 @@ def _share_lines(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
 
 
 def pack_in_graph(token_ids: tf.RaggedTensor, segment_ids: tf.Tensor, wanted: Any = None) -> PackedBatch:
-    """A batch with one line for each row, for serving, where rows are grouped by length beforehand."""
+    """Lines are shared without a loop: rows of at most a third of the width go three to a line, and so on."""
     token_ids = token_ids.with_row_splits_dtype(tf.int32)
-    rows, starts = token_ids.value_rowids(), token_ids.row_starts()
-    tokens = tf.range(tf.size(rows))
+    rows, starts, lengths = token_ids.value_rowids(), token_ids.row_starts(), token_ids.row_lengths()
+    tokens, width = tf.range(tf.size(rows)), tf.maximum(tf.reduce_max(lengths), 1)
     positions = tokens - tf.gather(starts, rows)
-    grid = token_ids.with_values(tokens).to_tensor(-1)
+    sharing, order = tf.math.top_k(width // tf.maximum(lengths, 1), tf.size(lengths))
+    seats = (tf.range(tf.size(order)) - tf.searchsorted(-sharing, -sharing)) % sharing
+    opens = tf.cast(tf.equal(seats, 0), tf.int32)
+    first_slots = (tf.cumsum(opens) - 1) * width + seats * (width // sharing)
+    slots = tf.gather(first_slots, tf.gather(tf.math.invert_permutation(order), rows)) + positions
+    grid = (
+        tf.reshape(tf.scatter_nd(slots[:, None], tokens + 1, [tf.reduce_sum(opens) * width]), [-1, width]) - 1
+    )
     return PackedBatch(
         token_ids=tf.cast(token_ids.values, tf.int32),
         segment_ids=tf.cast(segment_ids, tf.int32),
         positions=positions,
         rows=rows,
-        slots=rows * tf.shape(grid)[1] + positions,
+        slots=slots,
         grid=grid,
         starts=starts,
         wanted=starts if wanted is None else tf.cast(tf.where(wanted)[:, 0], tf.int32),

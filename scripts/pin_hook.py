@@ -19,6 +19,7 @@ _LEFT_OPEN = (
     "import-linter",
     "grimp",
     "mypy",
+    "playwright",
     "pytest",
     "ruff",
     "types-",

@@ -59,6 +59,8 @@ class Task(abc.ABC):
     # The kind of model that transformers calls this, as in AutoModelForMaskedLM.
     transformers_class = ""
 
+    # Whether a head on the frozen encoder comes so near that a shorter, steeper schedule does as well.
+    learns_quickly = False
     reads_whole_texts = False
     reads_pairs_together = False
     reads_pairs_apart = False

@@ -31,6 +31,7 @@ class Classification(PooledTask):
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
+        self.learns_quickly = "pairs" not in self.options
         given = self.options.get("class_weights") or {}
         if given == "balanced":
             given = {name: 1 / count for name, count in label_counts.items()}

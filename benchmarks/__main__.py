@@ -1,0 +1,46 @@
+"""Bertline and its peers side by side, as the tables of docs/benchmarks.md."""
+
+from __future__ import annotations
+
+import os
+import platform
+from pathlib import Path
+
+from pipeline.cli import ENVIRONMENT
+
+
+def main() -> None:
+    os.environ.update(ENVIRONMENT, TF_CPP_MIN_LOG_LEVEL="3")  # before TensorFlow is imported
+    import onnxruntime
+    import tensorflow as tf
+
+    from benchmarks import race, serving, smaller, training
+    from benchmarks.common import CASES, parser_with_peer
+
+    tables = {
+        "training": training.report,
+        "race": race.report,
+        "serving": serving.report,
+        "students": smaller.report_students,
+        "bulk": smaller.report_bulk,
+    }
+    parser = parser_with_peer(__doc__)
+    parser.add_argument(
+        "--work", type=Path, default=Path("out/benchmarks"), help="a new folder for the models"
+    )
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument(
+        "--cases", nargs="+", metavar="EXAMPLE,ENCODER", type=lambda case: case.split(","), default=CASES
+    )
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), help="of training's table, for both")
+    parser.add_argument("--seeds", type=int, default=3, help="for Banking77's race")
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    versions = f"TensorFlow {tf.__version__}, ONNX Runtime {onnxruntime.__version__}"
+    print(f"{os.cpu_count()} {platform.machine()} cores, {versions}")
+    for name in arguments.tables:
+        tables[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Each contestant in a process of its own, so that its memory is its own too."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import subprocess
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+
+BERTLINE = str(Path(sysconfig.get_path("scripts")) / "bertline")
+_built: list[Callable[[Any], Any]] = []
+
+
+class Finished(NamedTuple):
+    seconds: float
+    gigabytes: float  # the peak, over all its processes
+    output: str
+    progress: str
+
+
+def measure(command: Sequence[object], until: str | None = None) -> Finished:
+    """Runs a command to its end, or until its progress shows `until`."""
+    with tempfile.TemporaryDirectory() as folder:
+        output, progress = Path(folder, "output"), Path(folder, "progress")
+        started, peak = time.monotonic(), 0
+        with output.open("w") as first, progress.open("w") as second:
+            process = psutil.Popen(list(map(str, command)), stdout=first, stderr=second)
+        while process.poll() is None and not (until and until in progress.read_text()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(True))))
+            time.sleep(0.2)
+        seconds = time.monotonic() - started
+        if process.poll() is None:
+            process.kill()
+        elif process.poll():
+            raise SystemExit(progress.read_text() + output.read_text())
+        return Finished(seconds, peak / 1e9, output.read_text(), progress.read_text())
+
+
+def peak_gigabytes(process: int) -> float:
+    return int(Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+
+
+class Contestant:
+    """`build(*arguments)` makes a function in a new process, which `seconds` then calls."""
+
+    def __init__(self, build: Callable[..., Callable[[Any], Any]], *arguments: Any) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process = self._pool.submit(_build, build, arguments)
+
+    def wait(self) -> None:
+        self._process.result()
+
+    def seconds(self, inputs: Sequence[Any]) -> float:
+        return self._pool.submit(_time, inputs).result()
+
+    def leave(self) -> float:
+        """Returns its peak memory in gigabytes."""
+        peak = peak_gigabytes(self._process.result())
+        self._pool.shutdown()
+        return peak
+
+
+def _build(build: Callable[..., Callable[[Any], Any]], arguments: Sequence[Any]) -> int:
+    _built.append(build(*arguments))
+    return psutil.Process().pid
+
+
+def _time(inputs: Sequence[Any]) -> float:
+    started = time.perf_counter()
+    for one in inputs:
+        _built[0](one)
+    return time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def peer_command(python: str, command: str, encoder: Path, **data: Any) -> Iterator[list[str]]:
+    """The command that puts `data` to peer.py. Its last word names the file of the answer."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(f"{folder}/question.npz", **data)
+        script = str(Path(__file__).with_name("peer.py"))
+        yield [python, script, command, str(encoder), f"{folder}/question.npz", f"{folder}/answer.npz"]
+
+
+class PausedPeer:
+    """peer.py's `train`, stopped between turns, since its idle threads would spin on."""
+
+    def __init__(self, command: list[str]) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._process = psutil.Popen(command, text=True, bufsize=1, **pipes)
+
+    def seconds(self, rows: np.ndarray) -> float:
+        self._process.resume()
+        print(*rows, file=self._process.stdin)
+        seconds = float(self._process.stdout.readline())
+        self._process.suspend()
+        return seconds
+
+    def leave(self) -> float:
+        peak = peak_gigabytes(self._process.pid)
+        self._process.kill()
+        return peak

@@ -1,0 +1,50 @@
+"""Serving from raw text, in each runtime. Each imports only its own, so that its peak memory is honest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from preprocessing.features import TEXTS
+
+Rows = Sequence[tuple[str, ...]]
+
+
+def onnx_runtime(path: Path, tokenizer_file: Path, apart: bool = False) -> Callable[[Rows], Any]:
+    import onnxruntime
+    import tokenizers
+
+    options = onnxruntime.SessionOptions()
+    # Or its idle threads would spin on while the next contestant runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options)
+    tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_file))
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+
+    def encode(texts: Sequence[Any]) -> Any:
+        encodings = tokenizer.encode_batch_fast(texts)
+        return session.run(
+            None, {name: np.array([getattr(one, key) for one in encodings]) for name, key in fields.items()}
+        )
+
+    def run(rows: Rows) -> Any:
+        columns = list(zip(*rows, strict=True))
+        return [encode(list(texts)) for texts in (columns if apart or len(columns) == 1 else [rows])]
+
+    return run
+
+
+def saved_model(path: Path) -> Callable[[Rows], Any]:
+    import tensorflow as tf
+    import tensorflow_text  # noqa: F401 - registers the tokenizer's op
+
+    model = tf.saved_model.load(str(path))
+
+    def run(rows: Rows) -> Any:
+        columns = map(tf.constant, zip(*rows, strict=True))
+        return model.signatures["serving_default"](**dict(zip(TEXTS, columns, strict=False)))
+
+    return run

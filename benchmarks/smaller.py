@@ -1,0 +1,75 @@
+"""The race's Banking77 model: its student, their ONNX exports, and bulk scoring."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+from pathlib import Path
+
+from benchmarks import race, runtimes, serving
+from benchmarks.common import Case, print_row
+from benchmarks.processes import BERTLINE, Contestant, measure
+from benchmarks.scale import write_rows
+from components.serving_folder import find_version
+from models.portable.onnx_graph import quantize
+
+_BULK_ROWS, _CALL_ROWS = 100_000, 2048
+
+
+def report_students(arguments: argparse.Namespace) -> None:
+    case, teacher = Case("banking77", arguments.data), _teacher(arguments)
+    student = teacher.with_name("student")
+    if not student.exists():
+        race.run("banking77", arguments, student.name, f"--teacher={teacher}")
+    peer, tokenizer = serving.peer_files(case, "MiniLM", teacher)
+    quantize(peer, peer.with_stem("peer-int8"))
+    builds = {
+        "the peer": (runtimes.onnx_runtime, peer, tokenizer),
+        "the peer, int8": (runtimes.onnx_runtime, peer.with_stem("peer-int8"), tokenizer),
+    }
+    accuracies = {}
+    for who, out in (("teacher", teacher), ("student", student)):
+        builds[f"{who}, SavedModel"] = (runtimes.saved_model, find_version(str(out)))  # type: ignore[assignment]
+        for kind in ("onnx", "onnx-int8"):
+            folder = out / kind
+            export = [BERTLINE, "export", out, "--format", kind, "--output", folder, "--max-loss=1", "--json"]
+            checked = json.loads(measure(export).output)
+            builds[f"{who}, {kind}"] = (
+                runtimes.onnx_runtime,
+                folder / "model.onnx",
+                folder / "tokenizer.json",
+            )
+            accuracies[f"{who}, {kind}"] = f"{checked['exported']['accuracy']:.2%}"
+        accuracies[f"{who}, SavedModel"] = f"{checked['saved_model']['accuracy']:.2%}"
+    rates, peaks = serving.compare(
+        {who: Contestant(*build) for who, build in builds.items()}, serving.sample(case)
+    )
+    print_row("Banking77, texts/s (ratio)", "Test accuracy", *serving.WAYS, "Peak GB", heading=True)
+    for who, own in rates.items():
+        cells = (f"{rate:.0f} ({rate / peer:.2f})" for rate, peer in zip(own, rates["the peer"], strict=True))
+        print_row(who, accuracies.get(who, ""), *cells, f"{peaks[who]:.1f}")
+
+
+def report_bulk(arguments: argparse.Namespace) -> None:
+    """The signature is timed before and after, in the large calls that suit it best."""
+    teacher, table = _teacher(arguments), Path(arguments.work, "bulk.csv")
+    write_rows(arguments.data / "banking77" / "train.csv", table, _BULK_ROWS)
+    with table.open(newline="") as file:
+        rows = [(row["text"],) for row in csv.DictReader(file)][:_CALL_ROWS]
+    signature = Contestant(runtimes.saved_model, find_version(str(teacher)))
+    signature.seconds([rows[:64]])
+    before = signature.seconds([rows])
+    bulk = measure([BERTLINE, "predict", teacher, "--input", table, "--output", table.with_stem("scored")])
+    rates = _BULK_ROWS / bulk.seconds, 2 * len(rows) / (before + signature.seconds([rows]))
+    print_row("Bulk scoring", "Whole command, rows/s", "The signature", "Share", "Peak GB", heading=True)
+    cells = (*(f"{rate:.0f}" for rate in rates), f"{rates[0] / rates[1]:.0%}", f"{bulk.gigabytes:.1f}")
+    print_row(f"{_BULK_ROWS:,} rows", *cells)
+    signature.leave()
+
+
+def _teacher(arguments: argparse.Namespace) -> Path:
+    teacher = Path(arguments.work, "banking77-0").absolute()
+    if not teacher.exists():
+        race.run("banking77", arguments, teacher.name)
+    return teacher
