@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import functools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from benchmarks.processes import measure, peer_command
 from models.bodies import EncoderBody
-from models.checkpoint import open_checkpoint
-from models.fitness import examine_texts
+from models.preparation import Prepared, texts_of
 from models.settings import ModelSettings
-from models.split import Split
 from models.tasks import task_named
 from pipeline.settings import Settings, load_settings
 from preprocessing.dataset import read_dataset
-from preprocessing.features import LABEL, TEXTS
 from preprocessing.packing import TokenRows
-from preprocessing.sequences import Layout, Pieces
 from preprocessing.settings import DataSettings
-from preprocessing.tokenizer import Tokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
 ENCODERS = {"MiniLM": ModelSettings().encoder, "bert-base": "google-bert/bert-base-uncased"}
@@ -58,41 +50,23 @@ def example_options(name: str, data: Path) -> list[str]:
     return [config, *(f"--set={key}={path}" for key, path in moved.items())]
 
 
-class Case:
+class Case(Prepared):
     """An example, with a sample of its training rows."""
+
+    settings: Settings
 
     def __init__(self, name: str, data: Path, encoder: str = ENCODERS["MiniLM"]) -> None:
         config, *moves = example_options(name, data)
-        self.settings: Settings = load_settings(
+        settings = load_settings(
             config, {"encoder": encoder}, [move.removeprefix("--set=") for move in moves]
         )
-        kind, self.checkpoint = task_named(self.settings.task), open_checkpoint(encoder)
-        self.dataset = read_dataset(self.settings.section(DataSettings), kind.labelling)
-        train = self.dataset.splits["train"]
-        self.rows = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS]).to_pydict()
-        self.texts = [self.rows[column] for column in TEXTS if column in self.rows]
-        options = kind.choose_options(self.settings, self.checkpoint, len(self.texts))
-        self.task = kind(self.dataset.label_counts, self.dataset.label_statistics | options)
-        self.tokenizer = Tokenizer(self.checkpoint.vocabulary)
-
-    @functools.cached_property
-    def layout(self) -> Layout:
-        tokens = examine_texts(self.task, self.checkpoint, self.texts, self.settings)
-        return Layout(self.checkpoint.vocabulary, tokens.max_length)
-
-    @property
-    def body(self) -> EncoderBody:
-        return EncoderBody.of(self.checkpoint.architecture, self.task, self.settings, self.layout.max_length)
-
-    def pieces(self, columns: Iterable[Any]) -> list[Pieces]:
-        options = {"whole": self.task.reads_whole_texts, "offsets": self.task.labelling.has_offsets}
-        return [self.tokenizer.pieces(tf.convert_to_tensor(column), **options) for column in columns]
-
-    @functools.cached_property
-    def split(self) -> Split:
-        return self.task.examples(self.layout, self.pieces(self.texts), self.rows[LABEL])._replace(
-            redraw=None
+        super().__init__(
+            read_dataset(settings.section(DataSettings), task_named(settings.task).labelling), settings
         )
+        train = self.dataset.splits["train"]
+        sample = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS])
+        self.texts, self.sample = texts_of(sample), self.split(sample)._replace(redraw=None)
+        self.body = EncoderBody.of(self.checkpoint.architecture, self.task, settings, self.layout.max_length)
 
 
 def for_peer(rows: TokenRows) -> dict[str, np.ndarray]:

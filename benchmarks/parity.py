@@ -41,7 +41,7 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     weights = {name: tf.Variable(value) for name, value in checkpoint.weights("words").items()}
     # Short texts and long pairs together, so that some rows share a line of the attention grid.
     parts = [
-        Case(name, arguments.data, checkpoint.name).split.rows.take(np.arange(_ROWS))
+        Case(name, arguments.data, checkpoint.name).sample.rows.take(np.arange(_ROWS))
         for name in ("banking77", "mrpc")
     ]
     rows = TokenRows.joined(parts)

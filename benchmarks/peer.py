@@ -52,7 +52,7 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
     for line in sys.stdin:
         rows = np.array(line.split(), int)
-        batch = padded(data, rows) if kind else [padded(data, 2 * rows + side) for side in (0, 1)]
+        batch: Any = padded(data, rows) if kind else [padded(data, 2 * rows + side) for side in (0, 1)]
         started = time.perf_counter()
         step(functools.partial(loss if kind else loss_apart, batch))
         print(time.perf_counter() - started, flush=True)
@@ -192,10 +192,41 @@ def exported(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     return {"outputs": values.numpy(), **{name: ids.numpy() for name, ids in batch.items()}}
 
 
+def to_onnx(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Writes the bare encoder to `path`, with the plain attention that ONNX Runtime's optimizer knows."""
+    model = transformers.AutoModel.from_pretrained(
+        folder, attn_implementation="eager", add_pooling_layer=False
+    )
+
+    class Bare(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
+            positions = torch.arange(input_ids.shape[1])[None]
+            hidden = self.model.embeddings(input_ids, token_type_ids, positions)
+            return self.model.encoder(hidden, (1.0 - attention_mask[:, None, None].float()) * -1e4)[0]
+
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    example = tuple(torch.ones(2, 5, dtype=torch.long) for _ in names)
+    axes = {name: {0: "batch", 1: "tokens"} for name in names}
+    torch.onnx.export(
+        Bare().eval(),
+        example,
+        str(data["path"]),
+        input_names=names,
+        dynamic_axes=axes,
+        opset_version=14,
+        dynamo=False,
+    )
+    return {}
+
+
 if __name__ == "__main__":
     command, encoder, source, destination = sys.argv[1:]
     commands = {
         one.__name__: one
-        for one in (train, fine_tune, reference, guesses, generate_electra, answer, exported)
+        for one in (train, fine_tune, reference, guesses, generate_electra, answer, exported, to_onnx)
     }
     np.savez(destination, **commands[command](encoder, dict(np.load(source))))

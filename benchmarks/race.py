@@ -15,7 +15,7 @@ from models.hardware import detect_hardware
 from preprocessing.features import LABEL
 
 # The peer's learning rate and epochs. docs/benchmarks.md says how they were found.
-TUNED = {"banking77": (2e-4, 5), "sst2": (1e-4, 3)}
+TUNED = {"banking77": (2e-4, 5), "sst2": (1e-4, 4)}
 
 
 def report(arguments: argparse.Namespace) -> None:

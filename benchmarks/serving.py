@@ -16,7 +16,7 @@ import tokenizers
 from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks import runtimes
-from benchmarks.common import ENCODERS, Case, print_row
+from benchmarks.common import ENCODERS, Case, ask_peer, print_row
 from benchmarks.processes import Contestant
 from benchmarks.runtimes import Rows
 from models.export import export
@@ -25,7 +25,8 @@ from models.learner import Learner
 from models.loop import Candidate
 
 WAYS = ("Batches of 32", "Sorted by length", "One at a time")
-_PEERS = {"MiniLM": "Xenova/all-MiniLM-L6-v2", "bert-base": "Xenova/bert-base-uncased"}
+# Any other encoder is exported by PyTorch here.
+_PUBLISHED = {"MiniLM": "Xenova/all-MiniLM-L6-v2"}
 # Tokens times the layers' weights, in one turn.
 _WORK = 4e10
 _ROUNDS = 3
@@ -43,7 +44,9 @@ def report(arguments: argparse.Namespace) -> None:
             {
                 "ours": Contestant(runtimes.saved_model, folder),
                 "peer": Contestant(
-                    runtimes.onnx_runtime, *peer_files(case, encoder, folder), case.task.reads_pairs_apart
+                    runtimes.onnx_runtime,
+                    *peer_files(case, encoder, folder, arguments.peer),
+                    case.task.reads_pairs_apart,
                 ),
             },
             sample(case),
@@ -53,16 +56,19 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def sample(case: Case) -> Rows:
-    size, tokens = case.checkpoint.architecture, np.diff(case.split.rows.row_splits).mean()
+    size, tokens = case.checkpoint.architecture, np.diff(case.sample.rows.row_splits).mean()
     batches = max(round(_WORK / (12 * size.layers * size.width**2 * 32 * tokens)), 1)
     texts = case.texts[: len(case.task.inputs(len(case.texts)))]
     return list(zip(*texts, strict=True))[: 32 * batches]
 
 
-def peer_files(case: Case, encoder: str, folder: Path) -> tuple[Path, Path]:
+def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Path, Path]:
     model, rules = folder.parent / f"peer-{encoder}.onnx", folder / "peer-tokenizer.json"
     if not model.exists():
-        plain = huggingface_hub.hf_hub_download(_PEERS[encoder], "onnx/model.onnx")
+        if encoder in _PUBLISHED:
+            plain = huggingface_hub.hf_hub_download(_PUBLISHED[encoder], "onnx/model.onnx")
+        else:
+            ask_peer(python, "to_onnx", case.checkpoint.folder, path=(plain := str(model.with_stem("plain"))))
         optimize_model(plain, opt_level=0).save_model_to_file(str(model))
     tokenizer = tokenizers.Tokenizer.from_file(str(case.checkpoint.folder / "tokenizer.json"))
     tokenizer.enable_truncation(case.layout.max_length)
@@ -82,7 +88,7 @@ def compare(
         contestant.wait()
     for contestant in contestants.values():
         contestant.seconds(ways[-1][:1])
-    rates = collections.defaultdict(list)
+    rates: dict[str, list[float]] = collections.defaultdict(list)
     for calls in ways:
         # One batch is the same however it is sorted.
         if calls is ways[1] and len(calls) == 1:
@@ -101,7 +107,7 @@ def compare(
 
 def _export_untrained(case: Case, folder: Path) -> None:
     """The time that a model takes does not depend on what it has learnt."""
-    task, body, split = case.task, case.body, case.split
+    task, body, split = case.task, case.body, case.sample
     weights = case.checkpoint.weights() | task.new_head(body.architecture, split, case.settings)
     few = np.arange(4)
     some = split._replace(

@@ -22,7 +22,7 @@ def report_students(arguments: argparse.Namespace) -> None:
     student = teacher.with_name("student")
     if not student.exists():
         race.run("banking77", arguments, student.name, f"--teacher={teacher}")
-    peer, tokenizer = serving.peer_files(case, "MiniLM", teacher)
+    peer, tokenizer = serving.peer_files(case, "MiniLM", teacher, arguments.peer)
     quantize(peer, peer.with_stem("peer-int8"))
     builds = {
         "the peer": (runtimes.onnx_runtime, peer, tokenizer),

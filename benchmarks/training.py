@@ -35,7 +35,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 def _compare(case: Case, arguments: argparse.Namespace) -> tuple[np.ndarray, list[float]]:
     """All three take turns step by step. The second pass over the batches is timed."""
-    rows, size, task = case.split.rows, case.checkpoint.architecture, case.task
+    rows, size, task = case.sample.rows, case.checkpoint.architecture, case.task
     lengths = np.diff(rows.row_splits)
     weights = 12 * size.layers * size.width**2
     batch_size = 32 if lengths.mean() < 128 else 8 if size.width < 768 else 4
@@ -46,7 +46,7 @@ def _compare(case: Case, arguments: argparse.Namespace) -> tuple[np.ndarray, lis
     grouped = np.argsort(lengths)[middles.astype(int) + np.arange(batch_size) - batch_size // 2]
 
     settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
-    ours = Contestant(_stepper, case.body, case.split, settings)
+    ours = Contestant(_stepper, case.body, case.sample, settings)
     question = for_peer(_halves(rows) if task.reads_pairs_apart else rows) | {
         "kind": "" if task.reads_pairs_apart else task.transformers_class,
         "width": max(task.width, 2),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import tensorflow as tf
 from tfx import types
 from tfx.components.util import examples_utils
@@ -21,9 +23,12 @@ from preprocessing.features import ROW
 # File names, by the artifact that holds them.
 ACCOUNT = "account.json"  # ExampleGen's examples
 SKIPPED = "skipped-rows.csv"
+_PLACES = "places-{}.arrow"
 PROFILE = "profile.json"  # Profile's profile
 FINDINGS = "findings.json"  # DataGate's anomalies
 RESULTS = "results.json"  # Predict's scores
+# A folder with users' texts. It goes on through the blessing to the run's folder, never into a version.
+REVIEW = "review"
 VERDICT = "verdict.json"  # Evaluator's blessing
 DECISION = "decision.json"  # Pusher's pushed model
 
@@ -43,6 +48,20 @@ def write_text(folder: str, name: str, text: str) -> None:
     tf.io.gfile.makedirs(folder)
     with tf.io.gfile.GFile(os.path.join(folder, name), "w") as file:
         file.write(text)
+
+
+def write_places(folder: str, split: str, table: pa.Table) -> None:
+    """The file and line of each of a split's rows."""
+    with tf.io.gfile.GFile(os.path.join(folder, _PLACES.format(split)), "wb") as file:
+        buffer = io.BytesIO()
+        pyarrow.feather.write_feather(table.select(["file", "line"]), buffer)
+        file.write(buffer.getvalue())
+
+
+def read_places(folder: str, split: str, rows: np.ndarray | None = None) -> dict[str, list[Any]]:
+    with tf.io.gfile.GFile(os.path.join(folder, _PLACES.format(split)), "rb") as file:
+        table = pyarrow.feather.read_table(io.BytesIO(file.read()))
+    return (table if rows is None else table.take(rows)).to_pydict()
 
 
 def split_folder(uri: str, split: str) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from typing import Any, ClassVar
 
 import tensorflow_model_analysis as tfma
@@ -16,12 +17,12 @@ from tfx.dsl.components.base import base_beam_component, executor_spec
 from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.types.standard_component_specs import EvaluatorSpec
-from tfx.utils import proto_utils
+from tfx.utils import io_utils, proto_utils
 
 from components import artifacts
 from components.gate import Evidence, Paired, judge
 from components.live_model import manifest_in, model_folder
-from components.predict import KNOWN, REFERENCE, SCORE
+from components.predict import KNOWN, REFERENCE, SCORE, WEIGHT
 from components.serving_folder import MANIFEST
 from components.settings import GateSettings
 from models.tasks import task_for
@@ -66,6 +67,8 @@ class Executor(executor.Executor):
             against_trivial=Paired(**results["trivial"]),
             against_live=known,
             against_teacher=results["teacher"] and Paired(**results["teacher"]),
+            target_precision=task.options.get("target_precision"),
+            answered=results["answered"] and Paired(**results["answered"]),
             latency_ms=results["latency_ms"],
             slices=slices,
             shortfall=live["gate"]["shortfall"] if live else 0.0,
@@ -106,6 +109,9 @@ class Executor(executor.Executor):
             ],
         }
         artifacts.write_json(blessing.uri, artifacts.VERDICT, record)
+        io_utils.copy_dir(
+            *(os.path.join(one.uri, artifacts.REVIEW) for one in (input_dict["examples"][0], blessing))
+        )
         artifacts.write_text(
             blessing.uri, constants.BLESSED_FILE_NAME if blessed else constants.NOT_BLESSED_FILE_NAME, ""
         )
@@ -143,9 +149,14 @@ def _eval_config(slices: list[str]) -> tfma.EvalConfig:
     return tfma.EvalConfig(
         # With this model type, `model_eval_lib.default_extractors` loads no model.
         model_specs=[
-            tfma.ModelSpec(model_type="materialized_prediction", prediction_key=SCORE, label_key=REFERENCE)
+            tfma.ModelSpec(
+                model_type="materialized_prediction",
+                prediction_key=SCORE,
+                label_key=REFERENCE,
+                example_weight_key=WEIGHT,
+            )
         ],
-        metrics_specs=[tfma.MetricsSpec(metrics=metrics)],
+        metrics_specs=[tfma.MetricsSpec(metrics=metrics, example_weights={"weighted": True})],
         slicing_specs=[tfma.SlicingSpec(), *(tfma.SlicingSpec(feature_keys=[name]) for name in slices)],
     )
 

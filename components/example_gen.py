@@ -56,6 +56,8 @@ class Executor(base_beam_executor.BaseBeamExecutor):
             raise RunFailed("The data changed while the run was starting. Run it again.")
         list(on_beam(_write_shard, _shards(dataset, examples.uri)))
         artifacts.describe_examples(examples, list(SPLITS))
+        for split in SPLITS:
+            artifacts.write_places(examples.uri, split, dataset.splits[split])
 
         account = dataset.account.to_json()
         account |= {"label_counts": dataset.label_counts, "label_statistics": dataset.label_statistics}

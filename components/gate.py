@@ -84,6 +84,9 @@ class Evidence:
     live_record: tuple[int, float] | None = None
     against_teacher: Paired | None = None
     latency_ms: float | None = None
+    target_precision: float | None = None
+    # The rows on which it does not abstain, if there are any.
+    answered: Paired | None = None
 
 
 @dataclass
@@ -116,6 +119,9 @@ def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
             f"It answers one text in {evidence.latency_ms:.1f} ms, {'within' if quick else 'over'} "
             f"the limit of {settings.max_latency_ms:g} ms."
         )
+
+    if evidence.target_precision:
+        _check_abstention(evidence.answered, evidence.target_precision, trivial.rows, verdict)
 
     for name, floor in settings.floors.items():
         if name not in evidence.metrics:
@@ -158,6 +164,21 @@ def _compare(paired: Paired, evidence: Evidence, verdict: Verdict) -> None:
         )
     else:
         verdict.merits.append(f"It is within noise of the live model ({paired}).")
+
+
+def _check_abstention(answered: Paired | None, target: float, rows: int, verdict: Verdict) -> None:
+    if not answered:
+        verdict.faults.append(
+            f"It would abstain on every test row: the validation split shows no score that is surely right "
+            f"{100 * target:g}% of the time. Lower target_precision, or give more validation rows."
+        )
+        return
+    low, high = answered.interval()
+    (verdict.merits if high >= target else verdict.faults).append(
+        f"It answers {answered.rows / rows:.1%} of the test rows with a precision of {answered.score:.1%} "
+        f"({low:.1%} to {high:.1%}), which {'holds' if high >= target else 'misses'} "
+        f"the target of {100 * target:g}%."
+    )
 
 
 def _has_slumped(now: Paired, rows: int, score: float) -> bool:

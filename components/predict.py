@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import json
+import os
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +21,7 @@ from components import artifacts
 from components.gate import CLASS, Paired
 from components.live_model import manifest_in, model_folder, trained_rows
 from components.must_pass import read_must_pass
+from components.review import write_review
 from components.scoring import score_on_beam
 from components.serving_folder import MANIFEST
 from components.settings import GateSettings
@@ -32,6 +35,8 @@ from preprocessing.settings import DataSettings
 
 # The features of the scores: the candidate's, and the live model's or else the trivial model's.
 SCORE, REFERENCE = "score", "reference"
+# TFMA spends a millisecond on each example, so rows that are alike in all of these are one, with a weight.
+WEIGHT = "weight"
 # The slice on which the two models are compared: wins on a new class must not hide losses on the old ones.
 KNOWN = ("known to the live model", "yes")
 _LENGTH_EDGES = (50, 200, 1000)
@@ -69,17 +74,17 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         texts = TEXTS[: len(manifest["data"]["columns"]["text"])]
         names = [*texts, LABEL, *(SLICE_PREFIX + name for name in settings.slices)]
         dtypes = dict.fromkeys(names, tf.string) | {KEY: tf.int64}
-        test = artifacts.read_columns(input_dict["examples"][0].uri, "test", dtypes)
+        examples = input_dict["examples"][0].uri
+        test = artifacts.read_columns(examples, "test", dtypes) | artifacts.read_places(examples, "test")
         rows, live_task, live_saw_every_row = _fair_rows(test, candidate, live)
 
         predictions = task.predict(functools.partial(ask, candidate), rows)
         failed = _must_pass(config["must_pass"], settings, manifest, functools.partial(ask, candidate))
         own, trivial = task.row_scores(predictions, rows), task.trivial_scores(predictions, rows)
-        reference = (
-            task.row_scores(live_task.predict(functools.partial(ask, live), rows), rows)
-            if live_task
-            else trivial
-        )
+        earlier = live_task.predict(functools.partial(ask, live), rows) if live_task else None
+        reference = task.row_scores(earlier, rows) if earlier else trivial
+        review = os.path.join(scores.uri, artifacts.REVIEW)
+        write_review(review, examples, candidate, manifest, rows, predictions, earlier)
 
         slices = _slices(task, rows, settings)
         known = live_task.knows(rows) if live_task else np.zeros(len(own), bool)
@@ -88,8 +93,8 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         distinct = sorted(
             {pair: row for row, pair in enumerate(zip(rows[KEY], rows[LABEL], strict=True))}.values()
         )
-        table = pa.table({SCORE: own.astype(np.float32), REFERENCE: reference.astype(np.float32), **slices})
-        artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table.take(distinct))
+        table = _weighted({SCORE: own.tolist(), REFERENCE: reference.tolist(), **slices}, distinct)
+        artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table)
         artifacts.describe_examples(scores, ["test"])
         weights = task.row_weights(rows)[distinct]
         weights /= weights.mean()
@@ -103,6 +108,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
             "teacher": taught,
             "latency_ms": latency_ms(candidate, served) if config["timed"] else None,
             "metrics": task.metrics(predictions, rows),
+            "answered": _answered(own[distinct], predictions, distinct),
             "trivial": dataclasses.asdict(Paired.of(own[distinct] * weights, trivial[distinct] * weights)),
             "weighted": bool(np.ptp(weights)),
             "compared": bool(live_task),
@@ -150,10 +156,24 @@ def _fair_rows(
     return rows, live_task if fair.any() else None, not fair.any()
 
 
+def _weighted(columns: dict[str, list[Any]], rows: list[int]) -> pa.Table:
+    counts = collections.Counter(tuple(values[row] for values in columns.values()) for row in rows)
+    table = dict(zip(columns, map(list, zip(*counts, strict=True)), strict=True)) | {
+        WEIGHT: list(counts.values())
+    }
+    return pa.table(table | {name: np.array(table[name], np.float32) for name in (SCORE, REFERENCE, WEIGHT)})
+
+
+def _answered(scores: np.ndarray, predictions: Predictions, rows: list[int]) -> dict[str, Any] | None:
+    """The scores of the rows on which the candidate does not abstain, if it may and there are any."""
+    kept = scores[~predictions["abstain"][rows]] if "abstain" in predictions else scores[:0]
+    return dataclasses.asdict(Paired.of(kept, kept)) if len(kept) else None
+
+
 def _slices(task: Task, rows: Rows, settings: DataSettings) -> dict[str, Any]:
     characters = np.sum([[len(text) for text in rows[name]] for name in TEXTS if name in rows], axis=0)
     # A row with several classes is in the slice of each.
-    classes = [sorted(set(task.labelling.names(label))) or ["(none)"] for label in rows[LABEL]]
+    classes = [tuple(sorted(set(task.labelling.names(label)))) or ("(none)",) for label in rows[LABEL]]
     slices = {
         **({CLASS: classes} if task.labels else {}),
         "text length": np.take(_LENGTH_NAMES, np.digitize(characters, _LENGTH_EDGES)).tolist(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -10,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from tfx.components.pusher import executor
+from tfx.dsl.io import fileio
+from tfx.utils import io_utils
 
 from components import artifacts
 from components.digests import CODE_ROOT
-from components.serving_folder import MANIFEST, ServingFolder
+from components.model_card import model_card
+from components.serving_folder import DETAILS, MANIFEST, SUSPECT_LABELS, ServingFolder
 from preprocessing.errors import RunFailed
-from preprocessing.places import place
+from preprocessing.places import place, replacing
 
 _CHECK_SECONDS = 600
 
@@ -31,6 +35,11 @@ class Executor(executor.Executor):
         metrics, over = gate.pop("metrics"), gate["live_version"]
         serving.require_live(over)
         live = serving.manifest(over) if over else None
+
+        review = os.path.join(input_dict["model_blessing"][0].uri, artifacts.REVIEW)
+        for name in (name for name in (DETAILS, SUSPECT_LABELS) if fileio.exists(os.path.join(review, name))):
+            with replacing(serving.run_folder(config["run"]) / name) as file:
+                file.write(io_utils.read_bytes_file(os.path.join(review, name)))
 
         self._MarkNotPushed(pushed)
         if not self.CheckBlessing(input_dict):
@@ -48,7 +57,9 @@ class Executor(executor.Executor):
                 "gate": gate,
                 "withdrawn": withdrawn,
             }
-            version = serving.push(place(model), manifest, over=over, check=check_in_fresh_process)
+            version = serving.push(
+                place(model), manifest, over=over, card=model_card(manifest), check=check_in_fresh_process
+            )
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
 
         decision = {
@@ -67,14 +78,29 @@ class Executor(executor.Executor):
         serving.record(decision)
 
 
-def check_in_fresh_process(folder: Path) -> None:
-    command = [sys.executable, "-m", "models.serving_check", str(folder)]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    # `-m` looks in the working directory first, where a user may have a `models` package of their own.
-    result = subprocess.run(
-        command, cwd=CODE_ROOT, env=environment, capture_output=True, text=True, timeout=_CHECK_SECONDS
+@functools.cache
+def checker() -> subprocess.Popen[str]:
+    """A fresh process that waits for a folder. Called early, it imports TensorFlow beside another step."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "models.serving_check"],
+        # `-m` looks in the working directory first, where a user may have a `models` package of their own.
+        cwd=CODE_ROOT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
     )
-    if result.returncode:
-        sys.stderr.write(result.stderr)
-        cause = result.stderr.strip().rpartition("\n")[2]
+
+
+def check_in_fresh_process(folder: Path) -> None:
+    process = checker()
+    checker.cache_clear()
+    try:
+        _, errors = process.communicate(json.dumps(str(folder)), _CHECK_SECONDS)
+    finally:
+        process.kill()
+    if process.returncode:
+        sys.stderr.write(errors)
+        cause = errors.strip().rpartition("\n")[2]
         raise RunFailed(f"The model failed the check before the push, and was not pushed: {cause}")

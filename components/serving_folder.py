@@ -20,6 +20,11 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 # Hashes of the rows that a version learnt from, on which it must never be scored.
 TRAINED_ROWS = "assets.extra/trained_rows.npy"
+# The numbers of the rows whose labels are disputed, and the labels suggested for them.
+SUSPECTS = "assets.extra/suspects.json"
+MODEL_CARD = "MODEL_CARD.md"
+# In a run's folder.
+DETAILS, SUSPECT_LABELS = "details.json", "suspect-labels.csv"
 
 Manifest = dict[str, Any]
 
@@ -72,6 +77,7 @@ class ServingFolder:
         manifest: Manifest,
         *,
         over: int | None,
+        card: str | None = None,
         check: Callable[[Path], None] | None = None,
     ) -> int:
         """Copies a model in, checks the copy, and makes it live, provided that `over` still is."""
@@ -81,6 +87,8 @@ class ServingFolder:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             pushed = datetime.now(timezone.utc).isoformat(timespec="seconds")
             write_atomically(staged / MANIFEST, manifest | {"version": version, "pushed": pushed})
+            if card:
+                (staged / MODEL_CARD).write_text(card, "utf-8")
             if check:
                 check(staged)
 
@@ -120,6 +128,9 @@ class ServingFolder:
     def prune(self, keep: int) -> None:
         """Removes all but the newest versions, and whatever a killed push left."""
         self._shelf.prune(max(keep, 2))
+
+    def run_folder(self, run: str) -> Place:
+        return self.out / "runs" / run
 
     def decision(self) -> dict[str, Any] | None:
         """The outcome of the last run that reached one."""

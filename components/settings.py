@@ -17,6 +17,7 @@ Metric = Literal[
     "micro_f1",
     "row_f1",
     "precision",
+    "coverage",
     "recall",
     "recall_at_10",
     "mrr",

@@ -18,6 +18,8 @@ from preprocessing.features import KEY, LABEL, ROW
 from preprocessing.sequences import Layout
 from preprocessing.transform import pieces_in
 
+Digests = tuple[list[str], list[str]]
+
 
 @dataclass(frozen=True)
 class Transformed:
@@ -50,7 +52,7 @@ class Transformed:
     def examples(self, task: Task, layout: Layout, labels: Sequence[str] | None = None) -> Split:
         return task.examples(layout, pieces_in(self.features), labels or self.labels)
 
-    def digests(self) -> tuple[list[str], list[str]]:
+    def digests(self) -> Digests:
         """Of the texts and labels in any order, and of the very tokens in this order."""
         hashed = functools.cache(lambda label: hashlib.blake2b(label.encode(), digest_size=8).digest())
         keys, labels = self.keys, np.frombuffer(b"".join(map(hashed, self.labels)), "<u8")

@@ -47,7 +47,7 @@ class Body(Protocol):
         """Into how many parts a batch must be cut to fit in memory."""
 
     def rate_factor(self, weight: str) -> float:
-        """By how much the learning rate is multiplied for this weight."""
+        """By how much the learning rate is multiplied for this weight. At zero it gets no gradient."""
 
     def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
         """The head's input, in float32."""
@@ -63,12 +63,19 @@ class EncoderBody:
     pooling: str
     max_length: int
     activation_bytes: int = _ACTIVATION_BYTES
+    # The lowest layers, which are left as they are, and the embeddings with them.
+    frozen_layers: int = 0
 
     @classmethod
-    def of(cls, size: Architecture, task: Task, settings: TrainingSettings, max_length: int) -> EncoderBody:
+    def of(
+        cls, size: Architecture, task: Task, settings: TrainingSettings, max_length: int, frozen: int = 0
+    ) -> EncoderBody:
         if settings.dropout is not None:
             size = replace(size, dropout=settings.dropout, attention_dropout=settings.dropout)
-        return cls(size, task, settings.pooling, max_length * (1 + task.reads_pairs_apart))
+        frozen = 0 if size.shared_layers else min(frozen, size.layers - 1)
+        return cls(
+            size, task, settings.pooling, max_length * (1 + task.reads_pairs_apart), frozen_layers=frozen
+        )
 
     def signature(self) -> PackedBatch:
         return batch_signature()
@@ -99,6 +106,8 @@ class EncoderBody:
         if layer.isdigit() and self.architecture.shared_layers:
             return 1.0
         height = (int(layer) + 1) / layers if layer.isdigit() else float(is_head(weight))
+        if self.frozen_layers and round(height * layers) <= self.frozen_layers:
+            return 0.0
         return _BOTTOM_RATE * (_TOP_RATE / _BOTTOM_RATE) ** height
 
     def features(

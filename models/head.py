@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.optimize
 import tensorflow as tf
+import threadpoolctl
 
 from models.layers import Dropout, Weights, dense, gelu
 from models.split import Split
@@ -19,7 +20,7 @@ _HIDDEN_DROPOUT = 0.1
 _FRESH_SPREAD = 0.02
 # Tried in turn, each fit starting from the one before, until validation gets worse.
 _PENALTIES = (1e-1, 1e-2, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6)
-_ITERATIONS = 60
+_ITERATIONS, _QUICK_ITERATIONS = 60, 30
 # Features that barely vary are not magnified further, or the first steps of fine-tuning would swamp them.
 _LEAST_SPREAD = 0.1
 
@@ -62,44 +63,61 @@ def is_learnt(name: str) -> bool:
     return name not in ("head/centre", "head/gain")
 
 
-def fit_linear_head(
-    task: Task, head: dict[str, np.ndarray], train: Split, validation: Split
-) -> dict[str, np.ndarray]:
-    """Solves for the output layer by L-BFGS, with the L2 penalty that validates best."""
-    features, targets, shares = (
-        tf.constant(train.rows),
-        tf.constant(train.targets),
-        task.weights(train.targets),
-    )
-    shares = tf.constant(shares / shares.sum())
+class LinearFit:
+    """Solves for an output layer on features by L-BFGS, with an L2 penalty."""
 
-    def with_output(flat: tf.Tensor) -> dict[str, tf.Tensor]:
-        matrix = tf.reshape(tf.cast(flat, tf.float32), [-1, task.width])
-        return {**head, "head/output/kernel": matrix[:-1], "head/output/bias": matrix[-1]}
+    def __init__(self, task: Task, scaling: dict[str, np.ndarray]) -> None:
+        self._task, self._scaling, self.width = task, scaling, task.width
+        self._penalty = _PENALTIES[1]
+        self._objective = tf.function(self._loss_and_gradient, autograph=False, reduce_retracing=True)
 
-    @tf.function(autograph=False)
-    def objective(flat: tf.Tensor, penalty: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def best(self, train: Split, validation: Split) -> dict[str, np.ndarray]:
+        """With the penalty that validates best."""
+        best_loss, best = np.inf, self._zeros()
+        flat = best
+        for penalty in _PENALTIES:
+            flat = self._solve(train, flat, penalty, _ITERATIONS)
+            outputs = self.outputs(self._head(flat), validation.rows)
+            loss = self._task.validate(*validation.merged(outputs))["loss"]
+            if loss >= best_loss:
+                break
+            best_loss, best, self._penalty = loss, flat, penalty
+        return {name: np.asarray(value) for name, value in self._head(best).items()}
+
+    def quick(self, train: Split) -> Weights:
+        """From zero, so that it knows no other rows, and with the penalty that `best` found."""
+        return self._head(self._solve(train, self._zeros(), self._penalty, _QUICK_ITERATIONS))
+
+    def outputs(self, head: Weights, features: np.ndarray) -> np.ndarray:
+        return head_outputs(head, features).numpy()
+
+    def _zeros(self) -> np.ndarray:
+        return np.zeros((len(self._scaling["head/centre"]) + 1) * self.width)
+
+    def _head(self, flat: Any) -> dict[str, Any]:
+        matrix = tf.reshape(tf.cast(flat, tf.float32), [-1, self.width])
+        return {**self._scaling, "head/output/kernel": matrix[:-1], "head/output/bias": matrix[-1]}
+
+    def _solve(self, train: Split, flat: np.ndarray, penalty: float, iterations: int) -> np.ndarray:
+        shares = self._task.weights(train.targets)
+        standard = (train.rows - self._scaling["head/centre"]) * self._scaling["head/gain"]
+        given = [tf.constant(one) for one in (standard, train.targets, shares / shares.sum(), penalty)]
+        # BLAS's idle threads would spin beside TensorFlow's.
+        with threadpoolctl.threadpool_limits(1, "blas"):
+            return scipy.optimize.minimize(
+                lambda point: [part.numpy() for part in self._objective(tf.constant(point), *given)],
+                flat,
+                jac=True,
+                method="L-BFGS-B",
+                options={"maxiter": iterations, "ftol": 1e-5},
+            ).x
+
+    def _loss_and_gradient(
+        self, flat: tf.Tensor, standard: tf.Tensor, targets: tf.Tensor, shares: tf.Tensor, penalty: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         with tf.GradientTape() as tape:
             tape.watch(flat)
-            weights = with_output(flat)
-            loss = tf.reduce_sum(task.losses(head_outputs(weights, features), targets) * shares)
-            loss += penalty * tf.nn.l2_loss(weights["head/output/kernel"])
+            head = self._head(flat)
+            loss = tf.reduce_sum(self._task.losses(dense(head, "head/output", standard), targets) * shares)
+            loss += penalty * tf.nn.l2_loss(head["head/output/kernel"])
         return loss, tape.gradient(loss, flat)
-
-    flat = np.zeros((features.shape[1] + 1) * task.width)
-    best_loss, best = np.inf, flat
-    for penalty in _PENALTIES:
-        flat = scipy.optimize.minimize(
-            lambda point, penalty: [part.numpy() for part in objective(tf.constant(point), penalty)],
-            flat,
-            args=(tf.constant(penalty),),
-            jac=True,
-            method="L-BFGS-B",
-            options={"maxiter": _ITERATIONS, "ftol": 1e-5},
-        ).x
-        outputs = head_outputs(with_output(flat), validation.rows).numpy()
-        loss = task.validate(*validation.merged(outputs))["loss"]
-        if loss >= best_loss:
-            break
-        best_loss, best = loss, flat
-    return {name: np.asarray(value) for name, value in with_output(best).items()}

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
 from models.bodies import EncoderBody
+from models.checkpoint import Checkpoint
+from models.distillation import Teacher, student_size
 from models.hardware import detect_hardware
+from models.head import is_head
+from models.loop import Attempt, Schedule
 from models.recipe import Trained, fit
+from models.schedule import plan
 from models.settings import TrainingSettings
 from models.snapshots import Snapshots
 from models.split import Split
+from models.tasks.base import Task
 from preprocessing.progress import log
 
 
@@ -21,7 +28,8 @@ class Records:
     """Where the chief keeps its checkpoint and its TensorBoard logs."""
 
     checkpoint: str
-    logs: str
+    logs: str | None = None
+    start: str | None = None  # as `fit` takes it
 
 
 @dataclass(frozen=True)
@@ -30,14 +38,52 @@ class Job:
     encoder: dict[str, np.ndarray]
     splits: tuple[Split, Split]
     settings: TrainingSettings
-    warm: bool = False
+    schedule: Schedule
     fresh_head: bool = False
 
-    def run(self, records: Records | None, strategy: tf.distribute.Strategy | None = None) -> Trained:
+    @classmethod
+    def of(
+        cls,
+        checkpoint: Checkpoint,
+        task: Task,
+        max_length: int,
+        splits: Sequence[Split],
+        settings: TrainingSettings,
+        parent: Mapping[str, np.ndarray] | None = None,
+    ) -> Job:
+        """`splits` are training, validation and any unlabelled rows. `parent` is for a warm start."""
+        rows = sum(len(split.rows) for split in (splits[0], *splits[2:]))
+        body, schedule = plan(
+            student_size(checkpoint, settings), task, max_length, rows, settings, bool(parent)
+        )
+        weights, (data, validation, *unlabelled) = (
+            dict(parent or checkpoint.weights(task.pretrained_head)),
+            splits,
+        )
+        if task.pretrained_head and not any(map(is_head, weights)):
+            log.info("the encoder has no trained head for this task, so a new one is trained")
+        if settings.teacher:
+            data = Teacher(settings.teacher).taught(
+                body, data, unlabelled[0] if unlabelled else None, settings
+            )
+        # An encoder that has only guessed words cannot compare texts, and a head fitted to it holds it back.
+        fresh_head = task.reads_pairs_together and not (parent or settings.teacher or checkpoint.embeds_texts)
+        return cls(body, weights, (data, validation), settings, schedule, fresh_head)
+
+    def run(
+        self,
+        records: Records | None,
+        strategy: tf.distribute.Strategy | None = None,
+        watch: Callable[[Attempt], None] = lambda attempt: None,
+    ) -> Trained:
         hardware = detect_hardware(self.settings, self.body.architecture.width, strategy)
         log.info("training on %s", hardware)
         snapshots = Snapshots(records.checkpoint if records else None, self.settings.checkpoint_seconds)
-        writer = tf.summary.create_file_writer(records.logs) if records else tf.summary.create_noop_writer()
+        writer = (
+            tf.summary.create_file_writer(records.logs)
+            if records and records.logs
+            else tf.summary.create_noop_writer()
+        )
         with writer.as_default():
             trained = fit(
                 self.body,
@@ -45,9 +91,11 @@ class Job:
                 self.splits,
                 hardware,
                 self.settings,
+                self.schedule,
                 snapshots,
-                warm=self.warm,
                 fresh_head=self.fresh_head,
+                start_file=records.start if records else None,
+                watch=watch,
             )
         writer.close()
         return trained

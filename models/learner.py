@@ -46,7 +46,11 @@ class Learner:
         self._static_rows = math.ceil(settings.batch_size / self._replicas) if hardware.xla else None
         with self._strategy.scope():
             self._variables = {name: tf.Variable(value) for name, value in weights.items()}
-        self._learnt = {name: variable for name, variable in self._variables.items() if is_learnt(name)}
+        self._learnt = {
+            name: variable
+            for name, variable in self._variables.items()
+            if is_learnt(name) and body.rate_factor(name)
+        }
 
         self._features = self._on_each_replica(self._replica_features, [body.signature()], gather=True)
         self._gradients: Callable[[list[Any]], Any] | None = None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -22,6 +23,9 @@ class Candidate:
     origin: str
     weights: dict[str, np.ndarray]
     validation: Figures
+    # For the validation split, as the task's `validate` took them.
+    outputs: Any = None
+    targets: Any = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ class Attempt:
     best: Candidate | None = None
     best_epoch: int = 0
     collapse: str | None = None
+    # Each step's training loss, and by epoch the validation figures.
+    losses: list[float] = field(default_factory=list)
+    figures: dict[int, Figures] = field(default_factory=dict)
     timed_examples: int = 0
     timed_seconds: float = 0.0
 
@@ -82,6 +89,7 @@ def train(
                 tf.summary.scalar(f"{attempt.name}/loss", loss, attempt.step)
                 tf.summary.scalar(f"{attempt.name}/learning_rate", rate, attempt.step)
             attempt.step += 1
+            attempt.losses.append(loss)
             if attempt.step % per_epoch == 0:
                 _end_epoch(learner, validation, attempt)
             after_step()
@@ -100,11 +108,13 @@ def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
     finite = np.isfinite(outputs).all()
     attempt.collapse = task.collapse(outputs, targets) if finite else "its outputs are not numbers"
     if not attempt.collapse:
-        figures = task.validate(outputs, targets)
+        figures = attempt.figures[attempt.epochs] = task.validate(outputs, targets)
         log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, figures)
         write_figures(attempt.name, figures, attempt.step)
         if attempt.best is None or figures["loss"] < attempt.best.validation["loss"]:
-            attempt.best = Candidate(f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), figures)
+            attempt.best = Candidate(
+                f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), figures, outputs, targets
+            )
             attempt.best_epoch = attempt.epochs
     stale = attempt.epochs - attempt.best_epoch >= attempt.schedule.patience
     attempt.finished = bool(attempt.collapse) or stale or attempt.epochs == attempt.schedule.epochs

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_text  # noqa: F401 - registers the tokenizer's op
 
+from models.served import decoded
 from models.tasks.base import Predictions
 
 _TIMED_CALLS = 51
@@ -28,14 +29,6 @@ def predict(
         **{name: tf.constant(column, tf.string) for name, column in texts.items()}
     )
     return decoded(outputs)
-
-
-def decoded(outputs: Mapping[str, tf.Tensor]) -> Predictions:
-    decode = np.vectorize(functools.cache(bytes.decode), otypes=[object])
-    return {
-        name: decode(value.numpy()) if value.dtype == tf.string else value.numpy()
-        for name, value in outputs.items()
-    }
 
 
 def latency_ms(folder: str, texts: Mapping[str, Sequence[str]]) -> float:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tensorflow as tf
 
 from models.encoder import encode
@@ -27,6 +29,14 @@ Results = dict[str, Any]
 def filled_up(results: Results) -> dict[str, tf.Tensor]:
     return {
         name: one.to_tensor() if isinstance(one, tf.RaggedTensor) else one for name, one in results.items()
+    }
+
+
+def decoded(outputs: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
+    decode = np.vectorize(functools.cache(bytes.decode), otypes=[object])
+    return {
+        name: decode(value.numpy()) if value.dtype == tf.string else value.numpy()
+        for name, value in outputs.items()
     }
 
 

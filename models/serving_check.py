@@ -1,10 +1,11 @@
-"""Checks a SavedModel as TF Serving would meet it. Meant for a fresh process:
+"""Checks a SavedModel as TF Serving would meet it.
 
-python -m models.serving_check FOLDER
+Meant for a fresh process, which reads the folder's path from standard input as a JSON string.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Collection
@@ -69,4 +70,7 @@ def check(folder: str) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(check(sys.argv[1]))
+    request = sys.stdin.read()
+    fault = request and check(json.loads(request))
+    print(fault or "", file=sys.stderr, flush=True)
+    os._exit(int(bool(fault)))  # TensorFlow's shutdown takes most of a second

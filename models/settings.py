@@ -21,10 +21,12 @@ class ModelSettings(Section):
     windows: bool = False
     pairs: Literal["together", "apart"] | None = None
     next_sentence: bool = False
+    target_precision: float | None = Field(None, gt=0, lt=1)
 
 
 class TrainingSettings(ModelSettings):
     freeze_encoder: bool = False
+    frozen_layers: int | None = Field(None, ge=0)
     pooling: Literal["mean", "cls", "max"] = "mean"
     epochs: int | None = Field(None, ge=1)
     patience: int = Field(2, ge=1)

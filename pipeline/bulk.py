@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
@@ -16,11 +17,12 @@ from components.spreadsheet import write_rows
 from pipeline.beam import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.errors import InputError
-from preprocessing.progress import log
+from preprocessing.progress import log, progress
 from preprocessing.reading.columns import find_column, text_columns
 from preprocessing.reading.tables import Table
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+_EXPLAINING_WORDS = 5
 
 
 def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace) -> int:
@@ -60,8 +62,12 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
                 name: table.columns[column].to_pylist()
                 for name, column in zip(manifest["inputs"], columns, strict=True)
             }
-            predictions = _predictions(version, texts, settings, scratch.name)
-            for number, chunk in enumerate(_beside(table, map(task.columns, predictions))):
+            added: Iterator[dict[str, list[Any]]] = map(
+                task.columns, _predictions(version, texts, settings, scratch.name)
+            )
+            if arguments.explain:
+                added = _explained(added, version, manifest, texts)
+            for number, chunk in enumerate(_beside(table, added)):
                 rows = zip(*chunk.values(), strict=True)
                 if separator:
                     write_rows(file, rows if number else [chunk, *rows], separator)
@@ -87,6 +93,27 @@ def _beside(table: Table, chunks: Iterator[dict[str, list[Any]]]) -> Iterator[di
             chunk[name] = values
         start += count
         yield chunk
+
+
+def _explained(
+    chunks: Iterator[dict[str, list[Any]]], version: Path, manifest: Manifest, texts: dict[str, list[str]]
+) -> Iterator[dict[str, list[Any]]]:
+    from models.explanation import explain
+    from models.tasks import task_for
+
+    task, total = task_for(manifest), len(texts["text"])
+
+    def strongest(row: int) -> list[dict[str, Any]]:
+        progress("explaining", row + 1, total)
+        own = {name: column[row] for name, column in texts.items()}
+        return explain(task, str(version), own, manifest["tokens"]["max_length"])[:_EXPLAINING_WORDS]
+
+    # The first row comes before any scoring, so that a task without explanations is refused at once.
+    explanations = itertools.chain(
+        [strongest(row) for row in range(min(total, 1))], map(strongest, range(1, total))
+    )
+    for chunk in chunks:
+        yield chunk | {"explanation": list(itertools.islice(explanations, len(next(iter(chunk.values())))))}
 
 
 def _predictions(version: Path, texts: Any, settings: PredictSettings, scratch: str) -> Iterator[Any]:

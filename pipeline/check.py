@@ -24,28 +24,20 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _examine(settings: Settings) -> dict[str, Any]:
-    from models.checkpoint import open_checkpoint
-    from models.fitness import examine_texts
+    from models.preparation import Prepared
     from models.tasks import task_named
     from preprocessing.dataset import read_dataset
-    from preprocessing.features import TEXTS
-    from preprocessing.profile import LENGTH_EDGES, sample_rows
+    from preprocessing.features import LENGTH_NAMES
 
-    kind = task_named(settings.task)
-    dataset = read_dataset(settings.section(DataSettings), kind.labelling, settings.beam_options())
-    train = dataset.splits["train"]
-    sample = train.take(sample_rows(len(train)))
-    texts = [sample[name].to_pylist() for name in TEXTS if name in sample.column_names]
-    checkpoint = open_checkpoint(settings.encoder)
-    options = dataset.label_statistics | kind.choose_options(settings, checkpoint, len(texts))
-    tokens = examine_texts(kind(dataset.label_counts, options), checkpoint, texts, settings)
-    names = [*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}"]
+    labelling = task_named(settings.task).labelling
+    dataset = read_dataset(settings.section(DataSettings), labelling, settings.beam_options())
+    tokens = Prepared(dataset, settings).tokens
     return dataset.account.to_json() | {
         "max_length": tokens.max_length,
         "truncated_share": tokens.truncated_share,
         "unknown_share": tokens.unknown_share,
         "sampled_rows": tokens.rows,
-        "token_lengths": dict(zip(names, tokens.length_counts, strict=True)),
+        "token_lengths": dict(zip(LENGTH_NAMES, tokens.length_counts, strict=True)),
         "skipped": [dataclasses.asdict(row) for row in dataset.account.skipped],
     }
 

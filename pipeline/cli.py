@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import os
 import signal
@@ -19,6 +20,8 @@ _MODULES = {
     "predict": "pipeline.predict",
     "models": "pipeline.models",
     "rollback": "pipeline.rollback",
+    "report": "pipeline.report.command",
+    "tune": "pipeline.tune.command",
     "export": "pipeline.export",
     "schedule": "pipeline.schedule",
     "kubeflow": "pipeline.kubeflow.command",
@@ -54,7 +57,27 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--text", metavar="COLUMN", action="append", default=[], help="the input's text column"
     )
+    predict.add_argument("--explain", action="store_true", help="add the words that drove each answer")
     _add_set(predict)
+
+    report = command("report", "open the last run's report")
+    report.add_argument("out", metavar="OUT")
+    report.add_argument(
+        "run", metavar="RUN", nargs="?", help="the start of another run's name, such as 20270104"
+    )
+    report.add_argument("--no-open", action="store_true", help="only print its path")
+
+    tune = command(
+        "tune", "search learning rate, epochs and encoder on validation, and write a settings file"
+    )
+    _add_run_options(tune)
+    tune.add_argument(
+        "--budget", metavar="TIME", default="30m", help="such as 90s, 45m or 2h (default: %(default)s)"
+    )
+    tune.add_argument(
+        "--encoders", metavar="NAME", nargs="+", help="the others to try; default: two larger ones"
+    )
+    tune.add_argument("--output", metavar="FILE", help="default: OUT/tuned.yaml")
 
     models = command("models", "list the versions and the last decision")
     models.add_argument("out", metavar="OUT")
@@ -172,6 +195,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         arguments = parser.parse_args(argv)
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # TFX and Beam make millions of objects that last, which the collector would go over again and again.
+    gc.set_threshold(100_000, 20, 20)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console()
     try:

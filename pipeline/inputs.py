@@ -17,7 +17,7 @@ from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 
-_OUTPUTS = ("runs", "pipeline", "serving", "checkpoints")
+_OUTPUTS = ("runs", "pipeline", "serving", "checkpoints", "tuning")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tfx.orchestration.pipeline import Pipeline
 from tfx.orchestration.portable.runtime_parameter_utils import substitute_runtime_parameter
 from tfx.proto.orchestration import pipeline_pb2
 
-from components import artifacts
+from components import artifacts, pusher
 from models.tasks import task_named
 from pipeline.beam import listen_on_loopback_only
 from pipeline.console import Console
@@ -52,6 +52,8 @@ def run_locally(
     def watch(step: str, launch: Callable[[], None]) -> None:
         console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
         started = time.monotonic()
+        if step == "evaluator":
+            pusher.checker()
         launch()
         seconds[step], execution = round(time.monotonic() - started, 1), lineage.latest_execution()
         if step == "example-gen":

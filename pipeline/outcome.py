@@ -12,6 +12,7 @@ from typing import Any
 
 from components.serving_folder import ServingFolder, write_atomically
 from pipeline.inputs import Inputs
+from pipeline.report.page import FIGURES, PAGE, write_report
 from pipeline.settings import Settings
 from preprocessing.errors import DataRejected
 from preprocessing.places import Place, children, modified, place, remove
@@ -62,10 +63,15 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
     serving = ServingFolder(settings.out)
     decision = decision or serving.decision()
     assert decision is not None
-    runs = serving.out / "runs"
-    report = runs / decision["run"] / "report.json"
+    runs, report = serving.out / "runs", serving.run_folder(decision["run"]) / PAGE
+    if not (report.parent / FIGURES).exists():
+        write_atomically(report.parent / FIGURES, decision | {"seconds": seconds})
     if not report.exists():
-        write_atomically(report, decision | {"seconds": seconds})
+        try:
+            write_report(serving, decision["run"])
+        # The verdict stands, and a model may be live: a picture that fails must not make that a failed run.
+        except Exception as error:
+            log.warning("The report could not be drawn (%s); `bertline report` tries again.", error)
     forget_checkpoints(settings.out, keep_newest=1)
     serving.prune(settings.keep_versions)
     for path in _named(runs, _RUN)[:-_KEPT_RUNS]:
@@ -73,7 +79,8 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
             remove(path)
     live = serving.live()
     return {
-        **{key: decision.get(key, {}) for key in ("status", "reasons", "rows", "metrics", "training")},
+        **{key: decision.get(key, {}) for key in ("status", "reasons", "rows", "metrics")},
+        "training": {key: value for key, value in decision.get("training", {}).items() if key != "curves"},
         "model": live and str(serving.folder(live)),
         "report": str(report),
     }

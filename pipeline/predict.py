@@ -27,10 +27,11 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         if arguments.input:
             from pipeline.bulk import score_file
 
-            rows = score_file(version, manifest, arguments)
-            console.say(f"Scored {rows:,} rows into {arguments.output}")
+            count = score_file(version, manifest, arguments)
+            console.say(f"Scored {count:,} rows into {arguments.output}")
         else:
-            _answer(version, manifest, _rows(arguments.texts, len(manifest["inputs"])), console)
+            rows = _rows(arguments.texts, len(manifest["inputs"]))
+            _answer(version, manifest, rows, arguments.explain, console)
     return 0
 
 
@@ -54,7 +55,10 @@ def _split_line(number: int, line: bytes, width: int) -> list[bytes]:
     return texts
 
 
-def _answer(version: Path, manifest: Manifest, rows: Iterator[list[bytes]], console: Console) -> None:
+def _answer(
+    version: Path, manifest: Manifest, rows: Iterator[list[bytes]], explained: bool, console: Console
+) -> None:
+    from models.explanation import explain
     from models.predictor import predict
     from models.tasks import task_for
 
@@ -63,4 +67,6 @@ def _answer(version: Path, manifest: Manifest, rows: Iterator[list[bytes]], cons
         predictions = predict(str(version), dict(zip(inputs, zip(*batch, strict=True), strict=True)))
         for row, answer in zip(batch, task.answers(predictions), strict=True):
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
+            if explained:
+                answer["explanation"] = explain(task, str(version), texts, manifest["tokens"]["max_length"])
             console.result(json.dumps({**texts, **answer}, ensure_ascii=False))

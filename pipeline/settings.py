@@ -49,13 +49,13 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 def load_settings(config: str | None, options: Mapping[str, Any], assignments: Iterable[str]) -> Settings:
     """Paths in the file start from the file's folder, and all others from the working directory."""
-    values = _anchored(_read_yaml(Path(config)), Path(config).absolute().parent) if config else {}
-    for name, value in _anchored({**options, **parse_assignments(assignments)}, Path.cwd()).items():
+    values = anchored(_read_yaml(Path(config)), Path(config).absolute().parent) if config else {}
+    for name, value in anchored({**options, **parse_assignments(assignments)}, Path.cwd()).items():
         both_tables = isinstance(value, dict) and isinstance(values.get(name), dict)
         values[name] = values[name] | value if both_tables else value
     values = {name: value for name, value in values.items() if value not in ("", "null", "~")}
     student = {"encoder": values["teacher"]} if "teacher" in values else {}
-    return validated(Settings, _anchored({"out": "out"}, Path.cwd()) | student | values)
+    return validated(Settings, anchored({"out": "out"}, Path.cwd()) | student | values)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -115,13 +115,23 @@ def _plain_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def _anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    anchored = dict(values)
+def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    result = dict(values)
     for name, value in values.items():
         if isinstance(value, str) and value not in ("", "null", "~") and "://" not in value:
             path = os.path.normpath(base / os.path.expanduser(value))
             if name in _PATHS or (
                 name == "encoder" and (os.path.isdir(path) or os.path.exists(f"{path}.index"))
             ):
-                anchored[name] = path
-    return anchored
+                result[name] = path
+    return result
+
+
+def relative(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The reverse of `anchored`, for a settings file in `base`."""
+    return {
+        name: os.path.relpath(value, base)
+        if name in (*_PATHS, "encoder") and os.path.isabs(value or "")
+        else value
+        for name, value in values.items()
+    }

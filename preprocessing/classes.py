@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -109,6 +110,7 @@ def check_coverage(classes: Classes, splits: np.ndarray, place: Callable[[int], 
     return [f"Fewer than {RARE_ROWS} training rows in {counted(len(rare), 'class')}: {listed(rare)}."]
 
 
+@functools.lru_cache(maxsize=2**14)
 def label_key(label: str) -> str:
     """The same for all spellings of one class."""
     return _tidy(label).casefold()

@@ -10,3 +10,11 @@ ROW = "row"
 KEY = "key"
 # Comes before the name of each column by which the gate slices.
 SLICE_PREFIX = "slice:"
+# A word, for the baseline and for explanations. In Chinese and Japanese each character counts as one.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+# The vowel signs of South and Southeast Asian scripts, and loose accents, are not among `\w`.
+_LETTER = rf"(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0eff])"
+WORD = rf"[{_UNSPACED}]|{_LETTER}+(?:['’]{_LETTER}+)*"
+# The bands in which each version counts its rows' tokens.
+LENGTH_EDGES = (8, 16, 32, 64, 128, 256, 512)
+LENGTH_NAMES = (*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}")

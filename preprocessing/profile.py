@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from preprocessing.features import LENGTH_EDGES
 from preprocessing.tokenizer import Tokenizer
 
 MOST_ROWS = 20_000
-LENGTH_EDGES = (8, 16, 32, 64, 128, 256, 512)
 _WHOLE_SHARE = 0.99
 _LEAST_MAX_LENGTH = 64
 _VOCABULARY_BUCKETS = 128
@@ -33,8 +33,8 @@ class TokenProfile:
     vocabulary_counts: list[int]  # tokens by their id modulo a fixed number
 
 
-def sample_rows(count: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:MOST_ROWS])
+def sample_rows(count: int, most: int = MOST_ROWS) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
 def profile_tokens(

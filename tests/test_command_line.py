@@ -114,6 +114,7 @@ def test_check(tmp_path, encoder):
 
 def test_light_commands_and_the_look_for_news_never_import_tensorflow():
     modules = "pipeline.cli, pipeline.models, pipeline.rollback, pipeline.schedule, pipeline.run"
+    modules += ", pipeline.report.command, pipeline.report.pictures"
     script = (
         f"import sys, {modules}; print(sorted({{'tensorflow', 'apache_beam', 'tfx'}} & set(sys.modules)))"
     )

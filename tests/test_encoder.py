@@ -3,11 +3,13 @@ import functools
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from models.checkpoint import open_checkpoint
 from models.encoder import encode
-from models.layers import Dropout
+from models.layers import Dropout, attend
 from models.pooling import pool, pool_apart
 from preprocessing.errors import InputError
 from preprocessing.packing import StaticShapes, TokenRows, pack_in_graph
@@ -76,7 +78,7 @@ def test_outputs_and_gradients_are_those_of_each_row_alone(encoder, rows, layout
     with tf.GradientTape(persistent=True) as tape:
         alone = (rows.take(np.array([row])) for row in range(len(rows)))
         expected = tf.concat([textbook_bert(theirs, row.token_ids, row.segment_ids) for row in alone], 0)
-        outputs = encode(checkpoint.architecture, ours, LAYOUTS[layout](rows))[:tokens]
+        outputs = encode(checkpoint.architecture, ours, LAYOUTS[layout](rows), dropout=Dropout(None))[:tokens]
         losses = tf.reduce_sum(expected * probe), tf.reduce_sum(outputs * probe)
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
     expected, gradients = tape.gradient(losses[0], theirs), tape.gradient(losses[1], ours)
@@ -120,6 +122,35 @@ def test_dropout_is_seeded_unbiased_and_fresh_at_each_use():
     assert first.mean() == pytest.approx(1, abs=0.006)
     assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.01, abs=0.003)
     np.testing.assert_array_equal(first, Dropout(seed)(ones, 0.1))
+
+
+def test_masks_from_one_draw_are_as_unlike_as_fresh_ones():
+    masks = np.array(list(Dropout(tf.constant([1, 2], tf.int64)).masks([400, 384], tf.float32, 0.1, 12)))
+    dropped = (masks == 0).reshape(12, -1).astype(float)
+    together = dropped @ dropped.T / dropped.shape[1]
+    np.testing.assert_allclose(together, np.where(np.eye(12), 0.1016, 0.0103), atol=0.003)
+
+
+def test_attention_s_gradient_under_dropout_is_that_of_its_formula():
+    random = np.random.default_rng(0)
+    query, key, value, probe = (tf.constant(random.normal(size=(2, 3, 5, 4)), tf.float32) for _ in range(4))
+    penalty, kept = (tf.constant(random.choice(both, (2, 3, 5, 5)), tf.float32) for both in ([0, -9], [0, 2]))
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(parts := [query, key, value])
+        plain = (tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / 2 + penalty) * kept) @ value
+        ours = attend(parts, penalty, kept)
+    np.testing.assert_allclose(*(tape.gradient(one, parts, probe) for one in (ours, plain)), atol=1e-5)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=40))
+@settings(max_examples=40)
+def test_rows_that_share_a_line_in_the_graph_never_overlap(lengths):
+    ids = np.zeros(sum(lengths), np.int32)
+    batch = in_graph(TokenRows.from_lengths(ids, ids, lengths))
+    grid, slots = batch.grid.numpy(), batch.slots.numpy()
+    assert grid.ravel()[slots].tolist() == list(range(len(ids))) and (grid >= 0).sum() == len(ids)
+    assert len(set(zip(batch.rows.numpy(), slots // grid.shape[1], strict=True))) == len(lengths)
+    assert len(grid) <= len(lengths) and grid.shape[1] == max(lengths)
 
 
 def test_old_names_half_precision_heads_and_shards_are_read(tmp_path, encoder):

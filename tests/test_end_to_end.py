@@ -71,7 +71,11 @@ def test_the_summary(job):
 
 def test_the_report_has_tfma_s_slices_and_the_skipped_row(job):
     report = Path(job.summary["report"])
-    classes = [one for one in json.loads(report.read_text())["gate"]["slices"] if one["by"] == "class"]
+    classes = [
+        one
+        for one in json.loads(report.with_suffix(".json").read_text())["gate"]["slices"]
+        if one["by"] == "class"
+    ]
     assert [one["value"] for one in classes] == ["billing", "bug", "delivery"]
     right = sum(one["rows"] * one["score"] for one in classes)
     assert right == pytest.approx(job.summary["rows"]["test"] * job.summary["metrics"]["accuracy"])

@@ -78,7 +78,7 @@ def test_a_stopped_run_resumes_and_reaches_the_uninterrupted_model(folder, resum
     np.testing.assert_array_equal(
         *(predictor.predict(one["model"], texts)["probabilities"] for one in (resumed, whole))
     )
-    slices = json.loads(Path(whole["report"]).read_text())["gate"]["slices"]
+    slices = json.loads(Path(whole["report"]).with_suffix(".json").read_text())["gate"]["slices"]
     assert [one["value"] for one in slices if one["by"] == "column channel"] == ["app", "web"]
 
 

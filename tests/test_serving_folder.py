@@ -89,6 +89,7 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path, encoder):
     listing = json.loads(bertline("models", out, "--json").stdout)
     assert [(one["version"], one["live"]) for one in listing["versions"]] == [(2, True), (1, False)]
     bertline("rollback", out)
+    assert "<h1>Pushed</h1>" in Path(bertline("report", out, "--no-open").stdout.strip()).read_text()
     answer = json.loads(bertline("predict", out, "refund my invoice").stdout)
     assert (answer["label"], answer["score"]) == ("billing", pytest.approx(0.997458, abs=1e-4))
 

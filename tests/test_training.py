@@ -15,6 +15,7 @@ from models.learner import Learner
 from models.loop import Attempt, Schedule, learning_rate, train
 from models.optimizer import AdamW
 from models.recipe import compact, fit
+from models.schedule import plan
 from models.settings import TrainingSettings
 from models.snapshots import Snapshots
 from models.split import Split
@@ -60,6 +61,7 @@ class Job:
             self.splits,
             detect_hardware(settings, 32),
             settings,
+            plan(self.body.architecture, self.task, 16, len(self.splits[0].rows), settings)[1],
             snapshots or Snapshots(None, 1e9),
         )
 
@@ -128,15 +130,16 @@ def test_the_mixed_precision_xla_step_trains_with_few_compilations(encoder, tmp_
 def test_adamw_follows_its_formula_clips_and_spares_biases():
     start = {"kernel": np.array([[1.0, -2.0]]), "bias": np.array([3.0])}
     variables = {name: tf.Variable(value, dtype=tf.float32) for name, value in start.items()}
-    optimizer = AdamW(variables, rate_factors={}, weight_decay=0.5, clip_norm=1.0, scale_loss=False)
+    optimizer = AdamW(variables, rate_factors={}, weight_decay=0.25, clip_norm=1.0, scale_loss=False)
     expected, first, second = np.array([1.0, -2.0, 3.0]), 0, 0
-    for step, gradient in enumerate(np.array([[3.0, 0.1, 4.0], [0.1, -0.2, 0.3]], np.float32), 1):
+    for step, gradient in enumerate(np.array([[3.0, 0.1, 4.0], [0.1, -0.2, 0.3]] * 5, np.float32), 1):
         optimizer.apply(
             {"kernel": tf.constant(gradient[None, :2]), "bias": tf.constant(gradient[2:])}, tf.constant(0.1)
         )
         gradient = gradient / max(np.linalg.norm(gradient), 1)
         first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
-        expected = expected * [0.95, 0.95, 1] - 0.1 * first / (1 - 0.9**step) / np.sqrt(
+        # Eight steps' decay comes at once.
+        expected = expected * ([0.8, 0.8, 1] if step == 8 else 1) - 0.1 * first / (1 - 0.9**step) / np.sqrt(
             second / (1 - 0.999**step)
         )
     np.testing.assert_allclose(
@@ -166,6 +169,23 @@ def test_precision_suits_the_oldest_gpu(capabilities, precision):
     assert best_precision(capabilities) == precision
 
 
+@pytest.mark.parametrize(
+    ("width", "rows", "options", "expected"),
+    [
+        (384, 3_000, {}, (0, 5, 1e-4)),
+        (384, 9_000, {}, (2, 2, 3e-4)),
+        (384, 9_000, {"frozen_layers": 0}, (0, 2, 1.5e-4)),
+        (384, 9_000, {"frozen_layers": 0, "epochs": 3, "learning_rate": 1e-4}, (0, 3, 1e-4)),
+        (384, 9_000, {"teacher": "large"}, (0, 6, 2e-4)),
+        (768, 9_000, {}, (0, 3, 5e-5)),
+    ],
+)
+def test_the_default_schedule(job, width, rows, options, expected):
+    size = dataclasses.replace(job.body.architecture, width=width, layers=6)
+    body, schedule = plan(size, job.task, 16, rows, TrainingSettings(**options))
+    assert (body.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
+
+
 def test_the_rate_warms_up_and_decays():
     rates = [learning_rate(1.0, step, 100, 0.1) for step in range(100)]
     assert (rates[0], rates[9], max(rates)) == (0.1, 1.0, 1.0)
@@ -181,6 +201,16 @@ def test_fine_tuning_keeps_the_best_and_leaves_unseen_tokens_as_they_were(tmp_pa
         np.testing.assert_array_equal(frozen.best.weights[name], value)
     changed = (tuned.best.weights["words"] != job.weights["words"]).any(axis=1)
     assert changed[VOCABULARY.index("refund")] and not changed[VOCABULARY.index("zebra")]
+
+
+def test_frozen_layers_and_the_embeddings_stay_as_they_were(job):
+    learner, (data, _) = job.learner(body=dataclasses.replace(job.body, frozen_layers=1))
+    before = learner.weights()
+    learner.step(data, np.arange(32), 1e-3, 0)
+    changed = {
+        name.split("/")[0] for name, value in learner.weights().items() if (value != before[name]).any()
+    }
+    assert changed == {"1", "head"}
 
 
 def test_a_head_with_hidden_layers_learns_from_cached_features(job):
@@ -206,7 +236,7 @@ def test_training_stops_when_validation_stops_improving(job):
 class StoppingSnapshots(Snapshots):
     def offer(self, state):
         self.save(state())
-        if state()[0].attempts[-1].step == 10:
+        if state()[1][-1].step == 10:
             raise KeyboardInterrupt
 
 

@@ -14,7 +14,7 @@ from models import predictor
 from models.bodies import EncoderBody
 from models.portable.model import Portable
 from models.portable.onnx_graph import INPUTS
-from models.served import Served, Texts, filled_up
+from models.served import Served, Texts, decoded, filled_up
 from models.tasks.base import Predictions, Rows
 from preprocessing.sequences import Layout, Pieces, Sequences
 from preprocessing.tokenizer import Tokenizer
@@ -35,7 +35,7 @@ class OnnxModel(Served):
         results = tf.function(functions[signature], autograph=False)(
             {name: tf.constant(column) for name, column in texts.items()}
         )
-        return predictor.decoded(filled_up(results))
+        return decoded(filled_up(results))
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
         ids = tf.cast(sequences.token_ids, tf.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +93,11 @@ class _Graph:
             )
         hidden = self._norm("norm", hidden)
         hidden = self._dense("projection", hidden) if size.embedding_width else hidden
-        penalty = op("Unsqueeze", self._penalty, [1, 2])
+        attend = self._attention()
         for number in range(size.layers):
             layer = 0 if size.shared_layers else number
             update = self._dense(
-                f"{layer}/attention_out", self._attended(f"{layer}/attention_in", hidden, penalty)
+                f"{layer}/attention_out", attend(self._dense(f"{layer}/attention_in", hidden))
             )
             hidden = self._norm(f"{layer}/attention_norm", op("Add", hidden, update))
             inner = self._activated(size.activation, self._dense(f"{layer}/inner", hidden))
@@ -105,20 +106,27 @@ class _Graph:
             )
         return hidden
 
-    def _attended(self, name: str, hidden: str, penalty: str) -> str:
+    def _attention(self) -> Callable[[str], str]:
+        """Layers share its indices. A gather of per-head vectors both pads the rows and moves the heads."""
         op, size = self._op, self._size
         width, heads = size.width // size.heads, np.arange(size.heads)
-        parts = op("Reshape", self._dense(name, hidden), [-1, width])
-        # One gather both pads the rows and moves the heads to the front.
+        penalty = op("Unsqueeze", self._penalty, [1, 2])
         first = op("Unsqueeze", op("Mul", self._grid, 3 * size.heads), [1])
-        query, key, value = (
-            op("Gather", parts, op("Add", first, (part * size.heads + heads)[:, None])) for part in range(3)
-        )
-        scores = op("Mul", op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), 1 / math.sqrt(width))
-        context = op("MatMul", op("Softmax", op("Add", scores, penalty), axis=-1), value)
-        return op(
-            "Gather", op("Reshape", op("Transpose", context, perm=[0, 2, 1, 3]), [-1, size.width]), self._real
-        )
+        places = [op("Add", first, (part * size.heads + heads)[:, None]) for part in range(3)]
+        tokens, real = op("Shape", "attention_mask", start=1), op("Unsqueeze", self._real, [1])
+        lines = op("Add", op("Mul", op("Div", real, tokens), size.heads), heads)
+        back = op("Add", op("Mul", lines, tokens), op("Mod", real, tokens))
+
+        def attend(projected: str) -> str:
+            parts = op("Reshape", projected, [-1, width])
+            query, key, value = (op("Gather", parts, own) for own in places)
+            scores = op(
+                "Mul", op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), 1 / math.sqrt(width)
+            )
+            context = op("MatMul", op("Softmax", op("Add", scores, penalty), axis=-1), value)
+            return op("Flatten", op("Gather", op("Flatten", context, axis=3), back))
+
+        return attend
 
     def _pooled(self, padded: str) -> str:
         op = self._op

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -36,7 +36,23 @@ Rows = Mapping[str, Sequence[str]]
 Ask = Callable[[Rows, str], Predictions]
 Figures = dict[str, Any]
 
-_OPTIONAL_SETTINGS = ("hidden_layers", "class_weights", "windows", "pairs", "next_sentence")
+
+class Call(NamedTuple):
+    """One thing that a model said, or should have. A class is None where there is none on that side."""
+
+    true: str | None
+    predicted: str | None
+    probability: float = 0.0
+
+
+_OPTIONAL_SETTINGS = (
+    "hidden_layers",
+    "class_weights",
+    "windows",
+    "pairs",
+    "next_sentence",
+    "target_precision",
+)
 
 
 class Task(abc.ABC):
@@ -55,6 +71,9 @@ class Task(abc.ABC):
 
     # Whether a later model is unfairly helped on the rows that this one was trained on.
     learns_answers = True
+
+    # Whether a linear head can give a second opinion on each row's label.
+    doubts_labels = False
 
     # The kind of model that transformers calls this, as in AutoModelForMaskedLM.
     transformers_class = ""
@@ -130,6 +149,10 @@ class Task(abc.ABC):
         constant = len(outputs) > 10 and outputs.std(axis=0).max() < 1e-3
         return "it gives every text the same answer" if constant else None
 
+    def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
+        """More that `serve` needs, from the chosen model's validation outputs."""
+        return {}
+
     # Serving
 
     @abc.abstractmethod
@@ -157,6 +180,14 @@ class Task(abc.ABC):
         return {
             f"predicted_{key}": [one[key] for one in answers] for key in answers[0] if key != "probabilities"
         }
+
+    def support(self, predictions: Predictions) -> np.ndarray:
+        """How strongly each row's outputs back the answer of the first row."""
+        raise InputError("--explain works for classification, multilabel and regression.")
+
+    def importance(self, weight: float) -> float:
+        """What a word is ranked by, given the support that it lends."""
+        return weight
 
     # Judging
 
@@ -187,6 +218,32 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         """The figures reported for the test split."""
+
+    # Reporting
+
+    def bounds(self, metric: str) -> tuple[float, float]:
+        """The values that a metric can take."""
+        return 0.0, 1.0
+
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        """Each row's answer in a few words, or nothing if the task's answers are not of that kind."""
+        return []
+
+    def given(self, rows: Rows) -> list[str]:
+        """Each row's label in the same form."""
+        return list(rows[LABEL])
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        """What mistakes are ranked by."""
+        return 1 - self.row_scores(predictions, rows)
+
+    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+        """They give the classes' figures, the confusions and the calibration."""
+        return []
+
+    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+        """The data of pictures that suit this task alone."""
+        return {}
 
 
 def numbered(labels: Sequence[str]) -> dict[str, Any]:

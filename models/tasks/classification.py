@@ -10,8 +10,8 @@ import scipy.special
 import tensorflow as tf
 
 from models.served import Results
-from models.tasks.base import Figures, Predictions, Rows, rounded
-from models.tasks.calibration import calibrate
+from models.tasks.base import Call, Figures, Predictions, Rows, f1, rounded
+from models.tasks.calibration import abstention_threshold, calibrate, calibration_error, precision_curve
 from models.tasks.pooled import PooledTask
 from preprocessing.classes import label_key
 from preprocessing.errors import InputError
@@ -19,7 +19,7 @@ from preprocessing.features import LABEL
 from preprocessing.labels.plain import OneClass
 from preprocessing.reading.rows import listed
 
-_CALIBRATION_BINS = 15
+_CURVE_POINTS = 200
 
 
 class Classification(PooledTask):
@@ -27,7 +27,7 @@ class Classification(PooledTask):
     problem_type = "single_label_classification"
     headline = "accuracy"
     trivial_model = "the majority class"
-    settings: ClassVar = (*PooledTask.settings, "class_weights")
+    settings: ClassVar = (*PooledTask.settings, "class_weights", "target_precision")
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
@@ -66,28 +66,44 @@ class Classification(PooledTask):
             return None
         return f"it predicts {self.labels[chosen[0]]!r} for every text"
 
+    def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
+        if not (target := self.options.get("target_precision")):
+            return {}
+        scores = self.predictions(outputs, figures)["score"]
+        return {"abstain_below": abstention_threshold(scores, outputs.argmax(1) == targets, target)}
+
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         probabilities = tf.nn.softmax(outputs / validation["temperature"])
-        labels = tf.constant(self.labels)
+        labels, score = tf.constant(self.labels), tf.reduce_max(probabilities, axis=1)
         return {
             "label": tf.gather(labels, tf.argmax(probabilities, axis=1)),
-            "score": tf.reduce_max(probabilities, axis=1),
+            "score": score,
             "labels": tf.tile(labels[None], [tf.shape(outputs)[0], 1]),
             "probabilities": probabilities,
+            **({"abstain": score < validation["abstain_below"]} if "abstain_below" in validation else {}),
         }
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
-        probabilities = rounded(predictions["probabilities"])
-        return [
-            {"label": label, "score": max(row), "probabilities": dict(zip(self.labels, row, strict=True))}
-            for label, row in zip(predictions["label"].tolist(), probabilities, strict=True)
+        fields = self._fields(predictions)
+        fields["probabilities"] = [
+            dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])
         ]
+        return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
     def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
-        return {
-            "predicted_label": predictions["label"].tolist(),
-            "predicted_score": rounded(predictions["score"]),
+        return {f"predicted_{name}": values for name, values in self._fields(predictions).items()}
+
+    def _fields(self, predictions: Predictions) -> dict[str, list[Any]]:
+        fields = {
+            name: predictions[name].tolist() for name in ("label", "score", "abstain") if name in predictions
         }
+        return fields | {"score": rounded(predictions["score"])}
+
+    def support(self, predictions: Predictions) -> np.ndarray:
+        """Log odds, since a probability near 1 hardly moves."""
+        chances = np.maximum(predictions["probabilities"].astype(float), 1e-30)
+        own = chances[0].argmax()
+        return np.log(chances[:, own] / np.delete(chances, own, 1).sum(1))
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         # An earlier version may have learnt the same class in another letter case.
@@ -102,23 +118,34 @@ class Classification(PooledTask):
         return self.row_scores({"label": np.full(len(rows[LABEL]), self.labels[heaviest], object)}, rows)
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        from sklearn.metrics import f1_score  # a second to import, which `predict` should not pay
-
-        labels, correct, confidence = rows[LABEL], self.row_scores(predictions, rows), predictions["score"]
-        truth, predicted = (
-            [label_key(label) for label in labels],
-            [label_key(name) for name in predictions["label"]],
-        )
-        bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+        right, count = self.row_scores(predictions, rows), len(rows[LABEL])
+        keys, codes = np.unique([*map(label_key, (*predictions["label"], *rows[LABEL]))], return_inverse=True)
+        sides = ((codes[:count], right), (codes[:count], None), (codes[count:], None))
+        by_class = f1(*(np.bincount(own, weights, len(keys)) for own, weights in sides))
         metrics = {
-            "accuracy": float(correct.mean()),
-            "macro_f1": float(f1_score(truth, predicted, average="macro", zero_division=0)),
-            "ece": float(np.abs(np.bincount(bins, correct - confidence)).sum() / len(labels)),
+            "accuracy": float(right.mean()),
+            "macro_f1": float(by_class.mean()),
+            "ece": calibration_error(predictions["score"], right),
         }
         if len(self.labels) == 2:
             # The class that sorts last is the positive one in 0/1, no/yes, false/true and negative/positive.
-            positive = [max(map(label_key, self.labels))]
-            metrics["f1"] = float(
-                f1_score(truth, predicted, labels=positive, average="macro", zero_division=0)
-            )
+            metrics["f1"] = float(by_class[keys == max(map(label_key, self.labels))].sum())
+        if "abstain" in predictions:
+            answered = ~predictions["abstain"]
+            metrics["coverage"] = float(answered.mean())
+            metrics["precision"] = float(right[answered].sum() / max(answered.sum(), 1))
         return metrics
+
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        return predictions["label"].tolist()
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return predictions["score"]
+
+    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+        return list(map(Call, rows[LABEL], predictions["label"], predictions["score"].tolist()))
+
+    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+        _, answered, precision = precision_curve(predictions["score"], self.row_scores(predictions, rows))
+        shown = np.unique(np.linspace(0, len(answered) - 1, _CURVE_POINTS).astype(int))
+        return {"coverage": rounded(np.column_stack([answered / answered[-1], precision])[shown])}

@@ -99,6 +99,18 @@ class Embedding(Task):
             "mrr": float(np.mean(1 / ranks)),
         }
 
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        return [f"rank {rank}" for rank in predictions["rank"]]
+
+    def given(self, rows: Rows) -> list[str]:
+        return ["rank 1"] * len(rows["text"])
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return predictions["rank"].astype(float)
+
+    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+        return {"ranks": [[rank, float(np.mean(predictions["rank"] <= rank))] for rank in range(1, 21)]}
+
 
 def _numbered(values: Sequence[Any]) -> np.ndarray:
     numbers: dict[Any, int] = {}

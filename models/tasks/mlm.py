@@ -202,6 +202,9 @@ class MaskedWords(Task):
             "accuracy": float(self.row_scores(predictions, rows).mean()),
         }
 
+    def bounds(self, metric: str) -> tuple[float, float]:
+        return (1.0, np.inf) if metric == "perplexity" else super().bounds(metric)
+
     def _words(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs[:, :-2] if self.options.get("next_sentence") else outputs
 

@@ -10,7 +10,8 @@ import scipy.special
 import tensorflow as tf
 
 from models.served import Results
-from models.tasks.base import Figures, Predictions, Rows, against_silence, f1, rounded
+from models.tasks.base import Call, Figures, Predictions, Rows, against_silence, f1, rounded
+from models.tasks.calibration import binary_temperature
 from models.tasks.pooled import PooledTask
 from preprocessing.classes import label_key
 from preprocessing.features import LABEL
@@ -45,14 +46,19 @@ class Multilabel(PooledTask):
             f1(hits.sum(1), predicted.sum(1), true.sum()).argmax() if true.any() else _CUTS.searchsorted(0)
         )
         cuts = _CUTS[np.where(true >= _FEWEST_ROWS, f1(hits, predicted, true).argmax(0), shared)]
+        temperature = binary_temperature(
+            lambda heat: (scipy.special.log_expit(outputs / heat), scipy.special.log_expit(-outputs / heat)),
+            targets,
+        )
         return {
+            "temperature": temperature,
             "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
             **_figures(outputs >= cuts, targets),
-            "thresholds": rounded(scipy.special.expit(cuts)),
+            "thresholds": rounded(scipy.special.expit(cuts / temperature)),
         }
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        probabilities = tf.sigmoid(outputs)
+        probabilities = tf.sigmoid(outputs * self.scaling(validation)[0])
         labels, thresholds = (
             tf.tile(tf.constant([values]), [tf.shape(outputs)[0], 1])
             for values in (self.labels, validation["thresholds"])
@@ -83,6 +89,37 @@ class Multilabel(PooledTask):
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return _figures(*self._both(_chosen(predictions), rows))
+
+    def support(self, predictions: Predictions) -> np.ndarray:
+        """The log odds of the chosen labels together, or of the likeliest if none is chosen."""
+        chances = predictions["probabilities"].astype(float)
+        chosen = predictions["selected"][0] if predictions["selected"][0].any() else [chances[0].argmax()]
+        return scipy.special.logit(np.clip(chances[:, chosen], 1e-30, 1 - 1e-7)).sum(1)
+
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        return [" | ".join(sorted(chosen)) for chosen in _chosen(predictions)]
+
+    def given(self, rows: Rows) -> list[str]:
+        return [" | ".join(sorted(self.labelling.names(label))) for label in rows[LABEL]]
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        true = self.targets(rows[LABEL])
+        return (np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)).max(1)
+
+    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+        calls = []
+        for chosen, chances, label in zip(
+            predictions["selected"], predictions["probabilities"], rows[LABEL], strict=True
+        ):
+            true, found = (
+                set(self.labelling.names(label)),
+                {self.labels[n]: chances[n] for n in np.flatnonzero(chosen)},
+            )
+            calls += [
+                Call(name if name in true else None, name, float(chance)) for name, chance in found.items()
+            ]
+            calls += [Call(name, None) for name in true - set(found)]
+        return calls
 
     def _both(self, chosen: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         true = [self.labelling.names(label) for label in rows[LABEL]]

@@ -14,10 +14,10 @@ from models.checkpoint import Checkpoint
 from models.families import Architecture
 from models.head import new_head
 from models.pooling import EncodeTokens, pool, pool_apart
-from models.served import Results, Served, Texts
+from models.served import Results, Served, Texts, decoded
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Figures, Task, numbered
+from models.tasks.base import Figures, Predictions, Task, numbered
 from preprocessing.errors import InputError
 from preprocessing.packing import PackedBatch, TokenRows
 from preprocessing.sequences import Layout, Pieces, Sequences
@@ -29,6 +29,7 @@ class PooledTask(Task):
     suits_embeddings = False
     transformers_class = "ForSequenceClassification"
     problem_type: str
+    doubts_labels = True
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
@@ -53,6 +54,10 @@ class PooledTask(Task):
     @abc.abstractmethod
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         """The signature's outputs."""
+
+    def predictions(self, outputs: np.ndarray, validation: Figures) -> Predictions:
+        """What the export would make of these outputs."""
+        return decoded(self.decode(tf.constant(outputs, tf.float32), validation))
 
     def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
         """Each window of a long text is trained on the whole text's label."""
@@ -91,7 +96,9 @@ class PooledTask(Task):
                 "This model reads pairs apart or texts in windows, which only its SavedModel can do. Train "
                 "it with pairs = together and without windows to export it."
             )
-        thresholds = {key: value for key, value in validation.items() if key == "thresholds"}
+        thresholds = {
+            key: value for key, value in validation.items() if key in ("thresholds", "abstain_below")
+        }
         return numbered(self.labels or ["value"]) | {"problem_type": self.problem_type} | thresholds
 
     def _sequences(self, layout: Layout, parts: Sequence[Pieces]) -> Sequences:

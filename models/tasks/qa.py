@@ -15,6 +15,7 @@ import tensorflow as tf
 from models.served import Results, Served, Texts
 from models.split import Split
 from models.tasks.base import Figures, Predictions, Rows, Task, f1, rounded
+from models.tasks.calibration import binary_temperature, reliability
 from preprocessing.features import LABEL
 from preprocessing.labels.answers import Answers
 from preprocessing.packing import TokenRows
@@ -88,6 +89,18 @@ class QuestionAnswering(Task):
             "longest_answer": max(int(np.quantile(marked[1] - marked[0], 0.99)) + 1, _LONGEST_ANSWER),
         }
 
+    def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
+        """A power for the answer's score, which unlike a temperature on the logits changes no answer."""
+        firsts = np.flatnonzero(targets[:, _IS_FIRST])
+        logs = _log_softmax(tf.constant(outputs), np.cumsum(targets[:, _IS_FIRST]) - 1).numpy()
+        best = np.maximum.reduceat(logs, firsts)
+        true = np.column_stack([logs[targets[:, side] > 0, side] for side in (_IS_START, _IS_END)])
+        scores = np.minimum(best.sum(1, dtype=float), -1e-9)
+        heat = binary_temperature(
+            lambda heat: (scores / heat, np.log(-np.expm1(scores / heat))), (true >= best).all(1)
+        )
+        return {"score_power": 1 / heat}
+
     def describe(self, figures: Figures) -> str:
         return f"windows answered exactly {figures['exact_windows']:.1%}"
 
@@ -124,7 +137,7 @@ class QuestionAnswering(Task):
                 "answer": excerpts(own["text_pair"], tf.range(tf.size(start, tf.int64)), start, end),
                 "start": start,
                 "end": tf.maximum(start, end),
-                "score": tf.exp(tf.where(answered, best, nothing)),
+                "score": tf.exp(tf.where(answered, best, nothing) * model.validation.get("score_power", 1.0)),
             }
             return {name: tf.reshape(values, [-1]) for name, values in results.items()}
 
@@ -151,6 +164,19 @@ class QuestionAnswering(Task):
             "exact_match": float(np.mean([found in true for found, true in _both(predictions, rows)])),
             "f1": float(self.row_scores(predictions, rows).mean()),
         }
+
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        return predictions["answer"].tolist()
+
+    def given(self, rows: Rows) -> list[str]:
+        return [" | ".join(dict.fromkeys(text for _, text in json.loads(label))) for label in rows[LABEL]]
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return predictions["score"]
+
+    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+        right = np.array([found in true for found, true in _both(predictions, rows)], float)
+        return {"calibration": rounded(reliability(predictions["score"], right))}
 
 
 def _sequences(layout: Layout, parts: Sequence[Pieces]) -> Sequences:

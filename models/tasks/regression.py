@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from models.served import Results
-from models.tasks.base import Figures, Predictions, Rows
+from models.tasks.base import Figures, Predictions, Rows, rounded
 from models.tasks.pooled import PooledTask
 from preprocessing.features import LABEL
 from preprocessing.labels.plain import Numbers
@@ -18,6 +18,7 @@ from preprocessing.labels.plain import Numbers
 _WORST_ERROR = 2.0
 # Beyond this many, an error counts in a line and not squared, so that one wild label cannot spoil a model.
 _WILD_ERROR = 3.0
+_MOST_POINTS = 600
 
 
 class Regression(PooledTask):
@@ -82,6 +83,25 @@ class Regression(PooledTask):
             "rmse": float(np.sqrt(np.square(predicted - true).mean())),
             "closeness": float(self.row_scores(predictions, rows).mean()),
         }
+
+    def support(self, predictions: Predictions) -> np.ndarray:
+        return predictions["value"].astype(float)
+
+    def importance(self, weight: float) -> float:
+        return abs(weight)
+
+    def bounds(self, metric: str) -> tuple[float, float]:
+        return (0.0, np.inf) if metric in ("mae", "rmse") else (-1.0, 1.0)
+
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        return [f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}" for value in predictions["value"]]
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return np.abs(predictions["value"] - np.array(rows[LABEL], float))
+
+    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+        points = np.column_stack([np.array(rows[LABEL], float), predictions["value"]])
+        return {"values": rounded(np.random.default_rng(0).permutation(points)[:_MOST_POINTS])}
 
 
 def _closeness(errors: np.ndarray) -> np.ndarray:

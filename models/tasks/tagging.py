@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from models.served import Results, Served, Texts
 from models.split import Split
-from models.tasks.base import Figures, Predictions, Rows, Task, against_silence, f1, numbered, rounded
+from models.tasks.base import Call, Figures, Predictions, Rows, Task, against_silence, f1, numbered, rounded
 from models.tasks.calibration import calibrate
 from preprocessing.classes import label_key
 from preprocessing.features import LABEL
@@ -141,6 +141,41 @@ class Tagging(Task):
             "row_f1": float(self.row_scores(predictions, rows).mean()),
         }
 
+    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+        return [_listed(text, _spans(predictions, row)) for row, text in enumerate(rows["text"])]
+
+    def given(self, rows: Rows) -> list[str]:
+        return [_listed(text, spans_in(label)) for text, label in zip(rows["text"], rows[LABEL], strict=True)]
+
+    def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        """That of the surest entity that is wrong, or none if entities were only missed."""
+        calls = (self._calls(predictions, rows, row) for row in range(len(rows[LABEL])))
+        return np.array(
+            [max((one.probability for one in own if one.true != one.predicted), default=0) for own in calls]
+        )
+
+    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+        return [call for row in range(len(rows[LABEL])) for call in self._calls(predictions, rows, row)]
+
+    def _calls(self, predictions: Predictions, rows: Rows, row: int) -> list[Call]:
+        text, label, calls = rows["text"][row], rows[LABEL][row], []
+        true = {(start, end): kind for start, end, kind in spans_in(label)}
+        for span, score in zip(_spans(predictions, row), predictions["scores"][row].tolist(), strict=False):
+            for start, end, kind in _on_words(text, [span]) if is_in_words(label) else [span]:
+                calls.append(Call(true.pop((start, end), None), kind, score))
+        return calls + [Call(kind, None) for kind in true.values()]
+
+
+def _listed(text: str, spans: Sequence[Span]) -> str:
+    return "; ".join(f"{text[start:end]} ({kind})" for start, end, kind in spans)
+
+
+def _spans(predictions: Predictions, row: int) -> list[Span]:
+    fields = (
+        predictions[name][row, : predictions["count"][row]].tolist() for name in ("starts", "ends", "types")
+    )
+    return list(zip(*fields, strict=True))
+
 
 def _sequences(layout: Layout, parts: Sequence[Pieces]) -> Sequences:
     """Each word is wanted in just one window, so the units are a text's words in order."""
@@ -187,11 +222,7 @@ def _both(predictions: Predictions, rows: Rows) -> list[tuple[set[Span], set[Spa
     """Each row's predicted and true entities."""
     pairs = []
     for row, (text, label) in enumerate(zip(rows["text"], rows[LABEL], strict=True)):
-        fields = (
-            predictions[name][row, : predictions["count"][row]].tolist()
-            for name in ("starts", "ends", "types")
-        )
-        found: list[Span] = list(zip(*fields, strict=True))
+        found = _spans(predictions, row)
         both = (_on_words(text, found) if is_in_words(label) else found, spans_in(label))
         predicted, true = ({(start, end, label_key(kind)) for start, end, kind in spans} for spans in both)
         pairs.append((predicted, true))

@@ -38,9 +38,10 @@ def compile_job(settings: Settings) -> Document:
     for task in spec["root"]["dag"]["tasks"].values():
         # Their caches see no file's content, so a cached schedule would never train again.
         task["cachingOptions"] = {"enableCache": False}
-    # Both consoles show numbers only for this type.
+    # Both consoles show numbers and pages only for these types.
     outputs = spec["components"]["summary"]["outputDefinitions"]["artifacts"]
-    outputs["metrics"]["artifactType"] = {"schemaTitle": "system.Metrics", "schemaVersion": "0.0.1"}
+    for name, kind in (("metrics", "system.Metrics"), ("report", "system.HTML")):
+        outputs[name]["artifactType"] = {"schemaTitle": kind, "schemaVersion": "0.0.1"}
     if settings.target == "kfp" and settings.pipeline_root:
         spec["defaultPipelineRoot"] = settings.pipeline_root
     return job

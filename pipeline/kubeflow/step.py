@@ -22,6 +22,7 @@ _SURVEY = "_survey.survey"
 _BLANK = re.compile(r"@survey\.(\w+)@")
 # Where KFP's launcher puts a step's inputs and collects its outputs (`LocalPathForURI`).
 _STAGED = {"gs": "/gcs", "minio": "/minio", "s3": "/s3"}
+_TFX_TYPES = {"system.Metrics": "tfx.Metrics", "system.HTML": "tfx.File"}
 
 
 def blank(name: str) -> str:
@@ -105,8 +106,8 @@ def _complete_artifacts(request: dict[str, Any], definitions: dict[str, Any]) ->
         for artifact in listed["artifacts"]:
             artifact["type"] = definitions["artifacts"][key]["artifactType"]
     for artifact in _artifacts(request["outputs"]):
-        if artifact["type"].get("schemaTitle") == "system.Metrics":
-            artifact["type"] = {"schemaTitle": "tfx.Metrics"}
+        if own := _TFX_TYPES.get(artifact["type"].get("schemaTitle")):
+            artifact["type"] = {"schemaTitle": own}
 
 
 def _artifacts(*sides: dict[str, Any]) -> Sequence[dict[str, Any]]:

@@ -75,7 +75,8 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
     assert summary["metrics"]["type"]["schemaTitle"] == "system.Metrics"
     assert summary["metrics"]["metadata"]["status"] == "pushed"
     assert summary["metrics"]["metadata"]["accuracy"] == local[0]["accuracy"]
-    assert json.loads(cluster.path(summary["report"]).read_text())["status"] == "pushed"
+    assert summary["report"]["type"]["schemaTitle"] == "system.HTML"
+    assert "<h1>Pushed</h1>" in cluster.path(summary["report"]).read_text()
     np.testing.assert_array_equal(probabilities(out), local[1])
 
     second = succeeded(cluster.run(spec))
@@ -88,7 +89,8 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
         tmp_path / "weeks" / "week-2" / "rows.csv", zip([text for text, _ in rows], labels, strict=True)
     )
     third = succeeded(cluster.run(spec))["summary"]
-    report = json.loads(cluster.path(third["report"]).read_text())
+    assert "<h1>Rejected</h1>" in cluster.path(third["report"]).read_text()
+    report = ServingFolder(out).decision()
     assert (report["status"], report["gate"]["reference"]) == ("rejected", "live model")
     assert [file["path"].split("/")[-2] for file in report["data"]["files"]] == ["week-2"]
     assert list(cluster.run(spec)) == ["survey"]

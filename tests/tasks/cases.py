@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,6 +24,8 @@ class Case:
     floors: dict[str, float]
     settings: dict = field(default_factory=dict)
     encoder: str = "wordpiece"
+    pictures: tuple[str, ...] = ()  # in its report, beside those of every task
+    telling: Sequence[str] = ()  # one of these words explains the answer for `texts`
 
 
 def mixed(chance, words, fillers=(3, 7)):
@@ -130,6 +132,7 @@ def check_vector(answer):
     )
 
 
+CLASS_PICTURES = ("What it confuses", "Calibration")
 CASES = {
     "classification": Case(
         long_documents,
@@ -137,18 +140,24 @@ CASES = {
         equals("label", "bug"),
         {"accuracy": 0.85},
         {"windows": True, "max_length": 16, "class_weights": "balanced"},
+        pictures=(*CLASS_PICTURES, "Coverage against precision"),
+        telling=TOPICS["bug"],
     ),
     "multilabel": Case(
         ticked_topics,
         ["why is my late parcel so very late"],
         equals("labels", ["delivery"]),
         {"macro_f1": 0.85},
+        pictures=CLASS_PICTURES,
+        telling=TOPICS["delivery"],
     ),
     "regression": Case(
         prices,
         ["refund refund parcel refund my is so the"],
         equals("value", pytest.approx(5300, abs=40)),
         {"pearson": 0.95},
+        pictures=("Predictions against labels",),
+        telling=("refund", "parcel"),
     ),
     "tagging": Case(
         sentences,
@@ -157,6 +166,7 @@ CASES = {
         {"f1": 0.95},
         {"max_length": 24},
         encoder="unigram",
+        pictures=CLASS_PICTURES,
     ),
     "qa": Case(
         questions,
@@ -165,8 +175,11 @@ CASES = {
         {"exact_match": 0.9},
         {"max_length": 32},
         encoder="bpe",
+        pictures=("Calibration",),
     ),
-    "embedding": Case(partners, ["late parcel"], check_vector, {"recall": 0.4}),
+    "embedding": Case(
+        partners, ["late parcel"], check_vector, {"recall": 0.4}, pictures=("Where partners rank",)
+    ),
     "mlm": Case(
         prose,
         ["my is invoice charge [MASK] price card invoice charge refund price card[MASK]"],

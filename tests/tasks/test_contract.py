@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ import tensorflow as tf
 from models import predictor
 from models.checkpoint import exported_weights, open_checkpoint
 from models.tasks import TASKS, task_for
+from tests.browser import opened
 from tests.commands import Started, run
 from tests.tasks.cases import CASES
 from tests.toys import write_encoder, write_roberta
@@ -55,6 +57,27 @@ def test_it_learns_and_passes_the_gate(job):
     overall = job.manifest["gate"]["overall"]["score"]
     assert overall == pytest.approx(job.summary["metrics"][task_for(job.manifest).headline], abs=0.02)
     assert json.loads(command("check", job.folder / "job.yaml", "--json"))["rows"] == job.summary["rows"]
+
+
+def test_its_report_opens_in_a_browser_and_has_what_suits_the_task(job, browser):
+    page = opened(browser, job.summary["report"])
+    assert page.inner_text("h1") == "Pushed"
+    titles = {image.get_attribute("alt") for image in page.query_selector_all("img")}
+    assert titles == {"Tokens in a row", "Learning curves", "Time by step", *job.case.pictures}
+    task = task_for(job.manifest)
+    assert ("TF-IDF" in page.inner_text("body")) == task.doubts_labels
+    assert Path(job.summary["report"]).with_name("suspect-labels.csv").exists() == task.doubts_labels
+    assert f"| {task.headline} |" in Path(job.model, "MODEL_CARD.md").read_text()
+
+
+def test_it_explains_itself_or_says_that_it_cannot(job):
+    finished = Started("predict", job.model, "--explain", *job.case.texts).wait()
+    if not job.case.telling:
+        assert finished.returncode == 2 and "--explain works for" in finished.stderr
+        return
+    strongest = json.loads(finished.stdout)["explanation"][0]
+    assert strongest["text"] == job.case.texts[0][strongest["start"] : strongest["end"]]
+    assert strongest["text"] in job.case.telling
 
 
 def test_it_answers_for_a_person(job):
@@ -141,3 +164,4 @@ def test_a_worse_candidate_is_rejected_against_the_live_model(job):
     summary = run(job.folder / "job.yaml", *ruined, expect=3)
     assert summary["model"] == job.model and any("must-pass" in reason for reason in summary["reasons"])
     assert any("It is worse than the live model" in reason for reason in summary["reasons"])
+    assert "Live model" in Path(summary["report"]).read_text()

@@ -1,0 +1,159 @@
+"""The best model that leaves the encoder as it is, and second opinions on the labels."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from models.bodies import CachedBody
+from models.hardware import Hardware, from_chief
+from models.head import LinearFit, standardization
+from models.learner import Learner
+from models.loop import Attempt, Candidate, Schedule, train, write_figures
+from models.settings import TrainingSettings
+from models.split import Split
+from models.tasks.base import Task
+from preprocessing.progress import log
+
+# Before fine-tuning the head needs only a good start, so a large set lends it a sample.
+_MOST_HEAD_ROWS, _MOST_HEAD_UNITS = 20_000, 100_000
+# A frozen encoder lends it every row, but not every word.
+_MOST_FROZEN_WORDS = 500_000
+_HIDDEN_HEAD = Schedule(epochs=30, peak_rate=1e-3, patience=10)
+_FOLDS = 4
+
+
+class Opinions(NamedTuple):
+    rows: np.ndarray  # places among a split's texts
+    outputs: np.ndarray
+    targets: np.ndarray
+
+
+@dataclass(frozen=True)
+class Start:
+    model: Candidate  # its weights are the head's alone
+    encoding_rate: float
+    opinions: tuple[Opinions, ...] = ()
+    opinion_seconds: float = 0.0
+
+
+class _Encoded(NamedTuple):
+    split: Split  # of features
+    chosen: np.ndarray  # the rows that gave them
+
+    def opinions(self, outputs: np.ndarray) -> Opinions:
+        return Opinions(np.unique(self.texts), *self.split.merged(outputs))
+
+    @property
+    def texts(self) -> np.ndarray:
+        return self.chosen if self.split.owners is None else self.split.owners
+
+
+def frozen_start(
+    learner: Learner,
+    data: Split,
+    validation: Split,
+    hardware: Hardware,
+    settings: TrainingSettings,
+    inherited: bool,
+) -> Start:
+    task, head, started = learner.task, learner.head(), time.perf_counter()
+    opinions: tuple[Opinions, ...] = ()
+    seconds = 0.0
+    if inherited or "head/output/kernel" not in head:
+        origin, outputs = "the model as it came", learner.outputs(validation)
+        rate = len(validation.rows) / (time.perf_counter() - started)
+    else:
+        origin, sample = "head on the frozen encoder", _encoded(learner, data, settings, "encoding")
+        rate = len(sample.chosen) / (time.perf_counter() - started)
+        held_out = _encoded(learner, validation, settings)
+        encoded = time.perf_counter()
+        head, opinions, seconds = from_chief(
+            hardware.strategy, lambda: _solve_head(task, head, sample, held_out, settings)
+        )
+        log.info(
+            "encoding took %.1f s, and the head %.1f s", encoded - started, time.perf_counter() - encoded
+        )
+        learner.assign(head)
+        if len(held_out.chosen) == len(validation.rows):
+            outputs = from_chief(
+                hardware.strategy, lambda: learner.body.outputs(head, held_out.split.rows).numpy()
+            )
+        else:
+            outputs = learner.outputs(validation)
+    outputs, targets = validation.merged(outputs)
+    figures = task.validate(outputs, targets)
+    write_figures("frozen", figures, 0)
+    return Start(Candidate(origin, head, figures, outputs, targets), rate, opinions, seconds)
+
+
+def _encoded(
+    learner: Learner, split: Split, settings: TrainingSettings, activity: str | None = None
+) -> _Encoded:
+    """The features of a split, or of a sample of a large one."""
+    chosen = np.random.default_rng(settings.seed).permutation(split.labelled_rows or len(split.rows))
+    units = np.cumsum(learner.body.unit_counts(split.rows, chosen))
+    if not settings.freeze_encoder:
+        chosen = chosen[units <= _MOST_HEAD_UNITS][:_MOST_HEAD_ROWS]
+    elif split.rows.wanted is not None:
+        chosen = chosen[units <= _MOST_FROZEN_WORDS]
+    chosen = np.sort(chosen)
+    own = learner.body.units(split.rows, chosen)
+    owners = None if split.owners is None else split.owners[own]
+    return _Encoded(Split(learner.features(split.rows, chosen, activity), split.targets[own], owners), chosen)
+
+
+def _solve_head(
+    task: Task, head: dict[str, np.ndarray], data: _Encoded, validation: _Encoded, settings: TrainingSettings
+) -> tuple[dict[str, np.ndarray], tuple[Opinions, ...], float]:
+    """Also the second opinions, and the seconds that they added."""
+    scaling = standardization(data.split.rows)
+    linear = LinearFit(task, scaling)
+    if settings.hidden_layers:
+        head = _train_head(task, head | scaling, data.split, validation.split, settings)
+    else:
+        head = linear.best(data.split, validation.split)
+    if not task.doubts_labels:
+        return head, (), 0.0
+    started = time.perf_counter()
+    opinions = _second_opinions(linear, data, validation)
+    return head, opinions, time.perf_counter() - started
+
+
+def _second_opinions(linear: LinearFit, data: _Encoded, validation: _Encoded) -> tuple[Opinions, ...]:
+    """Each fold is answered by a head that has learnt the other folds, and validation by their mean."""
+    features, targets = data.split.rows, data.split.targets
+    texts = np.unique(data.texts, return_inverse=True)[1]
+    order = np.random.default_rng(0).permutation(texts.max() + 1)[texts]
+    own, held_out = np.zeros((len(features), linear.width), np.float32), 0.0
+    if order.max() < _FOLDS:
+        return ()
+    for fold in range(_FOLDS):
+        inside = order % _FOLDS == fold
+        learnt = ~inside & (order < _MOST_HEAD_ROWS)
+        head = linear.quick(Split(features[learnt], targets[learnt]))
+        own[inside] = linear.outputs(head, features[inside])
+        held_out += linear.outputs(head, validation.split.rows) / _FOLDS
+    return data.opinions(own), validation.opinions(np.asarray(held_out))
+
+
+def _train_head(
+    task: Task, head: dict[str, np.ndarray], data: Split, validation: Split, settings: TrainingSettings
+) -> dict[str, np.ndarray]:
+    schedule = _HIDDEN_HEAD
+    if settings.freeze_encoder:
+        epochs, rate = settings.epochs or schedule.epochs, settings.learning_rate or schedule.peak_rate
+        schedule = Schedule(epochs, rate, max(schedule.patience, settings.patience))
+    alone, attempt = Hardware(tf.distribute.get_strategy(), tf.float32, False, ""), Attempt("head", schedule)
+    train(
+        Learner(CachedBody(data.rows.shape[1]), task, head, alone, settings),
+        data,
+        validation,
+        attempt,
+        settings,
+    )
+    return attempt.best.weights if attempt.best else head

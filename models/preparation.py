@@ -1,0 +1,53 @@
+"""What Profile and Transform make of a data set, in this process, for the commands that run no pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import tensorflow as tf
+
+from models.checkpoint import open_checkpoint
+from models.fitness import examine_texts
+from models.job import Job
+from models.settings import TrainingSettings
+from models.split import Split
+from models.tasks import task_named
+from preprocessing.dataset import Dataset
+from preprocessing.features import LABEL, TEXTS
+from preprocessing.profile import sample_rows
+from preprocessing.sequences import Layout, Pieces
+from preprocessing.tokenizer import Tokenizer
+
+
+class Prepared:
+    def __init__(self, dataset: Dataset, settings: TrainingSettings) -> None:
+        self.dataset, self.settings, self.checkpoint = dataset, settings, open_checkpoint(settings.encoder)
+        train, kind = dataset.splits["train"], task_named(settings.task)
+        texts = texts_of(train.take(sample_rows(len(train))))
+        options = kind.choose_options(settings, self.checkpoint, len(texts))
+        self.task = kind(dataset.label_counts, dataset.label_statistics | options)
+        self.tokens = examine_texts(self.task, self.checkpoint, texts, settings)
+        self.layout = Layout(self.checkpoint.vocabulary, self.tokens.max_length)
+
+    def pieces(self, columns: Iterable[Any]) -> list[Pieces]:
+        tokenizer, task = Tokenizer(self.checkpoint.vocabulary), self.task
+        options = {"whole": task.reads_whole_texts, "offsets": task.labelling.has_offsets}
+        return [tokenizer.pieces(tf.convert_to_tensor(column), **options) for column in columns]
+
+    def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
+        return self.task.examples(
+            self.layout, self.pieces(texts_of(table)), labels or table[LABEL].to_pylist()
+        )
+
+    def job(self) -> Job:
+        tables = self.dataset.splits
+        splits = [self.split(tables["train"]), self.split(tables["validation"])]
+        if spare := tables.get("unlabelled"):
+            splits.append(self.split(spare, [tables["train"][LABEL][0].as_py()] * len(spare)))
+        return Job.of(self.checkpoint, self.task, self.layout.max_length, splits, self.settings)
+
+
+def texts_of(table: pa.Table) -> list[list[str]]:
+    return [table[name].to_pylist() for name in TEXTS if name in table.column_names]

@@ -1,0 +1,36 @@
+"""The epochs, the rate and the frozen layers that a job gets when its settings do not say."""
+
+from __future__ import annotations
+
+import math
+
+from models.bodies import EncoderBody
+from models.families import Architecture
+from models.loop import Schedule
+from models.settings import TrainingSettings
+from models.tasks.base import Task
+
+# The short schedule has been validated on no wider encoder.
+_WIDEST_FOR_SHORT = 384
+
+
+def plan(
+    size: Architecture, task: Task, max_length: int, rows: int, settings: TrainingSettings, warm: bool = False
+) -> tuple[EncoderBody, Schedule]:
+    # Wider and deeper encoders need smaller steps: 1e-4 for MiniLM-L6, 3.5e-5 for base, 1.9e-5 for large.
+    rate, frozen = 1e-4 * (384 / size.width) * math.sqrt(6 / size.layers), settings.frozen_layers
+    # A small set needs more passes, the more so for a narrow encoder, and a large one is learnt in fewer.
+    epochs = 5 if rows < 2_000 * 768 / size.width else 3 if rows < 100_000 else 2
+    if settings.teacher:
+        # A student's steps are cheap, and lessons keep it from learning the labels by heart.
+        epochs, rate = 2 * epochs, 2 * rate
+    elif epochs == 3 and task.learns_quickly and size.width <= _WIDEST_FOR_SHORT and not warm:
+        # With its lowest layers fixed, an encoder bears larger steps.
+        frozen = size.layers // 3 if frozen is None else frozen
+        epochs, rate = 2, (3 if frozen else 1.5) * rate
+    if warm:
+        epochs, rate = math.ceil(epochs / 3), rate / 2
+    schedule = Schedule(
+        settings.epochs or epochs, settings.learning_rate or min(rate, 1e-3), settings.patience
+    )
+    return EncoderBody.of(size, task, settings, max_length, frozen or 0), schedule

@@ -1,0 +1,104 @@
+"""What simpler models say of the data: which labels are probably wrong, and what TF-IDF alone can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from models.frozen import Opinions
+from models.tasks.base import Predictions, Rows, Task
+from models.tasks.pooled import PooledTask
+from preprocessing.features import LABEL, TEXTS, WORD
+
+_MOST_SUSPECTS = 2000
+# The baseline is one linear model for each class, so its time is in line with classes times rows.
+_MOST_BASELINE_CLASSES, _MOST_TERMS = 300, 60_000
+MOST_BASELINE_ROWS = 20_000
+# A margin of 1 is about as sure as a logit of this.
+_MARGIN_LOGITS = 3.0
+
+
+def suspects(
+    task: Task, opinions: Sequence[Opinions], labels: Sequence[Sequence[str]], unseen: Sequence[np.ndarray]
+) -> list[dict[str, Any]]:
+    """Rows whose label is disputed, the least likely first. Each sequence is by split: training, validation.
+
+    `unseen` marks the rows that the encoder itself has not learnt in an earlier run.
+    """
+    if not (opinions and isinstance(task, PooledTask)):
+        return []
+    figures = task.validate(opinions[1].outputs, opinions[1].targets)
+    found: list[dict[str, Any]] = []
+    for split, (places, outputs, targets), given, fair in zip(
+        ("train", "validation"), opinions, labels, unseen, strict=True
+    ):
+        losses = task.losses(outputs, targets).numpy()
+        # Some of the least likely labels are agreed with all the same.
+        worst = np.argsort(-losses * fair[places], kind="stable")[: 2 * _MOST_SUSPECTS]
+        rows, predictions = (
+            {LABEL: [given[row] for row in places[worst]]},
+            task.predictions(outputs[worst], figures),
+        )
+        disputed = fair[places[worst]] & (task.row_scores(predictions, rows) < task.pass_mark)
+        said = task.said(predictions, rows)
+        found += [
+            {"split": split, "row": int(places[row]), "suggested": said[one], "loss": float(losses[row])}
+            for one, row in enumerate(worst)
+            if disputed[one]
+        ]
+    return sorted(found, key=lambda one: -one["loss"])[:_MOST_SUSPECTS]
+
+
+def has_baseline(task: Task) -> bool:
+    return isinstance(task, PooledTask) and task.width <= _MOST_BASELINE_CLASSES
+
+
+def tfidf_predictions(task: Task, train: Rows, validation: Rows, test: Rows) -> Predictions | None:
+    """A linear model on words and pairs of words, calibrated on validation as ours is."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    assert isinstance(task, PooledTask)
+    vectorizer = TfidfVectorizer(
+        token_pattern=WORD, ngram_range=(1, 2), sublinear_tf=True, max_features=_MOST_TERMS
+    )
+    columns = [name for name in TEXTS if name in train]
+    try:
+        vectorizer.fit(text for name in columns for text in train[name])
+    except ValueError:  # no text has a word
+        return None
+
+    def vectors(rows: Rows) -> Any:
+        first, *second = (vectorizer.transform(rows[name]) for name in columns)
+        return (
+            scipy.sparse.hstack([first.multiply(second[0]), abs(first - second[0])], "csr")
+            if second
+            else first
+        )
+
+    outputs = _linear(
+        vectors(train),
+        task.targets(train[LABEL]),
+        task.width,
+        scipy.sparse.vstack([vectors(validation), vectors(test)]),
+    )
+    count = len(validation[LABEL])
+    return task.predictions(outputs[count:], task.validate(outputs[:count], task.targets(validation[LABEL])))
+
+
+def _linear(features: Any, targets: np.ndarray, width: int, asked: Any) -> np.ndarray:
+    from sklearn.linear_model import Ridge
+    from sklearn.svm import LinearSVC
+
+    if targets.dtype.kind == "f":
+        return Ridge().fit(features, targets).predict(asked)[:, None]
+
+    def margins(true: np.ndarray) -> np.ndarray:
+        if true.all() or not true.any():
+            return np.full(asked.shape[0], 2.0 if true[0] else -2.0)
+        return LinearSVC(dual=True, tol=0.1, random_state=0).fit(features, true).decision_function(asked)
+
+    marks = targets if targets.ndim == 2 else targets[:, None] == np.arange(width)
+    return _MARGIN_LOGITS * np.column_stack([margins(true) for true in marks.T])

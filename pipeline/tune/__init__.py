@@ -1,0 +1,1 @@
+"""`bertline tune`: better settings, found on validation within a budget of time."""

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import scipy.special
+
+from models.tasks.calibration import abstention_threshold, calibration_error
+from models.tasks.classification import Classification
+from models.tasks.multilabel import Multilabel
+
+
+def overconfident(random, rows, classes=5):
+    logits = 3 * random.normal(size=(rows, classes))
+    return (4 * logits).astype(np.float32), np.argmax(logits + random.gumbel(size=logits.shape), 1)
+
+
+def test_a_temperature_from_validation_holds_on_other_rows():
+    random, task = np.random.default_rng(0), Classification(dict.fromkeys("abcde", 1))
+    figures, (outputs, targets) = task.validate(*overconfident(random, 2000)), overconfident(random, 20_000)
+    raw, calibrated = (task.predictions(outputs, one)["score"] for one in ({"temperature": 1}, figures))
+    right = outputs.argmax(1) == targets
+    assert calibration_error(raw, right) > 0.15 and calibration_error(calibrated, right) < 0.02
+
+
+def test_several_labels_are_calibrated_too_and_keep_their_thresholds():
+    random, task = np.random.default_rng(0), Multilabel(dict.fromkeys("abc", 1))
+    logits = 2 * random.normal(size=(5000, 3))
+    outputs, targets = (
+        (2 * logits).astype(np.float32),
+        random.random(logits.shape) < scipy.special.expit(logits),
+    )
+    figures = task.validate(outputs, targets)
+    found = task.predictions(outputs, figures)
+    assert figures["temperature"] == pytest.approx(2, rel=0.1)
+    hits = 2 * (found["selected"] & targets).sum() / (found["selected"].sum() + targets.sum())
+    assert hits == pytest.approx(figures["micro_f1"], abs=1e-3)
+
+
+def test_a_threshold_keeps_its_promise_most_of_the_time_and_does_not_waste_rows():
+    random, precisions = np.random.default_rng(0), []
+    for _ in range(200):
+        confidence = random.uniform(0.8, 1, 2000)
+        threshold = abstention_threshold(confidence, random.random(2000) < confidence, 0.95)
+        precisions.append((1 + min(threshold, 1)) / 2)
+    assert np.mean(np.array(precisions) >= 0.95) > 0.85 and np.median(precisions) < 0.965
+
+
+def test_too_few_rows_or_tied_scores_give_no_threshold():
+    assert abstention_threshold(np.linspace(0.9, 1, 30), np.ones(30, bool), 0.98) > 1
+    assert abstention_threshold(np.ones(1000), np.arange(1000) < 900, 0.95) > 1
