@@ -10,11 +10,12 @@ from pipeline.cli import ENVIRONMENT
 
 
 def main() -> None:
-    os.environ.update(ENVIRONMENT, TF_CPP_MIN_LOG_LEVEL="3")  # before TensorFlow is imported
+    # Before TensorFlow is imported.
+    os.environ.update(ENVIRONMENT, TF_CPP_MIN_LOG_LEVEL="3", PYTHONWARNINGS="ignore")
     import onnxruntime
     import tensorflow as tf
 
-    from benchmarks import race, serving, smaller, training
+    from benchmarks import race, serving, smaller, training, trust
     from benchmarks.common import CASES, parser_with_peer
 
     tables = {
@@ -23,6 +24,7 @@ def main() -> None:
         "serving": serving.report,
         "students": smaller.report_students,
         "bulk": smaller.report_bulk,
+        "trust": trust.report,
     }
     parser = parser_with_peer(__doc__)
     parser.add_argument(

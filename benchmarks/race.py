@@ -40,13 +40,23 @@ def report(arguments: argparse.Namespace) -> None:
         print_row(f"{name}, {peer['versions']}", *cells)
 
 
-def run(name: str, arguments: argparse.Namespace, out: str, *options: str) -> tuple[Finished, dict[str, Any]]:
+def run(
+    name: str, arguments: argparse.Namespace, out: str, *options: str, again: bool = False
+) -> tuple[Finished, dict[str, Any]]:
     folder = Path(arguments.work, out)
-    if folder.exists():
+    if folder.exists() and not again:
         raise SystemExit(f"{folder} exists, and its cache would flatter us. Give a new --work folder.")
     command = [BERTLINE, "run", *example_options(name, arguments.data), "--out", folder, "--json", *options]
     finished = measure(command)
     return finished, json.loads(finished.output)
+
+
+def banking_model(arguments: argparse.Namespace) -> Path:
+    """The output folder of the race's first run, which is made if the race was left out."""
+    out = Path(arguments.work, "banking77-0").absolute()
+    if not out.exists():
+        run("banking77", arguments, out.name)
+    return out
 
 
 def tune_peer(name: str, arguments: argparse.Namespace, rate: float, epochs: int) -> dict[str, Any]:

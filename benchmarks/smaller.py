@@ -18,7 +18,7 @@ _BULK_ROWS, _CALL_ROWS = 100_000, 2048
 
 
 def report_students(arguments: argparse.Namespace) -> None:
-    case, teacher = Case("banking77", arguments.data), _teacher(arguments)
+    case, teacher = Case("banking77", arguments.data), race.banking_model(arguments)
     student = teacher.with_name("student")
     if not student.exists():
         race.run("banking77", arguments, student.name, f"--teacher={teacher}")
@@ -53,7 +53,7 @@ def report_students(arguments: argparse.Namespace) -> None:
 
 def report_bulk(arguments: argparse.Namespace) -> None:
     """The signature is timed before and after, in the large calls that suit it best."""
-    teacher, table = _teacher(arguments), Path(arguments.work, "bulk.csv")
+    teacher, table = race.banking_model(arguments), Path(arguments.work, "bulk.csv")
     write_rows(arguments.data / "banking77" / "train.csv", table, _BULK_ROWS)
     with table.open(newline="") as file:
         rows = [(row["text"],) for row in csv.DictReader(file)][:_CALL_ROWS]
@@ -66,10 +66,3 @@ def report_bulk(arguments: argparse.Namespace) -> None:
     cells = (*(f"{rate:.0f}" for rate in rates), f"{rates[0] / rates[1]:.0%}", f"{bulk.gigabytes:.1f}")
     print_row(f"{_BULK_ROWS:,} rows", *cells)
     signature.leave()
-
-
-def _teacher(arguments: argparse.Namespace) -> Path:
-    teacher = Path(arguments.work, "banking77-0").absolute()
-    if not teacher.exists():
-        race.run("banking77", arguments, teacher.name)
-    return teacher

@@ -16,6 +16,7 @@ from models.checkpoint import open_checkpoint
 from models.hardware import detect_hardware
 from models.learner import Learner
 from models.recipe import compact
+from models.schedule import plan
 from models.settings import TrainingSettings
 from models.split import Split
 from preprocessing.packing import TokenRows
@@ -28,13 +29,27 @@ def report(arguments: argparse.Namespace) -> None:
     names = ("Bertline", "PyTorch (ratio)", "PyTorch, grouped (ratio)")
     print_row("Training, examples/s", *names, "Peak GB: Bertline, PyTorch", heading=True)
     for name, encoder in arguments.cases:
-        (ours, *theirs), peaks = _compare(Case(name, arguments.data, ENCODERS[encoder]), arguments)
-        cells = (f"{rate:.3g} ({ours / rate:.2f})" for rate in theirs)
-        print_row(f"{name}, {encoder}", f"{ours:.3g}", *cells, "{:.1f}, {:.1f}".format(*peaks))
+        case = Case(name, arguments.data, ENCODERS[encoder])
+        usual, _ = plan(
+            case.body.architecture,
+            case.task,
+            case.layout.max_length,
+            len(case.dataset.splits["train"]),
+            case.settings,
+        )
+        bodies = {"": case.body} | (
+            {f", by default with {usual.frozen_layers} layers frozen": usual} if usual.frozen_layers else {}
+        )
+        rates, peaks = _compare(case, list(bodies.values()), arguments)
+        for remark, ours, peak in zip(bodies, rates, peaks, strict=False):
+            cells = (f"{rate:.3g} ({ours / rate:.2f})" for rate in rates[-2:])
+            print_row(f"{name}, {encoder}{remark}", f"{ours:.3g}", *cells, f"{peak:.1f}, {peaks[-1]:.1f}")
 
 
-def _compare(case: Case, arguments: argparse.Namespace) -> tuple[np.ndarray, list[float]]:
-    """All three take turns step by step. The second pass over the batches is timed."""
+def _compare(
+    case: Case, bodies: list[EncoderBody], arguments: argparse.Namespace
+) -> tuple[np.ndarray, list[float]]:
+    """All take turns step by step. The second pass over the batches is timed."""
     rows, size, task = case.sample.rows, case.checkpoint.architecture, case.task
     lengths = np.diff(rows.row_splits)
     weights = 12 * size.layers * size.width**2
@@ -46,7 +61,7 @@ def _compare(case: Case, arguments: argparse.Namespace) -> tuple[np.ndarray, lis
     grouped = np.argsort(lengths)[middles.astype(int) + np.arange(batch_size) - batch_size // 2]
 
     settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
-    ours = Contestant(_stepper, case.body, case.sample, settings)
+    ours = [Contestant(_stepper, body, case.sample, settings) for body in bodies]
     question = for_peer(_halves(rows) if task.reads_pairs_apart else rows) | {
         "kind": "" if task.reads_pairs_apart else task.transformers_class,
         "width": max(task.width, 2),
@@ -54,14 +69,17 @@ def _compare(case: Case, arguments: argparse.Namespace) -> tuple[np.ndarray, lis
     }
     with peer_command(arguments.peer, "train", case.checkpoint.folder, **question) as command:
         peer = PausedPeer(command)
-        ours.wait()
+        for one in ours:
+            one.wait()
         seconds = [
-            [ours.seconds([plain]), peer.seconds(plain), peer.seconds(alike)]
+            [*(one.seconds([plain]) for one in ours), peer.seconds(plain), peer.seconds(alike)]
             for plain, alike in [*zip(ordinary, grouped, strict=True)] * 2
         ]
     # A few batches are longer or shorter than the whole sample by chance, so all go by its mean length.
-    examples = [lengths[batches].sum() / lengths.mean() for batches in (ordinary, ordinary, grouped)]
-    return examples / np.sum(seconds[steps:], axis=0), [ours.leave(), peer.leave()]
+    examples = [
+        lengths[batches].sum() / lengths.mean() for batches in (*[ordinary] * (len(ours) + 1), grouped)
+    ]
+    return examples / np.sum(seconds[steps:], axis=0), [*(one.leave() for one in ours), peer.leave()]
 
 
 def _stepper(body: EncoderBody, split: Split, settings: TrainingSettings) -> Callable[[np.ndarray], Any]:

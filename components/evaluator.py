@@ -104,6 +104,7 @@ class Executor(executor.Executor):
             "reference": "live model" if results["compared"] else task.trivial_model,
             "metrics": results["metrics"],
             "overall": overall.figures(),
+            "against_live": known and known.figures(),
             "slices": [
                 {"by": kind, "value": value, **paired.figures()} for (kind, value), paired in slices.items()
             ],

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import os
+import traceback
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,7 +24,7 @@ from components.live_model import manifest_in, model_folder, trained_rows
 from components.must_pass import read_must_pass
 from components.review import write_review
 from components.scoring import score_on_beam
-from components.serving_folder import MANIFEST
+from components.serving_folder import DETAILS, MANIFEST
 from components.settings import GateSettings
 from models.distillation import Teacher
 from models.predictor import joined, latency_ms
@@ -31,6 +32,7 @@ from models.tasks import task_for
 from models.tasks.base import Ask, Predictions, Rows, Task
 from preprocessing.errors import InputError
 from preprocessing.features import KEY, LABEL, SLICE_PREFIX, TEXTS
+from preprocessing.progress import log
 from preprocessing.settings import DataSettings
 
 # The features of the scores: the candidate's, and the live model's or else the trivial model's.
@@ -84,7 +86,13 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         earlier = live_task.predict(functools.partial(ask, live), rows) if live_task else None
         reference = task.row_scores(earlier, rows) if earlier else trivial
         review = os.path.join(scores.uri, artifacts.REVIEW)
-        write_review(review, examples, candidate, manifest, rows, predictions, earlier)
+        try:
+            write_review(review, examples, candidate, manifest, rows, predictions, earlier)
+        # The verdict needs none of it, and an unattended run must not lose a good model to a table.
+        except Exception as error:
+            traceback.print_exception(error)
+            log.warning("The report will lack its details (%s); the log says why.", type(error).__name__)
+            artifacts.write_json(review, DETAILS, {})
 
         slices = _slices(task, rows, settings)
         known = live_task.knows(rows) if live_task else np.zeros(len(own), bool)

@@ -20,7 +20,7 @@ from models.tasks import task_for
 from models.tasks.base import Call, Predictions, Rows, Task, f1, rounded
 from models.tasks.calibration import reliability
 from preprocessing.classes import label_key
-from preprocessing.features import LABEL, TEXTS
+from preprocessing.features import KEY, LABEL, TEXTS
 from preprocessing.profile import sample_rows
 
 _JACKKNIFE_GROUPS = 20
@@ -39,7 +39,8 @@ def write_review(
 ) -> None:
     """`rows` are the test rows with their `file` and `line`. `own` and `live` are predictions for them."""
     task, columns = task_for(manifest), [name for name in (*TEXTS, LABEL) if name in rows]
-    suspects = _suspects(task, examples, artifacts.read_json(candidate, SUSPECTS), columns)
+    doubted = artifacts.read_json(candidate, SUSPECTS)
+    suspects = _suspects(task, examples, doubted["rows"], columns)
     if task.doubts_labels:
         table = io.StringIO()
         heading = ["file", "line", *columns[:-1], "given", "suggested"]
@@ -60,7 +61,8 @@ def write_review(
         "headline": task.headline,
         "trivial_model": task.trivial_model,
         "trivial_score": float(task.trivial_scores(own, rows).mean()),
-        "intervals": _intervals(task, own, rows) | {task.headline: Paired.of(scores, scores).interval()},
+        "intervals": _intervals(task, own, rows)
+        | {task.headline: Paired(len(set(rows[KEY])), float(scores.mean()), 0, 0).interval()},
         **{
             name: task.metrics(predictions, rows) if predictions else None
             for name, predictions in others.items()
@@ -70,6 +72,8 @@ def write_review(
         **_examples(task, rows, own, live),
         "suspects": [_shortened(row) for row in suspects[:_SHOWN_ROWS]] if task.doubts_labels else None,
         "suspect_count": len(suspects),
+        "checked_rows": doubted["checked"],
+        "baseline_rows": MOST_BASELINE_ROWS,
         "label_counts": task.label_counts,
         "target_precision": task.options.get("target_precision"),
     }
@@ -93,12 +97,13 @@ def _suspects(
 
 
 def _intervals(task: Task, predictions: Predictions, rows: Rows) -> dict[str, tuple[float, float]]:
-    """95%, from how each metric moves as one group of rows after another is left out."""
-    count, whole = len(rows[LABEL]), task.metrics(predictions, rows)
+    """95%, from how each metric moves as one group of texts after another is left out, with their copies."""
+    keys, texts = np.unique(rows[KEY], return_inverse=True)
+    count, whole = len(keys), task.metrics(predictions, rows)
     groups = min(_JACKKNIFE_GROUPS, count)
     if groups < 3:
         return {}
-    numbers, partial = np.random.default_rng(0).permutation(count) % groups, []
+    numbers, partial = np.random.default_rng(0).permutation(count)[texts] % groups, []
     for group in range(groups):
         kept = np.flatnonzero(numbers != group)
         some = {name: [rows[name][row] for row in kept.tolist()] for name in (*TEXTS, LABEL) if name in rows}

@@ -72,9 +72,7 @@ class Teacher:
         both = data._replace(labelled_rows=len(data.rows))
         if unlabelled:
             rows = TokenRows.joined([data.rows, unlabelled.rows])
-            both = both._replace(
-                rows=rows, targets=np.concatenate([data.targets, unlabelled.targets]), owners=None
-            )
+            both = both._replace(rows=rows, targets=np.concatenate([data.targets, unlabelled.targets]))
         pooling, size = self.manifest["settings"]["pooling"], self.version.architecture
         teacher = EncoderBody(size, self.task, pooling, body.max_length)
         weights = exported_weights(str(self.version.path))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+import zlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,6 +18,7 @@ from models.loop import Attempt, Candidate, Schedule, train, write_figures
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Task
+from preprocessing.packing import TokenRows
 from preprocessing.progress import log
 
 # Before fine-tuning the head needs only a good start, so a large set lends it a sample.
@@ -44,13 +46,22 @@ class Start:
 class _Encoded(NamedTuple):
     split: Split  # of features
     chosen: np.ndarray  # the rows that gave them
-
-    def opinions(self, outputs: np.ndarray) -> Opinions:
-        return Opinions(np.unique(self.texts), *self.split.merged(outputs))
+    tokens: TokenRows  # of the whole split
 
     @property
     def texts(self) -> np.ndarray:
         return self.chosen if self.split.owners is None else self.split.owners
+
+    def opinions(self, outputs: np.ndarray, kept: Any = slice(None)) -> Opinions:
+        texts = self.texts[kept]
+        return Opinions(np.unique(texts), *Split(None, self.split.targets[kept], texts).merged(outputs[kept]))
+
+    def folds(self) -> np.ndarray:
+        """By each text's first tokens, so that its copies and its windows stay together."""
+        _, firsts, texts = np.unique(self.texts, return_index=True, return_inverse=True)
+        edges, ids = self.tokens.row_splits, self.tokens.token_ids
+        hashes = [zlib.crc32(ids[edges[row] : edges[row + 1]].tobytes()) for row in self.chosen[firsts]]
+        return np.array(hashes)[texts] % _FOLDS
 
 
 def frozen_start(
@@ -104,7 +115,9 @@ def _encoded(
     chosen = np.sort(chosen)
     own = learner.body.units(split.rows, chosen)
     owners = None if split.owners is None else split.owners[own]
-    return _Encoded(Split(learner.features(split.rows, chosen, activity), split.targets[own], owners), chosen)
+    return _Encoded(
+        Split(learner.features(split.rows, chosen, activity), split.targets[own], owners), chosen, split.rows
+    )
 
 
 def _solve_head(
@@ -126,19 +139,21 @@ def _solve_head(
 
 def _second_opinions(linear: LinearFit, data: _Encoded, validation: _Encoded) -> tuple[Opinions, ...]:
     """Each fold is answered by a head that has learnt the other folds, and validation by their mean."""
-    features, targets = data.split.rows, data.split.targets
-    texts = np.unique(data.texts, return_inverse=True)[1]
-    order = np.random.default_rng(0).permutation(texts.max() + 1)[texts]
-    own, held_out = np.zeros((len(features), linear.width), np.float32), 0.0
-    if order.max() < _FOLDS:
+    features, targets, folds = data.split.rows, data.split.targets, data.folds()
+    if len(np.unique(folds)) < _FOLDS:
         return ()
+    sampled = np.random.default_rng(0).permutation(len(folds)) < _MOST_HEAD_ROWS
+    own, judged = np.zeros((len(folds), linear.width), np.float32), np.ones(len(folds), bool)
+    held_out = np.zeros((len(validation.split.rows), linear.width), np.float32)
     for fold in range(_FOLDS):
-        inside = order % _FOLDS == fold
-        learnt = ~inside & (order < _MOST_HEAD_ROWS)
+        inside, learnt = folds == fold, (folds != fold) & sampled
         head = linear.quick(Split(features[learnt], targets[learnt]))
         own[inside] = linear.outputs(head, features[inside])
         held_out += linear.outputs(head, validation.split.rows) / _FOLDS
-    return data.opinions(own), validation.opinions(np.asarray(held_out))
+        if targets.dtype.kind == "i":
+            # A head that has never met a class would dispute every row of it.
+            judged[inside] = np.isin(targets[inside], targets[learnt])
+    return (data.opinions(own, judged), validation.opinions(held_out)) if judged.any() else ()
 
 
 def _train_head(

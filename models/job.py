@@ -52,9 +52,13 @@ class Job:
         parent: Mapping[str, np.ndarray] | None = None,
     ) -> Job:
         """`splits` are training, validation and any unlabelled rows. `parent` is for a warm start."""
-        rows = sum(len(split.rows) for split in (splits[0], *splits[2:]))
         body, schedule = plan(
-            student_size(checkpoint, settings), task, max_length, rows, settings, bool(parent)
+            student_size(checkpoint, settings),
+            task,
+            max_length,
+            training_rows(splits),
+            settings,
+            bool(parent),
         )
         weights, (data, validation, *unlabelled) = (
             dict(parent or checkpoint.weights(task.pretrained_head)),
@@ -99,3 +103,8 @@ class Job:
             )
         writer.close()
         return trained
+
+
+def training_rows(splits: Sequence[Split]) -> int:
+    """Of splits as `Job.of` takes them. Windows and unlabelled rows count."""
+    return sum(len(split.rows) for split in (splits[0], *splits[2:]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,8 @@ from preprocessing.profile import sample_rows
 from preprocessing.sequences import Layout, Pieces
 from preprocessing.tokenizer import Tokenizer
 
+_CHUNK_ROWS = 1024
+
 
 class Prepared:
     def __init__(self, dataset: Dataset, settings: TrainingSettings) -> None:
@@ -37,16 +40,29 @@ class Prepared:
         return [tokenizer.pieces(tf.convert_to_tensor(column), **options) for column in columns]
 
     def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
-        return self.task.examples(
-            self.layout, self.pieces(texts_of(table)), labels or table[LABEL].to_pylist()
-        )
+        # In chunks, since the tokenizer holds several numbers for each character.
+        chunks = [
+            self.pieces(texts_of(table.slice(start, _CHUNK_ROWS)))
+            for start in range(0, len(table), _CHUNK_ROWS)
+        ]
+        parts = [
+            Pieces(*(tf.concat(field, 0) for field in zip(*column, strict=True) if field[0] is not None))
+            for column in zip(*chunks, strict=True)
+        ]
+        return self.task.examples(self.layout, parts, labels or table[LABEL].to_pylist())
 
-    def job(self) -> Job:
+    @functools.cached_property
+    def splits(self) -> list[Split]:
+        """As `Job.of` takes them."""
         tables = self.dataset.splits
         splits = [self.split(tables["train"]), self.split(tables["validation"])]
         if spare := tables.get("unlabelled"):
             splits.append(self.split(spare, [tables["train"][LABEL][0].as_py()] * len(spare)))
-        return Job.of(self.checkpoint, self.task, self.layout.max_length, splits, self.settings)
+        return splits
+
+    @functools.cached_property
+    def job(self) -> Job:
+        return Job.of(self.checkpoint, self.task, self.layout.max_length, self.splits, self.settings)
 
 
 def texts_of(table: pa.Table) -> list[list[str]]:

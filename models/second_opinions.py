@@ -16,20 +16,20 @@ from preprocessing.features import LABEL, TEXTS, WORD
 _MOST_SUSPECTS = 2000
 # The baseline is one linear model for each class, so its time is in line with classes times rows.
 _MOST_BASELINE_CLASSES, _MOST_TERMS = 300, 60_000
-MOST_BASELINE_ROWS = 20_000
+MOST_BASELINE_ROWS, _MOST_BASELINE_CHARACTERS = 20_000, 20_000_000
 # A margin of 1 is about as sure as a logit of this.
 _MARGIN_LOGITS = 3.0
 
 
 def suspects(
     task: Task, opinions: Sequence[Opinions], labels: Sequence[Sequence[str]], unseen: Sequence[np.ndarray]
-) -> list[dict[str, Any]]:
-    """Rows whose label is disputed, the least likely first. Each sequence is by split: training, validation.
+) -> dict[str, Any]:
+    """How many rows were checked, and the disputed ones, the least likely first. Sequences are by split.
 
     `unseen` marks the rows that the encoder itself has not learnt in an earlier run.
     """
     if not (opinions and isinstance(task, PooledTask)):
-        return []
+        return {"checked": 0, "rows": []}
     figures = task.validate(opinions[1].outputs, opinions[1].targets)
     found: list[dict[str, Any]] = []
     for split, (places, outputs, targets), given, fair in zip(
@@ -42,14 +42,15 @@ def suspects(
             {LABEL: [given[row] for row in places[worst]]},
             task.predictions(outputs[worst], figures),
         )
-        disputed = fair[places[worst]] & (task.row_scores(predictions, rows) < task.pass_mark)
+        disputed = fair[places[worst]] & task.disputes(predictions, rows, figures)
         said = task.said(predictions, rows)
         found += [
             {"split": split, "row": int(places[row]), "suggested": said[one], "loss": float(losses[row])}
             for one, row in enumerate(worst)
             if disputed[one]
         ]
-    return sorted(found, key=lambda one: -one["loss"])[:_MOST_SUSPECTS]
+    checked = sum(int(fair[one.rows].sum()) for one, fair in zip(opinions, unseen, strict=True))
+    return {"checked": checked, "rows": sorted(found, key=lambda one: -one["loss"])[:_MOST_SUSPECTS]}
 
 
 def has_baseline(task: Task) -> bool:
@@ -61,8 +62,14 @@ def tfidf_predictions(task: Task, train: Rows, validation: Rows, test: Rows) -> 
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     assert isinstance(task, PooledTask)
+    # Counting pairs of words takes far more memory than the texts do, so very long ones are cut.
+    most = _MOST_BASELINE_CHARACTERS // len(train[LABEL])
     vectorizer = TfidfVectorizer(
-        token_pattern=WORD, ngram_range=(1, 2), sublinear_tf=True, max_features=_MOST_TERMS
+        preprocessor=lambda text: text[:most].lower(),
+        token_pattern=WORD,
+        ngram_range=(1, 2),
+        sublinear_tf=True,
+        max_features=_MOST_TERMS,
     )
     columns = [name for name in TEXTS if name in train]
     try:

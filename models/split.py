@@ -25,4 +25,4 @@ class Split(NamedTuple):
             return outputs, self.targets
         firsts = np.flatnonzero(np.diff(self.owners, prepend=-1))
         sizes = np.diff(firsts, append=len(outputs))
-        return np.add.reduceat(outputs, firsts) / sizes[:, None], self.targets[firsts]
+        return np.add.reduceat(outputs, firsts) / sizes[:, None].astype(outputs.dtype), self.targets[firsts]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import heapq
 import itertools
 import json
 import os
@@ -108,10 +109,17 @@ def _explained(
         own = {name: column[row] for name, column in texts.items()}
         return explain(task, str(version), own, manifest["tokens"]["max_length"])[:_EXPLAINING_WORDS]
 
-    # The first row comes before any scoring, so that a task without explanations is refused at once.
-    explanations = itertools.chain(
-        [strongest(row) for row in range(min(total, 1))], map(strongest, range(1, total))
-    )
+    # The longest row comes before any scoring, so that whatever cannot be explained is refused at once.
+    for row in heapq.nlargest(
+        1, range(total), lambda row: max(len(column[row]) for column in texts.values())
+    ):
+        try:
+            strongest(row)
+        except InputError as error:
+            raise InputError(
+                f"Row {row + 1:,} cannot be explained, so nothing was scored: {error}"
+            ) from error
+    explanations = map(strongest, range(total))
     for chunk in chunks:
         yield chunk | {"explanation": list(itertools.islice(explanations, len(next(iter(chunk.values())))))}
 

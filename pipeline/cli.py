@@ -77,7 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
     tune.add_argument(
         "--encoders", metavar="NAME", nargs="+", help="the others to try; default: two larger ones"
     )
-    tune.add_argument("--output", metavar="FILE", help="default: OUT/tuned.yaml")
+    tune.add_argument("--output", metavar="FILE", help="default: CONFIG.tuned.yaml, or else OUT/tuned.yaml")
 
     models = command("models", "list the versions and the last decision")
     models.add_argument("out", metavar="OUT")

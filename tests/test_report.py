@@ -75,7 +75,7 @@ def test_a_pushed_run_s_report(job, browser):
         "Majority class",
         "Labels that may be wrong",
         f"{job.data.name}, line",
-        "Version 1 is",
+        "version 1.",
     ):
         assert words in shown
     details = json.loads(Path(job.summary["report"]).with_name("details.json").read_text())
@@ -120,7 +120,7 @@ def test_the_export_abstains_under_its_threshold(job, tmp_path):
     assert 0 < found["abstain"].mean() < 0.5 and "holds the target of 80%" in job.summary["reasons"][1]
 
     source, scored = (
-        write_csv(tmp_path / "in.csv", [("=1 Café 😀 refund so",)], ("text",)),
+        write_csv(tmp_path / "in.csv", [("=1 Café 😀 refund",)], ("text",)),
         tmp_path / "out.csv",
     )
     assert (
@@ -128,22 +128,19 @@ def test_the_export_abstains_under_its_threshold(job, tmp_path):
         == 0
     )
     [row] = csv.DictReader(scored.open(newline=""))
-    strongest = json.loads(row["explanation"])[0]
-    assert row["predicted_abstain"] in ("True", "False") and row["predicted_label"].startswith("'=cmd")
-    assert (strongest["text"], strongest["start"], strongest["end"]) == ("refund", 10, 16)
+    spans = {(one["text"], one["start"], one["end"]) for one in json.loads(row["explanation"])}
+    assert row["predicted_abstain"] in ("True", "False") and row["text"].startswith("'=1")
+    assert spans == {("=", 0, 1), ("1", 1, 2), ("Café", 3, 7), ("😀", 8, 9), ("refund", 10, 16)}
 
 
 def test_deleting_the_top_words_costs_far_more_than_deleting_others(job):
     task, chance, falls = task_for(job.manifest), random.Random(0), []
-    for text, _ in messages(40, seed=7):
+    for text in (f"=<i> {text}" for text, _ in messages(40, seed=7)):
         words = explain(task, job.model, {"text": text}, 64)
         variants = [text]
         for gone in (words[:3], chance.sample(words, 3)):
-            variants.append(
-                " ".join(
-                    one["text"] for one in sorted(words, key=lambda one: one["start"]) if one not in gone
-                )
-            )
+            deleted = {place for one in gone for place in range(one["start"], one["end"])}
+            variants.append("".join(one for place, one in enumerate(text) if place not in deleted))
         chances = predictor.predict(job.model, {"text": variants})["probabilities"]
         own = chances[:, chances[0].argmax()]
         falls.append(own[0] - own[1:])

@@ -30,7 +30,8 @@ def tuned(*arguments):
 @pytest.mark.long
 def test_a_killed_search_goes_on_and_its_settings_give_the_loss_that_it_found(config):
     better = write_encoder(config.with_name("better"))
-    command = [config, "--encoders", better, "--budget", "60s"]
+    broken = write_encoder(config.with_name("broken"), num_hidden_layers=3)
+    command = [config, "--encoders", better, broken, "--budget", "45s", "--out", config.with_name("{a} 5%")]
     first = Started("tune", *command)
     while "trial 2" not in first.stderr:
         assert first.process.is_alive(), first.stderr
@@ -42,6 +43,7 @@ def test_a_killed_search_goes_on_and_its_settings_give_the_loss_that_it_found(co
     found = tuned(*command)
     assert found["stderr"].startswith(f"trial 2{cut_off}") and "the given settings" not in found["stderr"]
     assert found["trials"]["complete"] >= 3 and found["best"]["loss"] < found["default"]["loss"]
+    assert "it failed: The encoder" in found["stderr"]
     assert found["best"]["accuracy"] >= found["default"]["accuracy"]
     settings = load_settings(found["output"], {}, [])
     assert (settings.encoder, settings.floors) == (str(better), {"accuracy": 0.5})

@@ -17,7 +17,7 @@ from models.pooling import EncodeTokens, pool, pool_apart
 from models.served import Results, Served, Texts, decoded
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Figures, Predictions, Task, numbered
+from models.tasks.base import Figures, Predictions, Rows, Task, numbered
 from preprocessing.errors import InputError
 from preprocessing.packing import PackedBatch, TokenRows
 from preprocessing.sequences import Layout, Pieces, Sequences
@@ -58,6 +58,10 @@ class PooledTask(Task):
     def predictions(self, outputs: np.ndarray, validation: Figures) -> Predictions:
         """What the export would make of these outputs."""
         return decoded(self.decode(tf.constant(outputs, tf.float32), validation))
+
+    def disputes(self, predictions: Predictions, rows: Rows, validation: Figures) -> np.ndarray:
+        """Whether each answer differs from its label by enough to doubt the label."""
+        return self.row_scores(predictions, rows) < self.pass_mark
 
     def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
         """Each window of a long text is trained on the whole text's label."""

@@ -87,6 +87,10 @@ class Regression(PooledTask):
     def support(self, predictions: Predictions) -> np.ndarray:
         return predictions["value"].astype(float)
 
+    def disputes(self, predictions: Predictions, rows: Rows, validation: Figures) -> np.ndarray:
+        usual = np.sqrt(validation["loss"]) * self.options["spread"]
+        return self.confidence(predictions, rows) > _WILD_ERROR * usual
+
     def importance(self, weight: float) -> float:
         return abs(weight)
 

@@ -46,7 +46,8 @@ def Summary(
 ) -> None:
     known = Settings.model_validate_json(settings)
     summary = outcome.conclude(known, {}, artifacts.read_json(pushed_model.uri, artifacts.DECISION))
-    io_utils.write_bytes_file(report.uri, place(summary["report"]).read_bytes())
+    page = place(summary["report"])
+    io_utils.write_bytes_file(report.uri, page.read_bytes() if page.exists() else b"It could not be drawn.")
     artifacts.write_json(metrics.uri, "summary.json", summary)
     for name, value in summary["metrics"].items():
         metrics.set_float_custom_property(name, value)

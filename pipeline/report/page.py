@@ -7,6 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from markupsafe import Markup
+
 from components.serving_folder import DETAILS, SUSPECT_LABELS, ServingFolder
 from pipeline.console import printable
 from preprocessing.places import replacing
@@ -41,6 +43,7 @@ def write_report(serving: ServingFolder, run: str) -> None:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     templates.filters |= {
+        "label": _label,
         "number": _number,
         "share": _share,
         "count": "{:,}".format,
@@ -58,6 +61,11 @@ def write_report(serving: ServingFolder, run: str) -> None:
     )
     with replacing(folder / PAGE) as file:
         file.write(page.lstrip().encode())
+
+
+def _label(name: str | None) -> Markup:
+    """A long name may break after an underscore."""
+    return Markup("_<wbr>").join(printable(name or "(nothing)").split("_"))
 
 
 def _number(value: Any) -> str:

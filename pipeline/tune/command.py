@@ -12,23 +12,30 @@ from typing import Any
 
 import yaml
 
-from components.digests import digest_of
+from components.digests import code_digest, digest_of
 from models.checkpoint import open_checkpoint
-from models.settings import ModelSettings
+from models.settings import ModelSettings, TrainingSettings
 from pipeline.console import Console
 from pipeline.inputs import survey
 from pipeline.settings import Settings, anchored, relative, settings_from
 from pipeline.tune.budget import Budget, parse_duration
 from pipeline.workspace import Workspace
 from preprocessing.errors import InputError
-from preprocessing.places import children, remove, replacing
+from preprocessing.places import remove, replacing
+from preprocessing.settings import DataSettings
 
 _LARGER_ENCODERS = ("sentence-transformers/all-MiniLM-L12-v2", "google-bert/bert-base-uncased")
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     started, seconds, settings = time.monotonic(), parse_duration(arguments.budget), settings_from(arguments)
-    output = Path(arguments.output or Path(settings.out, "tuned.yaml")).absolute()
+    # Beside the settings file, since `notify` runs in that file's folder.
+    usual = (
+        Path(arguments.config).with_suffix(".tuned.yaml")
+        if arguments.config
+        else Path(settings.out, "tuned.yaml")
+    )
+    output = Path(arguments.output or usual).absolute()
     if output.suffix.lower() not in (".yaml", ".yml") or output.is_dir():
         raise InputError(f"--output {output}: name a file that ends in .yaml.")
     if arguments.config and output.resolve() == Path(arguments.config).resolve():
@@ -39,22 +46,42 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
     with Workspace(os.path.join(settings.out, "tuning")) as workspace:
         console.divert(workspace.log)
-        # One search is kept. It goes on only if nothing that decides its figures has changed.
-        named = [open_checkpoint(name).digest() for name in others if arguments.encoders]
-        folder = workspace.out / f"search-{digest_of(survey(settings).everything, others, named)[:16]}"
-        for old in children(workspace.out):
-            if old.name.startswith("search-") and old != folder:
-                remove(old)
-        folder.mkdir(exist_ok=True)
-        budget = Budget(seconds, started, folder / "seconds")
+        inputs = survey(settings)
+        for name in others if arguments.encoders else ():
+            open_checkpoint(name)
+        from models.tasks import task_named
         from pipeline.tune.search import Search, describe
+        from preprocessing.dataset import read_dataset
 
-        found = Search(settings, others, folder, budget).run()
-        _write(settings, found["settings"], output)
+        data = settings.section(DataSettings)
+        dataset = read_dataset(data, task_named(settings.task).labelling, settings.beam_options())
+        local = [open_checkpoint(name).digest() for name in others if os.path.exists(name)]
+        deciding = [
+            data.model_dump(),
+            settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"}),
+        ]
+        key = digest_of(dataset.account.digest, deciding, inputs.encoder, others, local, code_digest())
+        folder = _only_search(workspace.out, key, console)
+        budget = Budget(seconds, started, folder / "seconds")
+        found = Search(settings, dataset, others, folder, budget).run()
+        # A search that has found out nothing must not replace the result of one that did.
+        if found["default"] or not output.exists():
+            _write(settings, found["settings"], output)
         budget.record()
     summary = found | {"output": str(output), "seconds": round(budget.spent(), 1)}
     console.result(json.dumps(summary) if arguments.json else _describe(summary, describe(found["settings"])))
     return 0
+
+
+def _only_search(parent: Path, key: str, console: Console) -> Path:
+    folder = parent / f"search-{key[:16]}"
+    for old in set(parent.glob("search-*")) - {folder}:
+        console.say(
+            "The data, settings, encoders or code differ from the last search's, so a new one begins."
+        )
+        remove(old)
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 def _other_encoders(settings: Settings, named: list[str] | None) -> list[str]:

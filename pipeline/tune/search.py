@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import time
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,16 @@ from optuna.trial import FrozenTrial, TrialState
 
 from components.digests import digest_of
 from models.distillation import student_size
-from models.job import Job, Records
+from models.job import Records, training_rows
 from models.loop import Attempt
 from models.preparation import Prepared
 from models.recipe import Trained
 from models.schedule import plan
-from models.tasks import task_named
 from pipeline.settings import Settings
 from pipeline.tune.budget import Budget, OutOfTime
-from preprocessing.dataset import Dataset, read_dataset
+from preprocessing.dataset import Dataset
 from preprocessing.errors import InputError
 from preprocessing.progress import log
-from preprocessing.settings import DataSettings
 
 # Of what each encoder would have without tuning. They are few, so that no trial is nearly another.
 _RATE_FACTORS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
@@ -36,6 +33,7 @@ _MOST_PASSES = 40
 # The frozen encoder's pass over the data, in epochs of fine-tuning.
 _ENCODING_EPOCHS = 0.3
 _STAGES = 3
+_MOST_DEATHS = 3
 # Each task's validation figures have one of these.
 _SCORES = ("accuracy", "row_f1", "closeness", "f1", "exact_windows", "recall")
 
@@ -43,14 +41,19 @@ Changes = dict[str, Any]
 
 
 class Search:
-    def __init__(self, settings: Settings, others: list[str], folder: Path, budget: Budget) -> None:
+    def __init__(
+        self, settings: Settings, dataset: Dataset, others: list[str], folder: Path, budget: Budget
+    ) -> None:
         self._settings, self._encoders = settings, [settings.encoder, *others]
         self._folder, self._budget = folder, budget
         self._prepared: dict[str, Prepared | None] = {}
-        self._jobs: dict[str, Job] = {}
+        self._dataset = dataclasses.replace(
+            dataset, splits={name: rows for name, rows in dataset.splits.items() if name != "test"}
+        )
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(
-            storage=f"sqlite:///{folder / 'study.sqlite'}",
+            # Optuna takes the address for a format string.
+            storage=f"sqlite:///{folder / 'study.sqlite'}".replace("{", "{{").replace("}", "}}"),
             study_name="bertline",
             load_if_exists=True,
             sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=settings.seed),
@@ -84,13 +87,12 @@ class Search:
         epochs = _EPOCH_FACTORS[trial.suggest_int("epochs", 0, len(_EPOCH_FACTORS) - 1)]
         with self._budget.enforced():
             prepared = self._prepare(encoder)
-        if not prepared:
-            self._study.tell(trial, state=TrialState.FAIL)
-            return False
-        changes, work = self._changes(prepared, rate, epochs)
+            changes, work = self._changes(prepared, rate, epochs) if prepared else ({}, 0.0)
         checkpoint = self._folder / digest_of(changes)[:16]
         tried = [one.user_attrs["changes"] for one in self._trials(TrialState.COMPLETE, TrialState.PRUNED)]
-        if changes in tried or not (checkpoint.exists() or self._fits(work)):
+        # One that dies again and again, as for lack of memory, must not keep the others from their turn.
+        hopeless = changes and self._deaths(changes) >= _MOST_DEATHS
+        if not prepared or changes in tried or hopeless or not (checkpoint.exists() or self._fits(work)):
             self._study.tell(trial, state=TrialState.FAIL)
             return False
 
@@ -101,6 +103,15 @@ class Search:
                 trained, seconds = self._train(trial, prepared, changes, checkpoint)
         except optuna.TrialPruned:
             log.info("stopped, since it lags behind the earlier trials")
+            self._study.tell(trial, state=TrialState.PRUNED)
+        except OutOfTime:
+            trial.set_user_attr("out_of_time", True)
+            raise
+        # Such as an encoder whose weights cannot be fetched. The trials so far still have a result.
+        except Exception as error:
+            if not changes:
+                raise
+            log.warning("it failed: %s", str(error).strip().partition("\n")[0][:300])
             self._study.tell(trial, state=TrialState.PRUNED)
         else:
             figures = trained.best.validation
@@ -115,10 +126,7 @@ class Search:
     def _train(
         self, trial: optuna.Trial, prepared: Prepared, changes: Changes, checkpoint: Path
     ) -> tuple[Trained, float]:
-        name, reported = prepared.settings.encoder, set()
-        if name not in self._jobs:
-            self._jobs[name] = prepared.job()
-        job = self._jobs[name]
+        job, reported = prepared.job, set()
         schedule = dataclasses.replace(
             job.schedule,
             epochs=changes.get("epochs", job.schedule.epochs),
@@ -135,15 +143,8 @@ class Search:
                 if changes and not attempt.finished and trial.should_prune():
                     raise optuna.TrialPruned
 
-        started, start = time.monotonic(), self._folder / f"start-{digest_of(name)[:16]}"
+        started, start = time.monotonic(), self._folder / f"start-{digest_of(prepared.settings.encoder)[:16]}"
         return job.run(Records(str(checkpoint), start=str(start)), watch=watch), time.monotonic() - started
-
-    @functools.cached_property
-    def _dataset(self) -> Dataset:
-        settings, labelling = self._settings, task_named(self._settings.task).labelling
-        dataset = read_dataset(settings.section(DataSettings), labelling, settings.beam_options())
-        del dataset.splits["test"]
-        return dataset
 
     def _prepare(self, encoder: str) -> Prepared | None:
         """None for another encoder that does not suit the data or the settings."""
@@ -163,7 +164,7 @@ class Search:
     def _changes(self, prepared: Prepared, rate: float, epochs: float) -> tuple[Changes, float]:
         """The settings that differ from the given ones, and a measure of the work that they mean."""
         settings, size = prepared.settings, student_size(prepared.checkpoint, prepared.settings)
-        _, usual = plan(size, prepared.task, 0, len(self._dataset.splits["train"]), settings)
+        _, usual = plan(size, prepared.task, 0, training_rows(prepared.splits), settings)
         changes: Changes = {"encoder": settings.encoder} if settings.encoder != self._encoders[0] else {}
         count = 0 if settings.freeze_encoder else max(round(usual.epochs * epochs), 1)
         if count and count != usual.epochs:
@@ -171,6 +172,10 @@ class Search:
         if count and rate != 1:
             changes["learning_rate"] = min(float(f"{usual.peak_rate * rate:.3g}"), 1.0)
         return changes, size.layers * size.width**2 * (count + _ENCODING_EPOCHS)
+
+    def _deaths(self, changes: Changes) -> int:
+        failed = (one.user_attrs for one in self._trials(TrialState.FAIL))
+        return sum(one.get("changes") == changes and not one.get("out_of_time") for one in failed)
 
     def _fits(self, work: float) -> bool:
         paces = [pace for one in self._trials(TrialState.COMPLETE) if (pace := one.user_attrs["pace"])]

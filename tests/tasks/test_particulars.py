@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from models.bodies import EncoderBody
 from models.checkpoint import open_checkpoint
 from models.hardware import Hardware
 from models.learner import Learner
+from models.loop import Schedule
 from models.recipe import compact, fit
 from models.settings import ModelSettings, TrainingSettings
 from models.snapshots import Snapshots
@@ -142,7 +144,15 @@ def test_a_trained_head_is_kept(tmp_path):
     )
     split = examples(checkpoint, task, [["why"], ["my late parcel"]], ['[[3, "late"]]'])
     body = EncoderBody(checkpoint.architecture, task, "mean", 16)
-    best = fit(body, checkpoint.weights("spans"), (split, split), ALONE, options, Snapshots(None)).best
+    best = fit(
+        body,
+        checkpoint.weights("spans"),
+        (split, split),
+        ALONE,
+        options,
+        Schedule(1, 1e-3, 1),
+        Snapshots(None),
+    ).best
     np.testing.assert_array_equal(best.weights["head/output/kernel"], kernel.T)
     assert not any(name.startswith("head/") for name in checkpoint.weights("words") | checkpoint.weights())
 
@@ -151,12 +161,9 @@ def test_each_label_gets_its_own_threshold_and_a_rare_one_the_shared():
     random_state, task = np.random.default_rng(0), TASKS["multilabel"](dict.fromkeys("abc", 1))
     targets = random_state.random((2000, 3)) < [0.5, 0.1, 0.001]
     outputs = 3 * targets + random_state.normal([-1.5, -4, -3], 0.5, targets.shape)
-    common, timid, rare = task.validate(outputs, targets)["thresholds"]
-    assert (
-        common == pytest.approx(0.5, abs=0.1)
-        and timid == pytest.approx(0.08, abs=0.04)
-        and timid < rare <= common
-    )
+    figures = task.validate(outputs, targets)
+    common, timid, rare = scipy.special.logit(figures["thresholds"]) * figures["temperature"]
+    assert (common, timid) == pytest.approx((0, -2.5), abs=0.4) and timid < rare <= common
 
 
 def test_a_repeated_partner_is_no_negative():
@@ -183,7 +190,9 @@ def test_class_weights_move_the_decision(checkpoint):
             EncoderBody(checkpoint.architecture, task, "mean", 16),
         )
         options = TrainingSettings(freeze_encoder=True)
-        best = fit(body, checkpoint.weights(), (split, split), ALONE, options, Snapshots(None)).best
+        best = fit(
+            body, checkpoint.weights(), (split, split), ALONE, options, Schedule(1, 1e-3, 1), Snapshots(None)
+        ).best
         shares.append(
             np.mean(Learner(body, task, best.weights, ALONE, options).outputs(split).argmax(1) == 0)
         )
