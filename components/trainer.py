@@ -6,6 +6,7 @@ import dataclasses
 import io
 import json
 import os
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -37,6 +38,7 @@ from models.distillation import Teacher
 from models.export import export
 from models.head import is_head
 from models.job import Job, Records
+from models.recipe import Trained
 from models.second_opinions import suspects
 from models.settings import TrainingSettings
 from models.tasks import task_for
@@ -96,21 +98,12 @@ def run_fn(arguments: FnArgs) -> None:
     )
     export(folder, job.body, best, layout, SavedTransform(arguments.transform_graph_path), profile["inputs"])
 
-    # What the models that this one comes from have learnt, it has learnt too.
-    encoder = [str(checkpoint.path)] if _knows_answers(checkpoint) else []
-    known = [np.zeros(0, np.int64), *map(trained_rows, encoder + [arguments.base_model] * bool(parent))]
-    teacher = Teacher(settings.teacher).version if settings.teacher else None
-    taught = [trained_rows(str(teacher.path))] if _knows_answers(teacher) else []
-    keys = io.BytesIO()
-    np.save(keys, np.unique(np.concatenate([*(split.keys for split in labelled), *known, *taught])))
-    unseen = [~np.isin(split.keys, np.concatenate(known)) for split in labelled]
-    doubted = suspects(task, trained.opinions, [split.labels for split in labelled], unseen)
-    files = encoder_files(checkpoint, profile["layers"], task.pretrained_head, task.reads_pairs_apart)
-    files = {f"{ENCODER_FOLDER}/{name}": content for name, content in files.items()} | {
-        TRAINED_ROWS: keys.getvalue(),
-        SUSPECTS: json.dumps(doubted).encode(),
-    }
-    for name, content in files.items():
+    sources = [str(checkpoint.path)] if _knows_answers(checkpoint) else []
+    files = _row_records(job, trained, labelled, sources + [arguments.base_model] * bool(parent))
+    described = encoder_files(checkpoint, profile["layers"], task.pretrained_head, task.reads_pairs_apart)
+    for name, content in (
+        files | {f"{ENCODER_FOLDER}/{name}": one for name, one in described.items()}
+    ).items():
         io_utils.write_bytes_file(os.path.join(folder, name), content)
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -122,6 +115,20 @@ def run_fn(arguments: FnArgs) -> None:
         | {"validation": best.validation, "warm_started_from": parent and parent["version"]},
     }
     artifacts.write_json(folder, MANIFEST, manifest | profile)
+
+
+def _row_records(
+    job: Job, trained: Trained, labelled: Sequence[Transformed], sources: list[str]
+) -> dict[str, bytes]:
+    """The rows that the model has learnt, and those that it doubts. `sources` are where its weights began."""
+    known = np.concatenate([np.zeros(0, np.int64), *map(trained_rows, sources)])
+    teacher = Teacher(job.settings.teacher).version if job.settings.teacher else None
+    taught = [trained_rows(str(teacher.path))] if _knows_answers(teacher) else []
+    keys = io.BytesIO()
+    np.save(keys, np.unique(np.concatenate([*(split.keys for split in labelled), known, *taught])))
+    unseen = [~np.isin(split.keys, known) for split in labelled]
+    doubted = suspects(job.body.task, trained.opinions, [split.labels for split in labelled], unseen)
+    return {TRAINED_ROWS: keys.getvalue(), SUSPECTS: json.dumps(doubted).encode()}
 
 
 def _knows_answers(source: object) -> TypeGuard[Version]:

@@ -244,6 +244,10 @@ class Version(Checkpoint):
         self.path, self.vocabulary = path, vocabulary.read_vocabulary(self.folder)
         self.embeds_texts = self.config["bertline"]["embeds_texts"]
 
+    @functools.cached_property
+    def manifest(self) -> dict[str, Any]:
+        return json.loads((self.path / "manifest.json").read_bytes())
+
     def files(self) -> list[Path]:
         return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +41,7 @@ class Teacher:
         version = open_checkpoint(name) if os.path.isdir(name) else None
         if not isinstance(version, Version):
             raise InputError(f"--teacher {name}: give the output folder of a run, or one of its versions.")
-        self.version, self.manifest = version, json.loads((version.path / "manifest.json").read_bytes())
+        self.version, self.manifest = version, version.manifest
         self.task = task_for(self.manifest)
 
     def require_fit(self, task: Task, student: Checkpoint, max_length: int) -> None:

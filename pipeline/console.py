@@ -17,12 +17,12 @@ from typing import Any, TextIO
 from preprocessing.errors import InputError, RunFailed
 from preprocessing.progress import log
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 30
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal. The escapes are JSON's, so that JSON stays valid."""
+    """Users' text must not steer the terminal or reverse a line. With JSON's escapes, JSON stays valid."""
     return _CONTROL.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,8 @@ class Portable:
 
     @classmethod
     def of(cls, version: Path) -> Portable:
-        manifest = json.loads((version / "manifest.json").read_bytes())
+        source = Version(str(version), version)
+        manifest = source.manifest
         task, stored = task_for(manifest), exported_weights(str(version))
         weights = {name: value for name, value in stored.items() if is_learnt(name)}
         if layers := head_layers(weights):
@@ -38,7 +38,7 @@ class Portable:
             scale, shift = map(np.float32, task.scaling(manifest["training"]["validation"]))
             weights[f"{last}/kernel"] = weights[f"{last}/kernel"] * scale
             weights[f"{last}/bias"] = weights[f"{last}/bias"] * scale + shift
-        return cls(Version(str(version), version), manifest, task, weights)
+        return cls(source, manifest, task, weights)
 
     @property
     def validation(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Optuna's search over encoder, learning rate and epochs. The test split is never read."""
+"""Optuna's search over encoder, learning rate and epochs. The test split plays no part."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ from preprocessing.progress import log
 _RATE_FACTORS = (0.25, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0)
 _EPOCH_FACTORS = (0.5, 1.0, 1.5, 2.0, 3.0)
 _UNCHANGED = {"rate": _RATE_FACTORS.index(1), "epochs": _EPOCH_FACTORS.index(1)}
+# Tried before the sampler takes over, as steps along those factors.
+_FIRST_MOVES = (("rate", 2), ("epochs", 2), ("rate", -1))
 # The search ends when this many proposals in a row were tried before, or would not fit the budget.
 _MOST_PASSES = 40
 # The frozen encoder's pass over the data, in epochs of fine-tuning.
@@ -65,14 +67,10 @@ class Search:
         for trial in stopped:
             self._study.tell(trial.number, state=TrialState.FAIL)
         given = {"encoder": 0, **_UNCHANGED}
-        likely = [
-            {name: _UNCHANGED[name] + step} for name, step in (("rate", 2), ("epochs", 2), ("rate", -1))
-        ]
-        likely[2:2] = [{"encoder": number} for number in range(1, len(self._encoders))]
-        first, passes = (
-            [given, *(given | change for change in (*(one.params for one in stopped), *likely))],
-            0,
-        )
+        faster, longer, slower = ({name: _UNCHANGED[name] + step} for name, step in _FIRST_MOVES)
+        others = [{"encoder": number} for number in range(1, len(self._encoders))]
+        moves = [{}, *(one.params for one in stopped), faster, longer, *others, slower]
+        first, passes = [given | move for move in moves], 0
         with contextlib.suppress(OutOfTime):
             while passes < _MOST_PASSES:
                 if first:
