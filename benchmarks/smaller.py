@@ -7,12 +7,14 @@ import csv
 import json
 from pathlib import Path
 
+import onnx
+from onnxruntime.quantization import quantize_dynamic
+
 from benchmarks import race, runtimes, serving
 from benchmarks.common import Case, print_row
 from benchmarks.processes import BERTLINE, Contestant, measure
 from benchmarks.scale import write_rows
 from components.serving_folder import find_version
-from models.portable.onnx_graph import quantize
 
 _BULK_ROWS, _CALL_ROWS = 100_000, 2048
 
@@ -23,7 +25,8 @@ def report_students(arguments: argparse.Namespace) -> None:
     if not student.exists():
         race.run("banking77", arguments, student.name, f"--teacher={teacher}")
     peer, tokenizer = serving.peer_files(case, "MiniLM", teacher, arguments.peer)
-    quantize(peer, peer.with_stem("peer-int8"))
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(peer, peer.with_stem("peer-int8"), ["MatMul", "Attention"], extra_options=options)
     builds = {
         "the peer": (runtimes.onnx_runtime, peer, tokenizer),
         "the peer, int8": (runtimes.onnx_runtime, peer.with_stem("peer-int8"), tokenizer),

@@ -186,13 +186,23 @@ def _add_set(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="any other setting")
 
 
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if arguments.command == "step":
+        arguments.argv, arguments.beam_options = argv, rest
+    elif arguments.command == "predict":
+        # argparse closes the list of texts at the first option, as in `MODEL --explain TEXT`.
+        later = argparse.ArgumentParser(prog="bertline predict", add_help=False)
+        later.add_argument("texts", metavar="TEXT", nargs="*")
+        arguments.texts = [*arguments.texts, *later.parse_args(rest).texts]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    argv, parser = list(sys.argv[1:] if argv is None else argv), build_parser()
-    if argv[:1] == ["step"]:
-        arguments, beam_options = parser.parse_known_args(argv)
-        arguments.argv, arguments.beam_options = argv, beam_options
-    else:
-        arguments = parser.parse_args(argv)
+    arguments = parse(list(sys.argv[1:] if argv is None else argv))
     for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     # TFX and Beam make millions of objects that last, which the collector would go over again and again.

@@ -75,7 +75,7 @@ def as_google(weights):
 def computed(name):
     checkpoint = open_checkpoint(str(name))
     batch = TokenRows.from_lengths(IDS, SEGMENTS, np.array([len(IDS)])).pack(np.arange(1))
-    return encode(checkpoint.architecture, checkpoint.weights(), batch)
+    return encode(checkpoint.architecture, checkpoint.weights(), batch)[: len(IDS)]
 
 
 def renamed(weights, prefix, *changes):

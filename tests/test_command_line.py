@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from models.tasks import TASKS
+from pipeline.cli import parse
 from pipeline.settings import Settings, load_settings
 from preprocessing.errors import InputError
 from scripts.install import choose_stack
@@ -37,6 +38,21 @@ def test_options_override_the_file_and_paths_start_from_where_they_were_written(
         {"f1": 0.5, "accuracy": 0.9},
         (8, 4),
     )
+
+
+@pytest.mark.parametrize(
+    "words", ["out --explain a b", "--explain out a b", "out a --explain b", "out a b --explain"]
+)
+def test_an_option_may_stand_anywhere_among_the_texts(words):
+    arguments = parse(["predict", *words.split()])
+    assert (arguments.model, arguments.texts, arguments.explain) == ("out", ["a", "b"], True)
+
+
+def test_a_text_may_look_like_an_option_but_a_mistyped_option_is_no_text():
+    for words in (["out", "--", "-x"], ["out", "--explain", "--", "-x"]):
+        assert parse(["predict", *words]).texts == ["-x"]
+    with pytest.raises(SystemExit):
+        parse(["predict", "out", "--explian", "a"])
 
 
 def test_all_bad_settings_come_in_one_message():

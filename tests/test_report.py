@@ -75,7 +75,7 @@ def test_a_pushed_run_s_report(job, browser):
         "Majority class",
         "Labels that may be wrong",
         f"{job.data.name}, line",
-        "version 1.",
+        "Live after it",
     ):
         assert words in shown
     details = json.loads(Path(job.summary["report"]).with_name("details.json").read_text())

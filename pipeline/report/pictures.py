@@ -165,8 +165,10 @@ def _beside_live(axes: Axes, names: Sequence[str], now: Any, before: Any, meanin
     else:
         axes.barh(places - 0.2, now, 0.4, label="this run")
         axes.barh(places + 0.2, before, 0.4, label="live model")
-        axes.legend(fontsize=9)
     _named_rows(axes, names)
+    if before is not None:
+        axes.set_ylim(top=-1.5)
+        axes.legend(fontsize=9, ncols=2, loc="upper left", borderaxespad=0.1, columnspacing=1, handlelength=1)
     axes.set_xlabel(meaning)
     axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -199,6 +201,6 @@ def _history(axes: Axes, versions: Sequence[Record]) -> None:
     scores = np.array([one["score"] for one in overall])
     spread = np.abs(np.transpose([one["interval"] for one in overall]) - scores)
     axes.errorbar([one["version"] for one in versions], scores, spread, marker="o", capsize=3)
-    axes.set(xlabel="version", ylabel="the gate's score")
+    axes.set_xlabel("version")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

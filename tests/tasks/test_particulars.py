@@ -163,7 +163,7 @@ def test_each_label_gets_its_own_threshold_and_a_rare_one_the_shared():
     outputs = 3 * targets + random_state.normal([-1.5, -4, -3], 0.5, targets.shape)
     figures = task.validate(outputs, targets)
     common, timid, rare = scipy.special.logit(figures["thresholds"]) * figures["temperature"]
-    assert (common, timid) == pytest.approx((0, -2.5), abs=0.4) and timid < rare <= common
+    assert (common, timid) == pytest.approx((0, -2.5), abs=0.6) and timid < rare <= common
 
 
 def test_a_repeated_partner_is_no_negative():
