@@ -139,7 +139,7 @@ def _coverage(axes: Axes, points: Sequence[Sequence[float]], target: float | Non
         axes.axhline(target, color=_FAINT, linestyle="--", label="target")
         if metrics["coverage"]:
             axes.plot(metrics["coverage"], metrics["precision"], "o", color=_OTHER, label="the export")
-        axes.legend(loc="lower left")
+        axes.legend()
     axes.set(xlabel="share of texts answered", ylabel="precision", xlim=(0, 1.03))
     axes.set_ylim(min(axes.get_ylim()[0], 0.95), 1.003)
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))

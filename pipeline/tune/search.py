@@ -115,6 +115,7 @@ class Search:
             figures = trained.best.validation
             kept = {name: value for name, value in figures.items() if name in ("loss", *_SCORES)}
             trial.set_user_attr("figures", kept)
+            log.info("validation loss %.4f, in %.0f s", figures["loss"], seconds)
             # A resumed trial's time says nothing of a whole one's.
             trial.set_user_attr("pace", None if trained.summary["resumed_from_step"] else seconds / work)
             self._study.tell(trial, figures["loss"])
