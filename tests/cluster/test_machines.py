@@ -10,6 +10,7 @@ from models import machines, predictor
 from models.hardware import detect_hardware
 from models.job import Job, Records
 from models.learner import Learner
+from models.loop import Schedule
 from models.recipe import compact
 from models.settings import TrainingSettings
 from preprocessing.errors import InputError
@@ -51,7 +52,7 @@ def take_part(prepare, job, results):
 
 def test_two_workers_give_one_worker_s_update_from_an_odd_number_of_rows(encoder):
     toy = ToyJob(encoder)
-    job = ThreeSteps(toy.body, toy.weights, toy.splits, TrainingSettings())
+    job = ThreeSteps(toy.body, toy.weights, toy.splits, TrainingSettings(), Schedule(1, 1e-3, 1))
     cluster, results = {"worker": free_addresses(2)}, [FORKS.Queue(), FORKS.Queue()]
     for index, own in enumerate((job, None)):
         FORKS.Process(target=take_part, args=(machine(cluster, "worker", index), own, results[index])).start()
