@@ -51,7 +51,10 @@ def report(arguments: argparse.Namespace) -> None:
             },
             sample(case),
         )
-        cells = (f"{a:.3g}: {b:.3g} ({a / b:.2f})" for a, b in zip(rates["ours"], rates["peer"], strict=True))
+        cells = (
+            f"{a:.3g}: {b:.3g} ({a / b:.2f})" * bool(a > 0)
+            for a, b in zip(rates["ours"], rates["peer"], strict=True)
+        )
         print_row(f"{name}, {encoder}", *cells, f"{peaks['ours']:.1f}, {peaks['peer']:.1f}")
 
 
@@ -90,9 +93,9 @@ def compare(
         contestant.seconds(ways[-1][:1])
     rates: dict[str, list[float]] = collections.defaultdict(list)
     for calls in ways:
-        # One batch is the same however it is sorted.
+        # One batch cannot be sorted into several.
         if calls is ways[1] and len(calls) == 1:
-            turns = {who: [own[0]] for who, own in rates.items()}
+            turns = {who: [np.nan] for who in contestants}
         else:
             turns = collections.defaultdict(list)
             for _ in range(_ROUNDS):

@@ -16,7 +16,7 @@ from benchmarks.processes import BERTLINE, Contestant, measure
 from benchmarks.scale import write_rows
 from components.serving_folder import find_version
 
-_BULK_ROWS, _CALL_ROWS = 100_000, 2048
+_BULK_ROWS, _CALL_ROWS, _CALLS = 100_000, 2048, 5
 
 
 def report_students(arguments: argparse.Namespace) -> None:
@@ -59,12 +59,13 @@ def report_bulk(arguments: argparse.Namespace) -> None:
     teacher, table = race.banking_model(arguments), Path(arguments.work, "bulk.csv")
     write_rows(arguments.data / "banking77" / "train.csv", table, _BULK_ROWS)
     with table.open(newline="") as file:
-        rows = [(row["text"],) for row in csv.DictReader(file)][:_CALL_ROWS]
+        rows = [(row["text"],) for row in csv.DictReader(file)][: _CALLS * _CALL_ROWS]
+    calls = [rows[start : start + _CALL_ROWS] for start in range(0, len(rows), _CALL_ROWS)]
     signature = Contestant(runtimes.saved_model, find_version(str(teacher)))
     signature.seconds([rows[:64]])
-    before = signature.seconds([rows])
+    before = signature.seconds(calls)
     bulk = measure([BERTLINE, "predict", teacher, "--input", table, "--output", table.with_stem("scored")])
-    rates = _BULK_ROWS / bulk.seconds, 2 * len(rows) / (before + signature.seconds([rows]))
+    rates = _BULK_ROWS / bulk.seconds, 2 * len(rows) / (before + signature.seconds(calls))
     print_row("Bulk scoring", "Whole command, rows/s", "The signature", "Share", "Peak GB", heading=True)
     cells = (*(f"{rate:.0f}" for rate in rates), f"{rates[0] / rates[1]:.0%}", f"{bulk.gigabytes:.1f}")
     print_row(f"{_BULK_ROWS:,} rows", *cells)

@@ -34,10 +34,14 @@ def filled_up(results: Results) -> dict[str, tf.Tensor]:
 
 def decoded(outputs: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
     decode = np.vectorize(functools.cache(bytes.decode), otypes=[object])
-    return {
-        name: decode(value.numpy()) if value.dtype == tf.string else value.numpy()
-        for name, value in outputs.items()
-    }
+
+    def strings(values: tf.Tensor) -> np.ndarray:
+        # The classes' names are the same in every row, and far more than all other outputs.
+        if values.shape.rank == 2 and tf.reduce_all(values == values[:1]):
+            return decode(values[:1].numpy()).repeat(len(values), axis=0)
+        return decode(values.numpy())
+
+    return {name: strings(one) if one.dtype == tf.string else one.numpy() for name, one in outputs.items()}
 
 
 class Served:
