@@ -34,6 +34,16 @@ def test_several_labels_are_calibrated_too_and_keep_their_thresholds():
     assert hits == pytest.approx(figures["micro_f1"], abs=1e-3)
 
 
+def test_a_low_cut_under_a_low_temperature_does_not_select_every_text():
+    task, targets = Multilabel(dict.fromkeys("abcdefgh", 1)), np.tile(np.arange(400)[:, None] % 2 == 0, 8)
+    targets[10:, 0] = False
+    outputs = np.where(targets, 0.5, -0.5).astype(np.float32)
+    outputs[:, 0] = np.where(targets[:, 0], -2, -7)
+    figures = task.validate(outputs, targets)
+    assert 0 < figures["thresholds"][0] < 5e-7
+    np.testing.assert_array_equal(task.predictions(outputs, figures)["selected"], targets)
+
+
 def test_a_threshold_keeps_its_promise_most_of_the_time_and_does_not_waste_rows():
     random, precisions = np.random.default_rng(0), []
     for _ in range(200):

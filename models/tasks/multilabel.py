@@ -54,7 +54,8 @@ class Multilabel(PooledTask):
             "temperature": temperature,
             "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
             **_figures(outputs >= cuts, targets),
-            "thresholds": rounded(scipy.special.expit(cuts / temperature)),
+            # Not rounded: under a low temperature the lowest cuts would become 0, and select every text.
+            "thresholds": scipy.special.expit(cuts / temperature).tolist(),
         }
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
