@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from benchmarks.processes import Contestant, PausedPeer, peer_command
 from models.bodies import EncoderBody
 from models.checkpoint import open_checkpoint
 from models.hardware import detect_hardware
+from models.layer_cache import LayerCache
 from models.learner import Learner
 from models.recipe import compact
 from models.schedule import plan
@@ -30,7 +30,7 @@ def report(arguments: argparse.Namespace) -> None:
     print_row("Training, examples/s", *names, "Peak GB: Bertline, PyTorch", heading=True)
     for name, encoder in arguments.cases:
         case = Case(name, arguments.data, ENCODERS[encoder])
-        usual, _ = plan(
+        usual, schedule = plan(
             case.body.architecture,
             case.task,
             case.layout.max_length,
@@ -40,16 +40,19 @@ def report(arguments: argparse.Namespace) -> None:
         bodies = {"": case.body} | (
             {f", by default with {usual.frozen_layers} layers frozen": usual} if usual.frozen_layers else {}
         )
-        rates, peaks = _compare(case, list(bodies.values()), arguments)
+        rates, peaks = _compare(case, list(bodies.values()), schedule.epochs, arguments)
         for remark, ours, peak in zip(bodies, rates, peaks, strict=False):
             cells = (f"{rate:.3g} ({ours / rate:.2f})" for rate in rates[-2:])
             print_row(f"{name}, {encoder}{remark}", f"{ours:.3g}", *cells, f"{peak:.1f}, {peaks[-1]:.1f}")
 
 
 def _compare(
-    case: Case, bodies: list[EncoderBody], arguments: argparse.Namespace
+    case: Case, bodies: list[EncoderBody], epochs: int, arguments: argparse.Namespace
 ) -> tuple[np.ndarray, list[float]]:
-    """All take turns step by step. The second pass over the batches is timed."""
+    """All take turns step by step. The second pass over the batches is timed.
+
+    Frozen layers run once for all `epochs`, so each step is charged its share of that.
+    """
     rows, size, task = case.sample.rows, case.checkpoint.architecture, case.task
     lengths = np.diff(rows.row_splits)
     weights = 12 * size.layers * size.width**2
@@ -61,7 +64,8 @@ def _compare(
     grouped = np.argsort(lengths)[middles.astype(int) + np.arange(batch_size) - batch_size // 2]
 
     settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
-    ours = [Contestant(_stepper, body, case.sample, settings) for body in bodies]
+    used = case.sample._replace(rows=rows.take(ordinary.ravel()))
+    ours = [Contestant(_stepper, body, used, settings) for body in bodies]
     question = for_peer(_halves(rows) if task.reads_pairs_apart else rows) | {
         "kind": "" if task.reads_pairs_apart else task.transformers_class,
         "width": max(task.width, 2),
@@ -75,17 +79,27 @@ def _compare(
             [*(one.seconds([plain]) for one in ours), peer.seconds(plain), peer.seconds(alike)]
             for plain, alike in [*zip(ordinary, grouped, strict=True)] * 2
         ]
+        caching = [*(one.seconds([None]) / epochs for one in ours), 0, 0]
     # A few batches are longer or shorter than the whole sample by chance, so all go by its mean length.
     examples = [
         lengths[batches].sum() / lengths.mean() for batches in (*[ordinary] * (len(ours) + 1), grouped)
     ]
-    return examples / np.sum(seconds[steps:], axis=0), [*(one.leave() for one in ours), peer.leave()]
+    return examples / np.sum([*seconds[steps:], caching], axis=0), [
+        *(one.leave() for one in ours),
+        peer.leave(),
+    ]
 
 
-def _stepper(body: EncoderBody, split: Split, settings: TrainingSettings) -> Callable[[np.ndarray], Any]:
+def _stepper(
+    body: EncoderBody, split: Split, settings: TrainingSettings
+) -> Callable[[np.ndarray | None], Any]:
+    """Takes a batch's rows, or None to run the frozen layers over all rows."""
     weights, _, [split] = compact(body, open_checkpoint(settings.encoder).weights(), (split,), settings)
-    learner = Learner(body, body.task, weights, detect_hardware(settings, body.architecture.width), settings)
-    return functools.partial(learner.step, split, rate=5e-5, number=0)
+    hardware = detect_hardware(settings, body.architecture.width)
+    cache = LayerCache(body, weights, hardware, settings) if body.frozen_layers else None
+    learner = Learner(cache.body if cache else body, body.task, weights, hardware, settings)
+    data = cache.fill(split) if cache else split
+    return lambda rows: (cache and cache.fill(split)) if rows is None else learner.step(data, rows, 5e-5, 0)
 
 
 def _halves(rows: TokenRows) -> TokenRows:

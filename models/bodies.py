@@ -10,10 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from models.encoder import encode
+from models.encoder import Below, encode
 from models.families import Architecture
 from models.head import head_outputs, is_head
 from models.layers import Dropout, Weights
+from models.pooling import halves
 from models.settings import TrainingSettings
 from models.tasks.base import Task
 from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled, members
@@ -117,7 +118,26 @@ class EncoderBody:
         dropout: Dropout | None = None,
         dtype: tf.DType = tf.float32,
     ) -> tf.Tensor:
-        encode_tokens = functools.partial(encode, self.architecture, weights, dropout=dropout, dtype=dtype)
+        frozen = self.frozen_outputs(weights, batch, dtype) if self.frozen_layers else None
+        return self.features_above(frozen, weights, batch, dropout, dtype)
+
+    def frozen_outputs(self, weights: Weights, batch: PackedBatch, dtype: tf.DType) -> tf.Tensor:
+        """For each token. They have no dropout, so that a row's are the same in every epoch."""
+        size = replace(self.architecture, layers=self.frozen_layers)
+        return encode(size, weights, halves(batch) if self.task.reads_pairs_apart else batch, dtype=dtype)
+
+    def features_above(
+        self,
+        frozen: tf.Tensor | None,
+        weights: Weights,
+        batch: PackedBatch,
+        dropout: Dropout | None,
+        dtype: tf.DType,
+    ) -> tf.Tensor:
+        below = None if frozen is None else Below(self.frozen_layers, frozen)
+        encode_tokens = functools.partial(
+            encode, self.architecture, weights, below=below, dropout=dropout, dtype=dtype
+        )
         return self.task.features(self.pooling, batch, encode_tokens)
 
     def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -19,12 +20,20 @@ ACTIVATIONS: Mapping[str, Callable[[tf.Tensor], tf.Tensor]] = {
 }
 
 
+class Below(NamedTuple):
+    """The output of an encoder's lowest layers, for each token of a batch."""
+
+    layers: int
+    hidden: tf.Tensor
+
+
 def encode(
     architecture: Architecture,
     weights: Weights,
     batch: PackedBatch,
     *,
     wanted: tf.Tensor | None = None,
+    below: Below | None = None,
     dropout: Dropout | None = None,
     dtype: tf.DType = tf.float32,
 ) -> tf.Tensor:
@@ -32,18 +41,17 @@ def encode(
     drop, epsilon = dropout or Dropout(None), architecture.norm_epsilon
     # Where no gradient follows, TensorFlow merges its own GELU into the product before it.
     activation = (ACTIVATIONS if dropout else {**ACTIVATIONS, "gelu": tf.nn.gelu})[architecture.activation]
-    attention = _Attention(architecture, batch, drop, dtype)
-    hidden = tf.gather(weights["words"], batch.token_ids) + tf.gather(weights["positions"], batch.positions)
-    if architecture.segments:
-        hidden += tf.gather(weights["segments"], tf.minimum(batch.segment_ids, architecture.segments - 1))
-    hidden = drop(tf.cast(layer_norm(weights, "norm", hidden, epsilon), dtype), architecture.dropout)
-    if architecture.embedding_width:
+    first, hidden = below or (0, _embed(architecture, weights, batch))
+    layers = range(first, architecture.layers)
+    attention = _Attention(architecture, batch, drop, dtype, len(layers))
+    hidden = drop(tf.cast(hidden, dtype), architecture.dropout)
+    if architecture.embedding_width and not below:
         hidden = dense(weights, "projection", hidden)
-    masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2 * architecture.layers)
-    for number in range(architecture.layers):
+    masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2 * len(layers))
+    for number in layers:
         layer = 0 if architecture.shared_layers else number
         context = attention(dense(weights, f"{layer}/attention_in", hidden))
-        if wanted is not None and number == architecture.layers - 1:
+        if wanted is not None and number == layers[-1]:
             hidden, context = tf.gather(hidden, wanted), tf.gather(context, wanted)
             masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2)
         update = masked(dense(weights, f"{layer}/attention_out", context), next(masks))
@@ -54,11 +62,18 @@ def encode(
     return tf.cast(hidden, tf.float32)
 
 
+def _embed(architecture: Architecture, weights: Weights, batch: PackedBatch) -> tf.Tensor:
+    hidden = tf.gather(weights["words"], batch.token_ids) + tf.gather(weights["positions"], batch.positions)
+    if architecture.segments:
+        hidden += tf.gather(weights["segments"], tf.minimum(batch.segment_ids, architecture.segments - 1))
+    return layer_norm(weights, "norm", hidden, architecture.norm_epsilon)
+
+
 class _Attention:
     """Self-attention within each row of one batch. The index arithmetic is shared by all layers."""
 
     def __init__(
-        self, architecture: Architecture, batch: PackedBatch, drop: Dropout, dtype: tf.DType
+        self, architecture: Architecture, batch: PackedBatch, drop: Dropout, dtype: tf.DType, uses: int
     ) -> None:
         self._architecture, heads = architecture, architecture.heads
         lines, width = tf.shape(batch.grid)[0], tf.shape(batch.grid)[1]
@@ -67,7 +82,7 @@ class _Attention:
         apart = rows[:, None, :, None] != rows[:, None, None, :]
         self._penalty = tf.cast(apart, dtype) * max(float(dtype.min) / 2, -1e30)
         shape = [lines, heads, width, width]
-        self._masks = drop.masks(shape, dtype, architecture.attention_dropout, architecture.layers)
+        self._masks = drop.masks(shape, dtype, architecture.attention_dropout, uses)
 
         # One gather of per-head vectors both places tokens in the grid and moves the heads to the front.
         head, part = tf.range(heads), tf.range(3)

@@ -23,16 +23,18 @@ def pool(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tenso
     return tf.math.unsorted_segment_sum(hidden, batch.rows, rows) / tf.maximum(sizes, 1.0)
 
 
-def pool_apart(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tuple[tf.Tensor, tf.Tensor]:
-    """Unit vectors for the two segments of each row, each encoded as if it were a row of its own."""
-    rows = tf.where(batch.rows >= 0, 2 * batch.rows + batch.segment_ids, -1)
+def halves(batch: PackedBatch) -> PackedBatch:
+    """The same tokens in the same places, with the two segments of each row as rows of their own."""
     first_lengths = tf.math.unsorted_segment_sum(1 - batch.segment_ids, batch.rows, tf.size(batch.starts))
-    starts = tf.reshape(tf.stack([batch.starts, batch.starts + first_lengths], 1), [-1])
-    halves = batch._replace(
-        rows=rows,
-        starts=starts,
+    return batch._replace(
+        rows=tf.where(batch.rows >= 0, 2 * batch.rows + batch.segment_ids, -1),
+        starts=tf.reshape(tf.stack([batch.starts, batch.starts + first_lengths], 1), [-1]),
         positions=batch.positions - batch.segment_ids * tf.gather(first_lengths, tf.maximum(batch.rows, 0)),
         segment_ids=tf.zeros_like(batch.segment_ids),
     )
-    vectors = tf.math.l2_normalize(pool(kind, halves, encode_tokens), 1)
+
+
+def pool_apart(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tuple[tf.Tensor, tf.Tensor]:
+    """A unit vector for each of a row's `halves`."""
+    vectors = tf.math.l2_normalize(pool(kind, halves(batch), encode_tokens), 1)
     return vectors[::2], vectors[1::2]

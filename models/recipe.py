@@ -14,6 +14,7 @@ from models.bodies import EncoderBody
 from models.frozen import Opinions, Start, frozen_start
 from models.hardware import Hardware, from_chief
 from models.head import is_head
+from models.layer_cache import LayerCache
 from models.learner import Learner
 from models.loop import Attempt, Candidate, Schedule, train
 from models.settings import TrainingSettings
@@ -56,13 +57,17 @@ def fit(
     """
     inherited, began = any(map(is_head, encoder)), time.perf_counter()
     initial, seen, (data, validation) = compact(body, encoder, splits, settings)
+    start, attempts, state = from_chief(hardware.strategy, snapshots.load) or (None, [], None)
+    done = settings.freeze_encoder or any(one.finished and not one.collapse for one in attempts)
+    if not done and LayerCache.suits(body, splits, hardware.dtype):
+        cache = LayerCache(body, initial, hardware, settings)
+        body, data, validation = cache.body, cache.fill(data), cache.fill(validation)
     learner = Learner(body, body.task, initial, hardware, settings)
-    if saved := from_chief(hardware.strategy, snapshots.load):
-        start, attempts, state = saved
-    else:
-        shared, attempts, state = Snapshots(start_file), [], None
-        start = shared.load() or frozen_start(learner, data, validation, hardware, settings, inherited)
-        shared.save(start)
+    if not start:
+        shared = Snapshots(start_file)
+        if not (start := shared.load()):
+            start = frozen_start(learner, data, validation, hardware, settings, inherited)
+            shared.save(start)
         snapshots.save((start, attempts, None))
     _announce(body.task, start.model)
     resumed = attempts[-1].step if attempts else 0

@@ -10,8 +10,8 @@ from models.loop import Schedule
 from models.settings import TrainingSettings
 from models.tasks.base import Task
 
-# The short schedule has been validated on no wider encoder.
-_WIDEST_FOR_SHORT = 384
+# Larger steps and fewer epochs have been validated on no wider encoder.
+_WIDEST_FOR_STEEP = 384
 
 
 def plan(
@@ -21,13 +21,17 @@ def plan(
     rate, frozen = 1e-4 * (384 / size.width) * math.sqrt(6 / size.layers), settings.frozen_layers
     # A small set needs more passes, the more so for a narrow encoder, and a large one is learnt in fewer.
     epochs = 5 if rows < 2_000 * 768 / size.width else 3 if rows < 100_000 else 2
+    narrow = size.width <= _WIDEST_FOR_STEEP
+    short = narrow and epochs == 3 and not (task.reads_pairs_together or task.reads_pairs_apart)
     if settings.teacher:
         # A student's steps are cheap, and lessons keep it from learning the labels by heart.
         epochs, rate = 2 * epochs, 2 * rate
-    elif epochs == 3 and task.learns_quickly and size.width <= _WIDEST_FOR_SHORT and not warm:
-        # With its lowest layers fixed, an encoder bears larger steps.
+    elif task.keeps_lowest_layers and not warm and (short or (task.reads_pairs_together and epochs > 2)):
         frozen = size.layers // 3 if frozen is None else frozen
-        epochs, rate = 2, (3 if frozen else 1.5) * rate
+        # With its lowest layers fixed, an encoder bears larger steps.
+        rate *= 2 if frozen and narrow else 1
+        if short:
+            epochs, rate = 2, 1.5 * rate
     if warm:
         epochs, rate = math.ceil(epochs / 3), rate / 2
     schedule = Schedule(

@@ -11,6 +11,7 @@ import tensorflow as tf
 from models.bodies import EncoderBody
 from models.checkpoint import open_checkpoint
 from models.hardware import Hardware, best_precision, detect_hardware
+from models.layer_cache import LayerCache
 from models.learner import Learner
 from models.loop import Attempt, Schedule, learning_rate, train
 from models.optimizer import AdamW
@@ -186,6 +187,22 @@ def test_the_default_schedule(job, width, rows, options, expected):
     assert (body.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("pairs", "width", "options", "expected"),
+    [
+        ("together", 384, {}, (2, 5, 2e-4)),
+        ("together", 384, {"frozen_layers": 0}, (0, 5, 1e-4)),
+        ("together", 768, {}, (2, 3, 5e-5)),
+        ("apart", 384, {}, (0, 5, 1e-4)),
+    ],
+)
+def test_the_default_schedule_for_pairs(job, pairs, width, options, expected):
+    size = dataclasses.replace(job.body.architecture, width=width, layers=6)
+    task = Classification(job.task.label_counts, {"pairs": pairs})
+    body, schedule = plan(size, task, 16, 3_000, TrainingSettings(**options))
+    assert (body.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
+
+
 def test_the_rate_warms_up_and_decays():
     rates = [learning_rate(1.0, step, 100, 0.1) for step in range(100)]
     assert (rates[0], rates[9], max(rates)) == (0.1, 1.0, 1.0)
@@ -251,3 +268,21 @@ def test_a_stopped_run_reaches_the_uninterrupted_weights_and_the_seed_matters(tm
     for name, value in whole.best.weights.items():
         np.testing.assert_array_equal(resumed.best.weights[name], value)
     assert job.fit(seed=1, **options).best.validation != whole.best.validation
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_cached_layers_give_the_update_that_running_them_at_each_step_gives(job, two_devices, devices):
+    hardware = Hardware(two_devices, tf.float32, True, "2 CPUs") if devices == 2 else None
+    body = dataclasses.replace(job.body, frozen_layers=1)
+    inline, (data, _) = job.learner(body=body)
+    settings = TrainingSettings()
+    cache = LayerCache(body, inline.weights(), hardware or detect_hardware(settings, 32), settings)
+    cached, _ = job.learner(hardware, cache.body)
+    assert_same_update(cached, [cache.fill(data)], after_uneven_batches(inline, data))
+
+
+def test_the_cache_is_bounded(job):
+    body = dataclasses.replace(job.body, frozen_layers=1)
+    assert LayerCache.suits(body, job.splits, tf.float32)
+    assert not LayerCache.suits(body, job.splits * 10_000, tf.float32)
+    assert not LayerCache.suits(job.body, job.splits, tf.float32)

@@ -7,7 +7,7 @@ losses all go by unit.
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from preprocessing.features import LABEL, TEXTS
 from preprocessing.labels.base import Labelling
 from preprocessing.packing import PackedBatch
 from preprocessing.sequences import Layout, Pieces
+from preprocessing.tokenizer import Tokenizer
 
 # What a signature returns, as arrays with strings decoded. Rows are the first dimension.
 Predictions = Mapping[str, np.ndarray]
@@ -78,8 +79,8 @@ class Task(abc.ABC):
     # The kind of model that transformers calls this, as in AutoModelForMaskedLM.
     transformers_class = ""
 
-    # Whether a head on the frozen encoder comes so near that a shorter, steeper schedule does as well.
-    learns_quickly = False
+    # Whether it validates as well with the encoder's lowest layers frozen.
+    keeps_lowest_layers = False
     reads_whole_texts = False
     reads_pairs_together = False
     reads_pairs_apart = False
@@ -92,11 +93,27 @@ class Task(abc.ABC):
 
     @classmethod
     def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, texts: int) -> dict[str, Any]:
-        """They join the labelling's statistics. `texts` is the number of text columns."""
         given = {name: getattr(settings, name) for name in _OPTIONAL_SETTINGS if getattr(settings, name)}
         if odd := [name for name in given if name not in cls.settings]:
             raise InputError(f"{odd[0]}: this setting does not apply to the task {settings.task}.")
         return given
+
+    @classmethod
+    def of(
+        cls,
+        label_counts: Mapping[str, int],
+        statistics: Mapping[str, Any],
+        settings: ModelSettings,
+        checkpoint: Checkpoint,
+        texts: int,
+    ) -> Task:
+        """For a data set with `texts` text columns, and with the labelling's `statistics`."""
+        return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, texts)})
+
+    def pieces(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[Pieces]:
+        """What Transform gives for this task, without its graph."""
+        options = {"whole": self.reads_whole_texts, "offsets": self.labelling.has_offsets}
+        return [tokenizer.pieces(column, **options) for column in columns]
 
     def inputs(self, texts: int) -> Sequence[str]:
         """What `serving_default` takes."""

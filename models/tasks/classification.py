@@ -27,11 +27,11 @@ class Classification(PooledTask):
     problem_type = "single_label_classification"
     headline = "accuracy"
     trivial_model = "the majority class"
+    keeps_lowest_layers = True
     settings: ClassVar = (*PooledTask.settings, "class_weights", "target_precision")
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
-        self.learns_quickly = "pairs" not in self.options
         given = self.options.get("class_weights") or {}
         if given == "balanced":
             given = {name: 1 / count for name, count in label_counts.items()}

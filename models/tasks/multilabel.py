@@ -29,6 +29,7 @@ class Multilabel(PooledTask):
     problem_type = "multi_label_classification"
     headline = "row_f1"
     trivial_model = "the best constant answer"
+    keeps_lowest_layers = True
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         return self._matrix(map(self.labelling.names, labels), self.labels)
