@@ -28,7 +28,7 @@ def write_onnx(model: Portable, path: Path) -> None:
         name, TensorProto.FLOAT, [*["batch", "tokens"][: rank - 1], graph.width]
     )
     built = helper.make_model(
-        helper.make_graph(graph.nodes, "bertline", inputs, [output]),
+        helper.make_graph(graph.nodes, "bertline", inputs, [output], value_info=graph.shapes),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
@@ -48,6 +48,7 @@ def quantize(source: Path, path: Path) -> None:
 class _Graph:
     def __init__(self, model: Portable) -> None:
         self.nodes: list[Any] = []
+        self.shapes: list[Any] = []
         self.constants: dict[str, np.ndarray] = {}
         self._model, self._size = model, model.source.architecture
         last = model.weights.get("head/output/bias", model.weights.get("head/words/bias"))
@@ -93,7 +94,7 @@ class _Graph:
             )
         hidden = self._norm("norm", hidden)
         hidden = self._dense("projection", hidden) if size.embedding_width else hidden
-        attend = self._attention()
+        hidden, attend = self._in_one_row(hidden), self._attention()
         for number in range(size.layers):
             layer = 0 if size.shared_layers else number
             update = self._dense(
@@ -104,7 +105,15 @@ class _Graph:
             hidden = self._norm(
                 f"{layer}/outer_norm", op("Add", hidden, self._dense(f"{layer}/outer", inner))
             )
-        return hidden
+        return op("Flatten", hidden, axis=2)
+
+    def _in_one_row(self, values: str) -> str:
+        """ONNX Runtime fuses the biases, sums and norms only of tensors with three stated dimensions."""
+        row = self._op("Reshape", values, [1, -1, self._size.width])
+        self.shapes.append(
+            helper.make_tensor_value_info(row, TensorProto.FLOAT, [1, "real", self._size.width])
+        )
+        return row
 
     def _attention(self) -> Callable[[str], str]:
         """Layers share its indices. A gather of per-head vectors both pads the rows and moves the heads."""
@@ -124,7 +133,7 @@ class _Graph:
                 "Mul", op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), 1 / math.sqrt(width)
             )
             context = op("MatMul", op("Softmax", op("Add", scores, penalty), axis=-1), value)
-            return op("Flatten", op("Gather", op("Flatten", context, axis=3), back))
+            return self._in_one_row(op("Gather", op("Flatten", context, axis=3), back))
 
         return attend
 
