@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks.common import ask_peer, parser_with_peer
-from components.serving_folder import find_version, read_manifest
 from models import predictor
 from models.checkpoint import open_checkpoint
 from models.tasks import task_for
+from models.versions import find_version, read_manifest
 from preprocessing.dataset import read_source
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings

@@ -11,10 +11,10 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.common import ask_peer
-from components.serving_folder import find_version
 from models.portable import huggingface, onnx_graph
 from models.portable.model import Portable
 from models.portable.tokenizer import write_tokenizer
+from models.versions import find_version
 
 _TEXTS = [
     "Why was I charged twice in São Paulo?",

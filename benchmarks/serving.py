@@ -12,6 +12,7 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
+import tensorflow as tf
 import tokenizers
 from onnxruntime.transformers.optimizer import optimize_model
 
@@ -39,23 +40,25 @@ def report(arguments: argparse.Namespace) -> None:
             Case(name, arguments.data, ENCODERS[encoder]),
             Path(arguments.work, f"{name}-{encoder}"),
         )
-        _export_untrained(case, folder)
+        precisions = dict.fromkeys(
+            ["float32", detect_hardware(case.settings, case.body.architecture.width).dtype.name]
+        )
+        for precision in precisions:
+            _export_untrained(case, folder / precision, precision)
+        files = peer_files(case, encoder, folder, arguments.peer)
         rates, peaks = compare(
-            {
-                "ours": Contestant(runtimes.saved_model, folder),
-                "peer": Contestant(
-                    runtimes.onnx_runtime,
-                    *peer_files(case, encoder, folder, arguments.peer),
-                    case.task.reads_pairs_apart,
-                ),
-            },
+            {precision: Contestant(runtimes.saved_model, folder / precision) for precision in precisions}
+            | {"peer": Contestant(runtimes.onnx_runtime, *files, case.task.reads_pairs_apart)},
             sample(case),
         )
-        cells = (
-            f"{a:.3g}: {b:.3g} ({a / b:.2f})" * bool(a > 0)
-            for a, b in zip(rates["ours"], rates["peer"], strict=True)
-        )
-        print_row(f"{name}, {encoder}", *cells, f"{peaks['ours']:.1f}, {peaks['peer']:.1f}")
+        for precision in precisions:
+            cells = (
+                f"{a:.3g}: {b:.3g} ({a / b:.2f})" * bool(a > 0)
+                for a, b in zip(rates[precision], rates["peer"], strict=True)
+            )
+            print_row(
+                f"{name}, {encoder}, {precision}", *cells, f"{peaks[precision]:.1f}, {peaks['peer']:.1f}"
+            )
 
 
 def sample(case: Case) -> Rows:
@@ -108,7 +111,7 @@ def compare(
     }
 
 
-def _export_untrained(case: Case, folder: Path) -> None:
+def _export_untrained(case: Case, folder: Path, precision: str) -> None:
     """The time that a model takes does not depend on what it has learnt."""
     task, body, split = case.task, case.body, case.sample
     weights = case.checkpoint.weights() | task.new_head(body.architecture, split, case.settings)
@@ -125,4 +128,5 @@ def _export_untrained(case: Case, folder: Path) -> None:
         case.layout,
         lambda texts: case.pieces(texts.values()),
         task.inputs(len(case.texts)),
+        tf.as_dtype(precision),
     )

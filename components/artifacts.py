@@ -16,6 +16,7 @@ from tfx import types
 from tfx.components.util import examples_utils
 from tfx.proto import example_gen_pb2
 from tfx.types import artifact_utils
+from tfx.utils import io_utils
 from tfx_bsl.coders import example_coder
 
 from preprocessing.features import ROW
@@ -52,15 +53,14 @@ def write_text(folder: str, name: str, text: str) -> None:
 
 def write_places(folder: str, split: str, table: pa.Table) -> None:
     """The file and line of each of a split's rows."""
-    with tf.io.gfile.GFile(os.path.join(folder, _PLACES.format(split)), "wb") as file:
-        buffer = io.BytesIO()
-        pyarrow.feather.write_feather(table.select(["file", "line"]), buffer)
-        file.write(buffer.getvalue())
+    buffer = io.BytesIO()
+    pyarrow.feather.write_feather(table.select(["file", "line"]), buffer)
+    io_utils.write_bytes_file(os.path.join(folder, _PLACES.format(split)), buffer.getvalue())
 
 
 def read_places(folder: str, split: str, rows: np.ndarray | None = None) -> dict[str, list[Any]]:
-    with tf.io.gfile.GFile(os.path.join(folder, _PLACES.format(split)), "rb") as file:
-        table = pyarrow.feather.read_table(io.BytesIO(file.read()))
+    stored = io_utils.read_bytes_file(os.path.join(folder, _PLACES.format(split)))
+    table = pyarrow.feather.read_table(io.BytesIO(stored))
     return (table if rows is None else table.take(rows)).to_pydict()
 
 

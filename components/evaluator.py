@@ -23,9 +23,9 @@ from components import artifacts
 from components.gate import Evidence, Paired, judge
 from components.live_model import manifest_in, model_folder
 from components.predict import KNOWN, REFERENCE, SCORE, WEIGHT
-from components.serving_folder import MANIFEST
 from components.settings import GateSettings
 from models.tasks import task_for
+from models.versions import MANIFEST
 from preprocessing.features import SLICE_PREFIX
 
 _HARDER = 1.1

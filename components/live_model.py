@@ -13,7 +13,8 @@ from tfx.types.standard_artifacts import Model
 from tfx.utils import io_utils, path_utils
 
 from components import artifacts
-from components.serving_folder import MANIFEST, TRAINED_ROWS, ServingFolder
+from components.serving_folder import TRAINED_ROWS, ServingFolder
+from models.versions import MANIFEST
 from preprocessing.places import on_disk
 
 

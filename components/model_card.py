@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 
-from components.serving_folder import Manifest
+from models.versions import Manifest
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 
@@ -14,7 +14,7 @@ def model_card(manifest: Manifest) -> str:
     rows, training, gate, tokens = (manifest[key] for key in ("data", "training", "gate", "tokens"))
     rows, name, labels = rows["rows"], manifest["encoder"]["name"], len(manifest["labels"])
     # A folder's path is stored whole, and so begins with a slash.
-    encoder = f"`{name}`" if _HUB_NAME.fullmatch(name) else "a local checkpoint"
+    encoder = f"`{name}`" if _HUB_NAME.fullmatch(name) else "a private checkpoint"
     low, high = gate["overall"]["interval"]
     verdict = "was forced past the gate" if gate["forced"] and gate["faults"] else "passed the gate"
     facts = {

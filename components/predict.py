@@ -17,6 +17,7 @@ from tfx import types
 from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
 from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
+from tfx.utils import io_utils
 
 from components import artifacts
 from components.gate import CLASS, Paired
@@ -24,12 +25,13 @@ from components.live_model import manifest_in, model_folder, trained_rows
 from components.must_pass import read_must_pass
 from components.review import write_review
 from components.scoring import score_on_beam
-from components.serving_folder import DETAILS, MANIFEST
+from components.serving_folder import DETAILS
 from components.settings import GateSettings
 from models.distillation import Teacher
 from models.predictor import joined, latency_ms
 from models.tasks import task_for
 from models.tasks.base import Ask, Predictions, Rows, Task
+from models.versions import MANIFEST
 from preprocessing.errors import InputError
 from preprocessing.features import KEY, LABEL, SLICE_PREFIX, TEXTS
 from preprocessing.progress import log
@@ -108,8 +110,11 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         weights /= weights.mean()
         taught = None
         if manifest["teacher"]:
-            teacher = str(Teacher(manifest["teacher"]["name"]).version.path)
+            # Beam's workers can reach the artifacts, but perhaps not the teacher.
+            teacher = os.path.join(scores.uri, "teacher")
+            io_utils.copy_dir(str(Teacher(manifest["teacher"]["name"]).version.path), teacher)
             theirs = task.row_scores(task.predict(functools.partial(ask, teacher), rows), rows)
+            io_utils.delete_dir(teacher)
             taught = dataclasses.asdict(Paired.of(own[distinct], theirs[distinct]))
         served = {name: rows[name] for name in manifest["inputs"]}
         results = {

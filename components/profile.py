@@ -30,9 +30,8 @@ def Profile(
     checkpoint = open_checkpoint(model.encoder)
     account = artifacts.read_json(examples.uri, artifacts.ACCOUNT)
     columns = TEXTS[: len(account["columns"]["text"])]
-    kind = task_named(model.task)
-    options = account.pop("label_statistics") | kind.choose_options(model, checkpoint, len(columns))
-    task = kind(account.pop("label_counts"), options)
+    labels = account.pop("label_counts"), account.pop("label_statistics")
+    task = task_named(model.task).of(*labels, model, checkpoint, len(columns))
     sample = sample_rows(account["rows"]["train"])
     texts = artifacts.read_columns(examples.uri, "train", dict.fromkeys(columns, tf.string), sample)
     tokens = examine_texts(task, checkpoint, list(texts.values()), model)
@@ -47,7 +46,7 @@ def Profile(
         artifacts.PROFILE,
         {
             "task": model.task,
-            "task_options": options,
+            "task_options": task.options,
             "inputs": task.inputs(len(columns)),
             "label_counts": task.label_counts,
             "encoder": {"name": model.encoder, "digest": checkpoint.digest()},

@@ -17,7 +17,8 @@ from tfx.utils import io_utils
 from components import artifacts
 from components.digests import CODE_ROOT
 from components.model_card import model_card
-from components.serving_folder import DETAILS, MANIFEST, SUSPECT_LABELS, ServingFolder
+from components.serving_folder import DETAILS, SUSPECT_LABELS, ServingFolder
+from models.versions import MANIFEST
 from preprocessing.errors import RunFailed
 from preprocessing.places import place, replacing
 

@@ -13,12 +13,13 @@ import tensorflow as tf
 
 from components import artifacts
 from components.gate import Paired
-from components.serving_folder import DETAILS, SUSPECT_LABELS, SUSPECTS, Manifest
+from components.serving_folder import DETAILS, SUSPECT_LABELS, SUSPECTS
 from components.spreadsheet import write_rows
 from models.second_opinions import MOST_BASELINE_ROWS, has_baseline, tfidf_predictions
 from models.tasks import task_for
 from models.tasks.base import Call, Predictions, Rows, Task, f1, rounded
 from models.tasks.calibration import reliability
+from models.versions import Manifest
 from preprocessing.classes import label_key
 from preprocessing.features import KEY, LABEL, TEXTS
 from preprocessing.profile import sample_rows

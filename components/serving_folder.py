@@ -12,12 +12,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from components.shelves import GRAPH, BucketShelf, DiskShelf
+from components.shelves import BucketShelf, DiskShelf
+from models.versions import FORMAT_VERSION, MANIFEST, Manifest, read_manifest
 from preprocessing.errors import InputError, RunFailed
-from preprocessing.places import Place, children, on_disk, place, replacing
+from preprocessing.places import Place, on_disk, place, replacing
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 # Hashes of the rows that a version learnt from, on which it must never be scored.
 TRAINED_ROWS = "assets.extra/trained_rows.npy"
 # The numbers of the rows whose labels are disputed, and the labels suggested for them.
@@ -26,25 +25,9 @@ MODEL_CARD = "MODEL_CARD.md"
 # In a run's folder.
 DETAILS, SUSPECT_LABELS = "details.json", "suspect-labels.csv"
 
-Manifest = dict[str, Any]
-
 
 class LiveVersionChanged(RunFailed):
     """Another version went live between the evaluation and the push."""
-
-
-def read_manifest(version: Place) -> Manifest:
-    try:
-        manifest: Manifest = json.loads((version / MANIFEST).read_bytes())
-    except (FileNotFoundError, ValueError) as error:
-        raise InputError(
-            f"{version} is not a model that Bertline pushed: it has no readable {MANIFEST}."
-        ) from error
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{version} was written by a newer Bertline (format {manifest['format_version']}). Upgrade."
-        )
-    return manifest
 
 
 def write_atomically(path: Place, value: Any) -> None:
@@ -145,18 +128,3 @@ class ServingFolder:
                 f"The live version changed from {expected or 'none'} to {self.live() or 'none'} meanwhile, "
                 "so nothing was pushed. Run the command again."
             )
-
-
-def find_version(model: str) -> Place:
-    """The folder of a version, given it, a serving folder or an output folder."""
-    path = place(model)
-    if (path / GRAPH).exists():
-        return path
-    if isinstance(path, Path) and not path.is_dir():
-        raise InputError(f"{model} is not a folder. Give a run's --out folder, or one version inside it.")
-    is_serving = path.name == "serving" and not children(path / "serving")
-    serving = ServingFolder(str(path.parent if is_serving else path))
-    live = serving.live()
-    if live is None:
-        raise InputError(f"No model has been pushed to {model} yet.")
-    return serving.folder(live)

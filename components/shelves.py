@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from preprocessing.places import BucketPath, children, remove, sync
+from models.versions import GRAPH, folder_numbers, whole_versions
+from preprocessing.places import BucketPath, remove, sync
 
-GRAPH = "saved_model.pb"
 _HIDDEN = ".staging-"
 # A lock on a bucket is held for seconds and an upload takes minutes, so older ones were left by the dead.
 _LOCK_SECONDS, _UPLOAD_SECONDS = 120, 3600
@@ -29,7 +29,7 @@ class DiskShelf:
         self._path = path
 
     def versions(self) -> list[int]:
-        return _numbers(self._path)
+        return folder_numbers(self._path)
 
     def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
         with self._changing(), self._hidden() as staged:
@@ -80,7 +80,7 @@ class BucketShelf:
         self._path, self._staging = path, path.parent / ".staging"
 
     def versions(self) -> list[int]:
-        return [number for number in _numbers(self._path) if (self._path / str(number) / GRAPH).exists()]
+        return whole_versions(self._path)
 
     def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
         still_wanted()
@@ -112,7 +112,7 @@ class BucketShelf:
                 blob.delete()
 
     def _remove_unfinished(self) -> None:
-        for number in set(_numbers(self._path)) - set(self.versions()):
+        for number in set(folder_numbers(self._path)) - set(self.versions()):
             remove(self._path / str(number))
 
     @contextlib.contextmanager
@@ -132,7 +132,3 @@ class BucketShelf:
             yield
         finally:
             lock.delete(if_generation_match=lock.generation)
-
-
-def _numbers(folder: Path | BucketPath) -> list[int]:
-    return sorted(int(path.name) for path in children(folder) if path.name.isdecimal())

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
+import tensorflow as tf
 import tensorflow_transform as tft
 from tfx.components.trainer.fn_args_utils import FnArgs
 from tfx.utils import io_utils
@@ -17,14 +18,7 @@ from tfx.utils import io_utils
 from components import artifacts
 from components.digests import code_digest, digest_of
 from components.live_model import manifest_in, trained_rows
-from components.serving_folder import (
-    FORMAT_VERSION,
-    MANIFEST,
-    SUSPECTS,
-    TRAINED_ROWS,
-    Manifest,
-    read_manifest,
-)
+from components.serving_folder import SUSPECTS, TRAINED_ROWS
 from components.transformed import Digests, Transformed
 from models import machines
 from models.checkpoint import (
@@ -42,6 +36,7 @@ from models.recipe import Trained
 from models.second_opinions import suspects
 from models.settings import TrainingSettings
 from models.tasks import task_for
+from models.versions import FORMAT_VERSION, MANIFEST, Manifest
 from preprocessing.errors import RunFailed
 from preprocessing.progress import log
 from preprocessing.sequences import Layout
@@ -84,8 +79,9 @@ def run_fn(arguments: FnArgs) -> None:
         splits.append(unlabelled.examples(task, layout, train[:1].labels * len(unlabelled)))
     weights = _inherited_weights(profile, parent, arguments.base_model) if parent else None
     job = Job.of(checkpoint, task, layout.max_length, splits, settings, weights)
-    # A new target for precision needs a new export, and no new training.
-    _, learnt = _identify(profile, settings.model_copy(update={"target_precision": None}), *digests)
+    # These need a new export, and no new training.
+    exporting = {"target_precision": None, "serving_precision": "float32"}
+    _, learnt = _identify(profile, settings.model_copy(update=exporting), *digests)
     saved = os.path.join(
         arguments.custom_config["checkpoints"], digest_of(learnt, parent and parent["model_id"])[:16]
     )
@@ -96,7 +92,8 @@ def run_fn(arguments: FnArgs) -> None:
     best = dataclasses.replace(
         best, validation=best.validation | task.settle(best.outputs, best.targets, best.validation)
     )
-    export(folder, job.body, best, layout, SavedTransform(arguments.transform_graph_path), profile["inputs"])
+    transform, dtype = SavedTransform(arguments.transform_graph_path), tf.as_dtype(settings.serving_precision)
+    export(folder, job.body, best, layout, transform, profile["inputs"], dtype)
 
     sources = [str(checkpoint.path)] if _knows_answers(checkpoint) else []
     files = _row_records(job, trained, labelled, sources + [arguments.base_model] * bool(parent))
@@ -132,7 +129,7 @@ def _row_records(
 
 
 def _knows_answers(source: object) -> TypeGuard[Version]:
-    return isinstance(source, Version) and task_for(read_manifest(source.path)).learns_answers
+    return isinstance(source, Version) and task_for(source.manifest).learns_answers
 
 
 def _inherited_weights(profile: dict[str, Any], parent: Manifest, folder: str) -> dict[str, np.ndarray]:

@@ -18,8 +18,10 @@ import safetensors
 import safetensors.numpy
 
 from models.families import FAMILIES, Architecture, Entry
+from models.versions import MANIFEST, Manifest, find_version, read_manifest, version_at
 from preprocessing import vocabulary
 from preprocessing.errors import InputError
+from preprocessing.places import BucketPath, on_disk
 from preprocessing.progress import log
 from preprocessing.vocabulary import Vocabulary
 
@@ -36,12 +38,11 @@ Arrays = dict[str, np.ndarray]
 
 def open_checkpoint(name: str) -> Checkpoint:
     path = Path(name)
-    versions = [
-        graph.parent for graph in path.glob("serving/*/saved_model.pb") if graph.parent.name.isdecimal()
-    ]
     checkpoint: Checkpoint
-    if versions or ((path / "saved_model.pb").exists() and (path / "manifest.json").exists()):
-        checkpoint = Version(name, max(versions, key=lambda one: int(one.name), default=path))
+    if "://" in name:
+        checkpoint = Version(name, _fetch_version(name))
+    elif path.is_dir() and isinstance(version := version_at(path), Path) and (version / MANIFEST).exists():
+        checkpoint = Version(name, version)
     elif Path(f"{name}.index").exists():
         checkpoint = _Google(name, Path(f"{name}.index"))
     elif (saved := list(path.glob("*.index"))) and not any(path.glob("*.safetensors")):
@@ -54,6 +55,13 @@ def open_checkpoint(name: str) -> Checkpoint:
             f"The encoder {name} has {tokens:,} tokens in its vocabulary but embeds only {rows:,}."
         )
     return checkpoint
+
+
+def open_teacher(name: str) -> Version:
+    version = open_checkpoint(name) if "://" in name or Path(name).is_dir() else None
+    if not isinstance(version, Version):
+        raise InputError(f"--teacher {name}: give the output folder of a run, or one of its versions.")
+    return version
 
 
 def exported_weights(folder: str) -> Arrays:
@@ -245,8 +253,8 @@ class Version(Checkpoint):
         self.embeds_texts = self.config["bertline"]["embeds_texts"]
 
     @functools.cached_property
-    def manifest(self) -> dict[str, Any]:
-        return json.loads((self.path / "manifest.json").read_bytes())
+    def manifest(self) -> Manifest:
+        return read_manifest(self.path)
 
     def files(self) -> list[Path]:
         return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])
@@ -278,6 +286,23 @@ def _read_tensorflow(prefix: str, pattern: str) -> Arrays:
         return {match[1]: reader.get_tensor(match[0]) for match in found}
     except (tf.errors.OpError, ValueError, IndexError) as error:
         raise InputError(f"The checkpoint {prefix} is damaged or incomplete: {error}") from error
+
+
+@functools.cache
+def _fetch_version(address: str) -> Path:
+    """A copy of a version in a bucket, kept beside the hub's downloads under a digest of its listing."""
+    version = find_version(address)
+    assert isinstance(version, BucketPath)
+    listing = [str(version), *((blob.name, blob.generation) for blob in version.objects())]
+    name = hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
+    copy = huggingface_hub.cached_assets_path("bertline", "versions") / name
+    if not copy.exists():
+        log.info("Fetching %s", version)
+        with on_disk(version, copy.parent) as fetched:
+            # Another run may have been quicker.
+            if not copy.exists():
+                fetched.rename(copy)
+    return copy
 
 
 @functools.cache

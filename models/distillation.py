@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from models.bodies import EncoderBody
-from models.checkpoint import Checkpoint, Version, exported_weights, open_checkpoint
+from models.checkpoint import Checkpoint, exported_weights, open_teacher
 from models.families import Architecture
 from models.hardware import detect_hardware
 from models.learner import Learner
@@ -38,10 +37,8 @@ def student_size(checkpoint: Checkpoint, settings: ModelSettings) -> Architectur
 
 class Teacher:
     def __init__(self, name: str) -> None:
-        version = open_checkpoint(name) if os.path.isdir(name) else None
-        if not isinstance(version, Version):
-            raise InputError(f"--teacher {name}: give the output folder of a run, or one of its versions.")
-        self.version, self.manifest = version, version.manifest
+        self.version = open_teacher(name)
+        self.manifest = self.version.manifest
         self.task = task_for(self.manifest)
 
     def require_fit(self, task: Task, student: Checkpoint, max_length: int) -> None:

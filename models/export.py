@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from preprocessing.sequences import Layout, Pieces
 
 # Made up, since the file ships with the model. They also try the tokenizer's Unicode handling.
 _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
+_LAYER_KERNEL = re.compile(r"\d+/\w+/kernel")
 
 
 def export(
@@ -27,13 +29,23 @@ def export(
     layout: Layout,
     transform: Callable[[Texts], list[Pieces]],
     inputs: Sequence[str],
+    dtype: tf.DType = tf.float32,
 ) -> None:
-    """Builds a float32 model anew from the weights, so that no device, strategy or precision leaks in."""
+    """Builds the model anew from the weights, so that no device, strategy or precision of training leaks in.
+
+    The encoder's layers multiply in `dtype`.
+    """
     with tf.device("CPU:0"):
         weights = {
             name: tf.Variable(value, trainable=False, name=name) for name, value in model.weights.items()
         }
-    served, task = Served(body, weights, model.validation, layout, transform), body.task
+        # Copies, so that a warm start or another format still has the exact ones.
+        rounded = {
+            name: tf.Variable(tf.cast(value, dtype), trainable=False, name=f"rounded/{name}")
+            for name, value in model.weights.items()
+            if dtype != tf.float32 and _LAYER_KERNEL.fullmatch(name)
+        }
+    served, task = Served(body, weights | rounded, model.validation, layout, transform, dtype), body.task
     specs = {name: tf.TensorSpec([None], tf.string, name) for name in inputs}
 
     @tf.function(input_signature=[specs], autograph=False)
@@ -73,7 +85,7 @@ def export(
         **{name: signature(function, inputs) for name, function in task.more_signatures(served).items()},
     }
     module = tf.Module()
-    module.weights, module.transform = weights, transform
+    module.weights, module.rounded, module.transform = weights, rounded, transform
     tf.saved_model.save(
         module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     )

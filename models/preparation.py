@@ -29,15 +29,14 @@ class Prepared:
         self.dataset, self.settings, self.checkpoint = dataset, settings, open_checkpoint(settings.encoder)
         train, kind = dataset.splits["train"], task_named(settings.task)
         texts = texts_of(train.take(sample_rows(len(train))))
-        options = kind.choose_options(settings, self.checkpoint, len(texts))
-        self.task = kind(dataset.label_counts, dataset.label_statistics | options)
+        self.task = kind.of(
+            dataset.label_counts, dataset.label_statistics, settings, self.checkpoint, len(texts)
+        )
         self.tokens = examine_texts(self.task, self.checkpoint, texts, settings)
         self.layout = Layout(self.checkpoint.vocabulary, self.tokens.max_length)
 
     def pieces(self, columns: Iterable[Any]) -> list[Pieces]:
-        tokenizer, task = Tokenizer(self.checkpoint.vocabulary), self.task
-        options = {"whole": task.reads_whole_texts, "offsets": task.labelling.has_offsets}
-        return [tokenizer.pieces(tf.convert_to_tensor(column), **options) for column in columns]
+        return self.task.pieces(Tokenizer(self.checkpoint.vocabulary), map(tf.convert_to_tensor, columns))
 
     def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
         # In chunks, since the tokenizer holds several numbers for each character.

@@ -52,13 +52,14 @@ class Served:
         validation: Mapping[str, Any],
         layout: Layout,
         transform: Callable[[Texts], list[Pieces]],
+        dtype: tf.DType = tf.float32,
     ) -> None:
         self.layout, self.validation, self._body, self._weights = layout, validation, body, weights
         self._chunk_rows = max(min(body.task.chunk_tokens // body.max_length, _MOST_CHUNK_ROWS), 1)
         # As functions, the tokenizer and the encoder are stored once, however many signatures call them.
         self._transform = tf.function(transform, autograph=False, reduce_retracing=True)
         self._encode = tf.function(
-            lambda batch: encode(body.architecture, weights, batch, wanted=batch.wanted),
+            lambda batch: encode(body.architecture, weights, batch, wanted=batch.wanted, dtype=dtype),
             input_signature=[batch_signature()],
             autograph=False,
         )

@@ -23,8 +23,9 @@ TEXT_OPS = frozenset(
     {"FastWordpieceTokenizeWithOffsets", "SentencepieceOp", "SentencepieceTokenizeWithOffsetsOp"}
 )
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-# A GPU that multiplies in TF32 wrote the expected answers, and a CPU may be checking them.
-_TOLERANCE = 1e-2
+# A GPU that multiplies in TF32 wrote the expected answers, and a CPU may be checking them. Processors
+# differ more still in bfloat16. Both are relative to outputs that are over 1.
+_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-2, 0.1
 
 
 def operations(graph: Any) -> set[str]:
@@ -48,6 +49,10 @@ def check(folder: str) -> str | None:
     import tensorflow_text  # noqa: F401 - registers the ops that a server has linked in
 
     records = [record.numpy() for record in tf.data.TFRecordDataset(os.path.join(folder, WARMUP_FILE))]
+    stored = tf.train.load_checkpoint(
+        os.path.join(folder, "variables", "variables")
+    ).get_variable_to_dtype_map()
+    tolerance = _BFLOAT16_TOLERANCE if tf.bfloat16 in stored.values() else _TOLERANCE
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
         signatures = tf.compat.v1.saved_model.load(session, ["serve"], folder).signature_def
         for record in records:
@@ -63,7 +68,10 @@ def check(folder: str) -> str | None:
             for name, proto in entry.response.outputs.items():
                 expected = tf.make_ndarray(proto)
                 if results[name].shape != expected.shape or (
-                    expected.dtype.kind == "f" and not np.allclose(results[name], expected, atol=_TOLERANCE)
+                    expected.dtype.kind == "f"
+                    and not np.allclose(
+                        results[name], expected, atol=tolerance * np.abs(expected).max(initial=1)
+                    )
                 ):
                     return f"its output {name!r} differs from the trained model's"
     return None

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from components.serving_folder import Manifest
 from components.spreadsheet import write_rows
+from models.versions import Manifest
 from pipeline.beam import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.errors import InputError

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from components.serving_folder import TRAINED_ROWS, find_version, read_manifest
+from components.serving_folder import TRAINED_ROWS
+from models.versions import find_version, read_manifest
 from pipeline.console import Console
 from preprocessing.errors import InputError
 from preprocessing.features import KEY, LABEL, TEXTS
@@ -129,7 +130,10 @@ def _compare(
     }
     if alike < _LEAST_TOKENIZED_ALIKE:
         return findings, f"its tokenizer gives other ids for {1 - alike:.1%} of the rows."
-    if arguments.format != "onnx-int8" and not difference <= _TOLERANCE:
+    rounded = (
+        arguments.format == "onnx-int8" or model.manifest["settings"].get("serving_precision") == "bfloat16"
+    )
+    if not rounded and not difference <= _TOLERANCE:
         return findings, f"its outputs differ from the SavedModel's by up to {difference:.2g}."
     if not loss <= arguments.max_loss:
         return (

@@ -10,9 +10,10 @@ from pathlib import Path
 from components.digests import digest_of, files_digest
 from components.must_pass import read_must_pass
 from components.serving_folder import ServingFolder
-from models.checkpoint import open_checkpoint
+from models.checkpoint import open_checkpoint, open_teacher
 from pipeline.settings import Settings
 from preprocessing.errors import InputError
+from preprocessing.places import place
 from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
@@ -49,20 +50,20 @@ def survey(settings: Settings) -> Inputs:
         files.append((source.path, source.role, hashlib.sha256(content).hexdigest()))
         data_bytes += len(content)
     data_digest = uuid.uuid4().hex if data.query else files_digest(files)
-    if settings.teacher and not Path(settings.teacher).is_dir():
-        raise InputError(f"--teacher {settings.teacher} is not a folder. Give the output folder of a run.")
-    if settings.teacher and Path(settings.teacher) == Path(settings.out):
+    serving = ServingFolder(settings.out)
+    if settings.teacher and place(settings.teacher) in (serving.out, serving.path):
         raise InputError(
             "--teacher and --out are one folder, so each student would teach the next. Give two."
         )
     if settings.unlabelled_data and not settings.teacher:
         raise InputError("unlabelled_data is for a student to learn from a --teacher.")
+    if settings.teacher:
+        open_teacher(settings.teacher)
     names = dict.fromkeys(filter(None, (settings.encoder, settings.teacher)))
     encoder = digest_of([open_checkpoint(name).digest() for name in names])
     must_pass = (
         read_must_pass(settings.must_pass, data, settings.task).digest if settings.must_pass else "none"
     )
-    serving = ServingFolder(settings.out)
     live = serving.live()
     return Inputs(
         data=data_digest,

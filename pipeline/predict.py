@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from components.serving_folder import Manifest, find_version, read_manifest
+from models.versions import Manifest, find_version, read_manifest
 from pipeline.console import Console
 from preprocessing.errors import InputError
 from preprocessing.places import on_disk

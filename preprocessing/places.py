@@ -131,12 +131,12 @@ def replacing(path: Place) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def on_disk(folder: Place) -> Iterator[Path]:
+def on_disk(folder: Place, inside: Path | None = None) -> Iterator[Path]:
     """The folder itself, or a passing copy of one in a bucket."""
     if isinstance(folder, Path):
         yield folder
         return
-    with tempfile.TemporaryDirectory(prefix="bertline-") as copy:
+    with tempfile.TemporaryDirectory(prefix="bertline-", dir=inside) as copy:
         for blob in folder.objects():
             name = blob.name.removeprefix(f"{folder.key}/")
             # TensorFlow marks each folder with an empty object.

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from components.serving_folder import LiveVersionChanged, ServingFolder, find_version
+from components.serving_folder import LiveVersionChanged, ServingFolder
 from models.checkpoint import open_checkpoint
+from models.versions import find_version
 from preprocessing.errors import InputError
 from tests.commands import bertline, run
 from tests.toys import messages, write_csv

@@ -69,7 +69,31 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, tmp_path, encoder):
     data = ["check", "--data", write_csv(tmp_path / "data.csv", messages(200, topics=("billing", "account")))]
     assert "differ in the labels 'account', 'bug', 'delivery'" in refusal(*data, "--teacher", teacher / "out")
     assert "give the output folder of a run" in refusal(*data, "--teacher", encoder)
+    for own in ("out", "out/serving"):
+        assert "would teach the next" in refusal(
+            "run", *data[1:], "--teacher", teacher / own, "--out", teacher / "out"
+        )
     assert "has 2" in refusal(*data, "--encoder", encoder, "--set=layers=3")
+
+
+def test_a_bfloat16_export_needs_no_new_training_and_stays_a_whole_version(teacher, encoder, tmp_path):
+    arguments = [
+        "--data",
+        teacher / "data.csv",
+        "--encoder",
+        encoder,
+        "--out",
+        tmp_path / "out",
+        "--epochs=1",
+    ]
+    exact, rounded = run(*arguments), run(*arguments, "--set=serving_precision=bfloat16")
+    assert rounded["status"] == "pushed" and rounded["training"]["resumed_from_step"] > 0
+    assert predictor.load(rounded["model"]).rounded["0/inner/kernel"].dtype.name == "bfloat16"
+    texts = {"text": [text for text, _ in messages(40, seed=5)]}
+    first, second = (predictor.predict(one["model"], texts)["probabilities"] for one in (exact, rounded))
+    assert 0 < np.abs(first - second).max() < 0.1
+    np.testing.assert_equal(*(open_checkpoint(one["model"]).weights() for one in (exact, rounded)))
+    assert Started("export", rounded["model"], "--output", tmp_path / "onnx").wait().returncode == 0
 
 
 def test_an_onnx_export_works_with_nothing_but_its_own_files(teacher, tmp_path):

@@ -14,19 +14,23 @@ from models import predictor
 from models.bodies import EncoderBody
 from models.portable.model import Portable
 from models.portable.onnx_graph import INPUTS
-from models.served import Served, Texts, decoded, filled_up
+from models.served import Served, decoded, filled_up
 from models.tasks.base import Predictions, Rows
-from preprocessing.sequences import Layout, Pieces, Sequences
+from preprocessing.sequences import Layout, Sequences
 from preprocessing.tokenizer import Tokenizer
 
 
 class OnnxModel(Served):
     def __init__(self, model: Portable, path: Path) -> None:
-        self._model, self._tokenizer = model, Tokenizer(model.source.vocabulary)
+        self._model, tokenizer = model, Tokenizer(model.source.vocabulary)
         self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         body = EncoderBody(model.source.architecture, model.task, model.pooling or "", model.max_length)
         super().__init__(
-            body, {}, model.validation, Layout(model.source.vocabulary, model.max_length), self._read
+            body,
+            {},
+            model.validation,
+            Layout(model.source.vocabulary, model.max_length),
+            lambda texts: model.task.pieces(tokenizer, texts.values()),
         )
 
     def ask(self, texts: Rows, signature: str) -> Predictions:
@@ -51,11 +55,6 @@ class OnnxModel(Served):
     def _run(self, *arrays: np.ndarray) -> np.ndarray:
         [results] = self._session.run(None, dict(zip(INPUTS, arrays, strict=True)))
         return results if self._model.pooling else results[arrays[1] > 0]
-
-    def _read(self, texts: Texts) -> list[Pieces]:
-        task = self._model.task
-        options = {"whole": task.reads_whole_texts, "offsets": task.labelling.has_offsets}
-        return [self._tokenizer.pieces(column, **options) for column in texts.values()]
 
 
 def largest_difference(first: Predictions, second: Predictions) -> float:

@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
         data = settings.section(DataSettings)
         dataset = read_dataset(data, task_named(settings.task).labelling, settings.beam_options())
-        local = [open_checkpoint(name).digest() for name in others if os.path.exists(name)]
+        local = [open_checkpoint(name).digest() for name in others if "://" in name or os.path.exists(name)]
         deciding = [
             data.model_dump(),
             settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"}),

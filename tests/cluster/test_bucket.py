@@ -1,13 +1,19 @@
 import json
+import os
+import subprocess
 import threading
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 import pytest
 from google.api_core.exceptions import GoogleAPICallError
 
-from components.serving_folder import LiveVersionChanged, ServingFolder, find_version
+from components.serving_folder import LiveVersionChanged, ServingFolder
+from models.versions import find_version, read_manifest
 from preprocessing.errors import InputError
 from preprocessing.places import on_disk
+from tests.commands import EXECUTABLE, run
+from tests.toys import messages, write_csv
 
 
 @pytest.fixture
@@ -42,6 +48,29 @@ def test_versions_are_pushed_rolled_back_and_pruned(serving, push, bucket):
         with on_disk(find_version(address)) as folder:
             assert (folder / "variables" / "data").read_text() == "c"
             assert json.loads((folder / "manifest.json").read_text())["restored_from"] == 3
+
+
+def test_a_model_in_a_bucket_teaches_a_student(serving, bucket, encoder, tmp_path):
+    data = write_csv(tmp_path / "data.csv", messages(600))
+    taught = Path(
+        run("--data", data, "--encoder", encoder, "--out", tmp_path / "large", "--epochs=1")["model"]
+    )
+    cache = tmp_path / "cache"
+    variables = {"STORAGE_EMULATOR_HOST": bucket.url, "HF_ASSETS_CACHE": str(cache)}
+    student = ["--data", data, "--teacher=gs://models/tickets", "--out", tmp_path / "small", "--epochs=1"]
+
+    def teach():
+        return subprocess.run(
+            [EXECUTABLE, "run", *student], env=os.environ | variables, capture_output=True, text=True
+        )
+
+    assert "No model has been pushed to gs://models/tickets" in teach().stderr
+    serving.push(taught, read_manifest(taught), over=None)
+    finished = teach()
+    assert finished.returncode == 0 and "behind its teacher" in finished.stdout, finished.stderr
+    [copy] = (cache / "bertline" / "versions" / "default").iterdir()
+    assert read_manifest(copy) == serving.manifest(1)
+    assert read_manifest(tmp_path / "small" / "serving" / "1")["teacher"]["name"] == "gs://models/tickets"
 
 
 def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, bucket):
