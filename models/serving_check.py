@@ -23,9 +23,10 @@ TEXT_OPS = frozenset(
     {"FastWordpieceTokenizeWithOffsets", "SentencepieceOp", "SentencepieceTokenizeWithOffsetsOp"}
 )
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-# A GPU that multiplies in TF32 wrote the expected answers, and a CPU may be checking them. Processors
-# differ more still in bfloat16. Both are relative to outputs that are over 1.
-_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-2, 0.1
+# A GPU that multiplies in TF32 wrote the expected answers, and a CPU may be checking them.
+_TOLERANCE = 1e-2
+# bfloat16's errors are larger and grow with the outputs, so this is a share of the largest, or of 1.
+_BFLOAT16_SHARE = 0.1
 
 
 def operations(graph: Any) -> set[str]:
@@ -52,7 +53,7 @@ def check(folder: str) -> str | None:
     stored = tf.train.load_checkpoint(
         os.path.join(folder, "variables", "variables")
     ).get_variable_to_dtype_map()
-    tolerance = _BFLOAT16_TOLERANCE if tf.bfloat16 in stored.values() else _TOLERANCE
+    rounded = tf.bfloat16 in stored.values()
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
         signatures = tf.compat.v1.saved_model.load(session, ["serve"], folder).signature_def
         for record in records:
@@ -66,15 +67,18 @@ def check(folder: str) -> str | None:
                 },
             )
             for name, proto in entry.response.outputs.items():
-                expected = tf.make_ndarray(proto)
-                if results[name].shape != expected.shape or (
-                    expected.dtype.kind == "f"
-                    and not np.allclose(
-                        results[name], expected, atol=tolerance * np.abs(expected).max(initial=1)
-                    )
-                ):
+                if not _agree(results[name], tf.make_ndarray(proto), rounded):
                     return f"its output {name!r} differs from the trained model's"
     return None
+
+
+def _agree(result: np.ndarray, expected: np.ndarray, rounded: bool) -> bool:
+    if result.shape != expected.shape:
+        return False
+    if expected.dtype.kind != "f":
+        return True
+    tolerance = _BFLOAT16_SHARE * np.abs(expected).max(initial=1) if rounded else _TOLERANCE
+    return np.allclose(result, expected, atol=tolerance)
 
 
 if __name__ == "__main__":
