@@ -48,10 +48,12 @@ class LayerCache:
         hidden = np.empty((count, self.body.architecture.width), self.body.dtype.as_numpy_dtype)
         # Rows of like length share a block, so that little of attention's grid is empty.
         order = np.argsort(np.diff(rows.row_splits), kind="stable")
-        ends = np.cumsum(rows.lengths(order))
-        for block in np.split(np.arange(len(order)), np.flatnonzero(np.diff(ends // _BLOCK_TOKENS)) + 1):
-            hidden[members(rows.row_splits, order[block])] = self._lower.features(every, order[block])
-            progress("frozen layers", int(ends[block[-1]]), count)
+        numbers, done = np.cumsum(rows.lengths(order)) // _BLOCK_TOKENS, 0
+        for block in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
+            tokens = members(rows.row_splits, block)
+            hidden[tokens] = self._lower.features(every, block)
+            done += len(tokens)
+            progress("frozen layers", done, count)
         return split._replace(
             rows=_CachedRows(rows.token_ids, rows.segment_ids, rows.row_splits, rows.wanted, hidden)
         )

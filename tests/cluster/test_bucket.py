@@ -1,6 +1,6 @@
+import functools
 import json
 import os
-import subprocess
 import threading
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -12,7 +12,7 @@ from components.serving_folder import LiveVersionChanged, ServingFolder
 from models.versions import find_version, read_manifest
 from preprocessing.errors import InputError
 from preprocessing.places import on_disk
-from tests.commands import EXECUTABLE, run
+from tests.commands import bertline, run
 from tests.toys import messages, write_csv
 
 
@@ -58,16 +58,10 @@ def test_a_model_in_a_bucket_teaches_a_student(serving, bucket, encoder, tmp_pat
     cache = tmp_path / "cache"
     variables = {"STORAGE_EMULATOR_HOST": bucket.url, "HF_ASSETS_CACHE": str(cache)}
     student = ["--data", data, "--teacher=gs://models/tickets", "--out", tmp_path / "small", "--epochs=1"]
-
-    def teach():
-        return subprocess.run(
-            [EXECUTABLE, "run", *student], env=os.environ | variables, capture_output=True, text=True
-        )
-
-    assert "No model has been pushed to gs://models/tickets" in teach().stderr
+    teach = functools.partial(bertline, "run", *student, env=os.environ | variables)
+    assert "No model has been pushed to gs://models/tickets" in teach(expect=2).stderr
     serving.push(taught, read_manifest(taught), over=None)
-    finished = teach()
-    assert finished.returncode == 0 and "behind its teacher" in finished.stdout, finished.stderr
+    assert "behind its teacher" in teach().stdout
     [copy] = (cache / "bertline" / "versions" / "default").iterdir()
     assert read_manifest(copy) == serving.manifest(1)
     assert read_manifest(tmp_path / "small" / "serving" / "1")["teacher"]["name"] == "gs://models/tickets"
