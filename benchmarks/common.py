@@ -13,9 +13,9 @@ from benchmarks.processes import measure, peer_command
 from models.bodies import EncoderBody
 from models.preparation import Prepared, texts_of
 from models.settings import ModelSettings
-from models.tasks import task_named
 from pipeline.settings import Settings, load_settings
 from preprocessing.dataset import read_dataset
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.packing import TokenRows
 from preprocessing.settings import DataSettings
 
@@ -60,9 +60,7 @@ class Case(Prepared):
         settings = load_settings(
             config, {"encoder": encoder}, [move.removeprefix("--set=") for move in moves]
         )
-        super().__init__(
-            read_dataset(settings.section(DataSettings), task_named(settings.task).labelling), settings
-        )
+        super().__init__(read_dataset(settings.section(DataSettings), labelling_for(settings.task)), settings)
         train = self.dataset.splits["train"]
         sample = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS])
         self.texts, self.sample = texts_of(sample), self.split(sample)._replace(redraw=None)

@@ -183,6 +183,13 @@ def exported(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     model, loading = kind.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
     missing = [name for name in loading["missing_keys"] if "pooler" not in name]
     assert not missing and not loading["unexpected_keys"], loading
+    if model.config.architectures == ["PooledClassifier"]:
+        try:
+            kind.from_pretrained(folder, trust_remote_code=False)
+        except RuntimeError:
+            pass
+        else:
+            raise AssertionError("Without its own code, the folder loaded with a random head.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
     batch = tokenizer(*data["texts"].tolist(), padding=True, truncation=True, return_tensors="pt")
     outputs = model.eval()(**batch)

@@ -19,14 +19,15 @@ from tfx.types import artifact_utils
 from tfx.utils import io_utils
 from tfx_bsl.coders import example_coder
 
-from preprocessing.features import ROW
+from preprocessing.features import INDEX_COLUMNS, ROW
 
 # File names, by the artifact that holds them.
 ACCOUNT = "account.json"  # ExampleGen's examples
 SKIPPED = "skipped-rows.csv"
-_PLACES = "places-{}.arrow"
+_INDEX = "index-{}.arrow"
 PROFILE = "profile.json"  # Profile's profile
 FINDINGS = "findings.json"  # DataGate's anomalies
+LABELS = "labels.npz"  # DataGate's anomalies, and from there Evaluator's blessing
 RESULTS = "results.json"  # Predict's scores
 # A folder with users' texts. It goes on through the blessing to the run's folder, never into a version.
 REVIEW = "review"
@@ -51,17 +52,22 @@ def write_text(folder: str, name: str, text: str) -> None:
         file.write(text)
 
 
-def write_places(folder: str, split: str, table: pa.Table) -> None:
-    """The file and line of each of a split's rows."""
+def write_index(folder: str, split: str, table: pa.Table) -> None:
+    """Stores the file, line, label and hashes of each of a split's rows, to be read without the texts."""
     buffer = io.BytesIO()
-    pyarrow.feather.write_feather(table.select(["file", "line"]), buffer)
-    io_utils.write_bytes_file(os.path.join(folder, _PLACES.format(split)), buffer.getvalue())
+    pyarrow.feather.write_feather(table.select(INDEX_COLUMNS), buffer)
+    io_utils.write_bytes_file(os.path.join(folder, _INDEX.format(split)), buffer.getvalue())
 
 
-def read_places(folder: str, split: str, rows: np.ndarray | None = None) -> dict[str, list[Any]]:
-    stored = io_utils.read_bytes_file(os.path.join(folder, _PLACES.format(split)))
-    table = pyarrow.feather.read_table(io.BytesIO(stored))
-    return (table if rows is None else table.take(rows)).to_pydict()
+def read_index(folder: str, split: str) -> pa.Table:
+    return pyarrow.feather.read_table(
+        io.BytesIO(io_utils.read_bytes_file(os.path.join(folder, _INDEX.format(split))))
+    )
+
+
+def read_file_or_none(folder: str, name: str) -> bytes | None:
+    path = os.path.join(folder, name)
+    return io_utils.read_bytes_file(path) if tf.io.gfile.exists(path) else None
 
 
 def split_folder(uri: str, split: str) -> str:

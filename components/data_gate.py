@@ -1,49 +1,90 @@
-"""The data gate: reports TFDV's anomalies and drift, and stops the run on severe ones.
+"""The data gate: reports TFDV's anomalies, drift and changed labels, and stops the run on severe findings.
 
 ExampleValidator only records what it finds, and never fails.
 """
 
+from __future__ import annotations
+
 import dataclasses
+import json
 import os
 from collections.abc import Iterator
+from typing import Any, ClassVar
 
+import tensorflow as tf
 from tensorflow_metadata.proto.v0 import anomalies_pb2
 from tfx import types
-from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
-from tfx.dsl.component.experimental.decorators import component
-from tfx.types import artifact_utils
-from tfx.types.standard_artifacts import ExampleAnomalies, HyperParameters, Model
+from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
+from tfx.types import artifact_utils, standard_artifacts
+from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils
 
 from components import artifacts
-from components.drift import Finding, drift
-from components.live_model import manifest_in, model_folder
+from components.live_model import judged_model, model_folder
+from evaluation.data_checks import LabelledRows, check_data, check_gate_settings
+from evaluation.finding import Finding
+from evaluation.settings import GateSettings
+from models.tasks import task_for
 from preprocessing.errors import DataRejected
 from preprocessing.features import LABEL, TEXTS
 from preprocessing.progress import log
+from preprocessing.settings import DataSettings
+from preprocessing.splits import SPLITS
 
 # TFDV guesses from the training split which strings a feature may hold, such as only numbers. Ours are names
 # and texts whatever they look like, so an anomaly in their values is told, and stops nothing.
 _VALUE_ANOMALIES = ("ENUM_TYPE_", "BOOL_TYPE_", "INT_TYPE_", "FLOAT_TYPE_")
 
 
-@component
-def DataGate(
-    anomalies: InputArtifact[ExampleAnomalies],
-    profile: InputArtifact[HyperParameters],
-    live: InputArtifact[Model],
-    findings: OutputArtifact[ExampleAnomalies],
-    force: Parameter[int],
-) -> None:
-    found = list(_anomalies(anomalies))
-    if manifest := manifest_in(model_folder(live)):
-        found += drift(artifacts.read_json(profile.uri, artifacts.PROFILE), manifest)
-    severe = [finding.message for finding in found if finding.severe]
-    if severe and not force:
-        raise DataRejected(severe)
-    for finding in found:
-        log.info("%s", finding.message)
-    artifacts.write_json(findings.uri, artifacts.FINDINGS, [dataclasses.asdict(finding) for finding in found])
+class Spec(types.ComponentSpec):
+    PARAMETERS: ClassVar = {"config": ExecutionParameter(type=str)}
+    INPUTS: ClassVar = {
+        "examples": ChannelParameter(type=standard_artifacts.Examples),
+        "anomalies": ChannelParameter(type=standard_artifacts.ExampleAnomalies),
+        "profile": ChannelParameter(type=standard_artifacts.HyperParameters),
+        "live": ChannelParameter(type=standard_artifacts.Model),
+    }
+    OUTPUTS: ClassVar = {"findings": ChannelParameter(type=standard_artifacts.ExampleAnomalies)}
+
+
+class Executor(base_beam_executor.BaseBeamExecutor):
+    def Do(
+        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
+    ) -> None:
+        config, [output] = json.loads(exec_properties["config"]), output_dict["findings"]
+        gate, examples = GateSettings.model_validate(config["gate"]), input_dict["examples"][0].uri
+        profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
+        check_gate_settings(task_for(profile), gate)
+
+        texts = dict.fromkeys(TEXTS[: len(profile["data"]["columns"]["text"])], tf.string)
+        rows = LabelledRows.of(
+            {split: artifacts.read_index(examples, split) for split in SPLITS},
+            lambda split, numbers: artifacts.read_columns(examples, split, texts, numbers),
+        )
+        live = judged_model(
+            model_folder(input_dict["live"][0]), self._beam_pipeline_args, output.uri, config["label_map"]
+        )
+        found, record = check_data(profile, rows, live, config["allow_leaks"])
+        found += _anomalies(input_dict["anomalies"][0])
+        severe = [finding.message for finding in found if finding.severe]
+        if severe and not gate.force:
+            raise DataRejected(severe)
+        for finding in found:
+            log.info("%s", finding.message)
+        artifacts.write_json(
+            output.uri, artifacts.FINDINGS, [dataclasses.asdict(finding) for finding in found]
+        )
+        io_utils.write_bytes_file(os.path.join(output.uri, artifacts.LABELS), record.to_bytes())
+
+
+class DataGate(base_beam_component.BaseBeamComponent):
+    SPEC_CLASS = Spec
+    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
+
+    def __init__(self, data: DataSettings, gate: GateSettings, **inputs: types.Channel) -> None:
+        config = {"gate": gate.model_dump(), "label_map": data.label_map, "allow_leaks": data.allow_leaks}
+        findings = types.Channel(type=standard_artifacts.ExampleAnomalies)
+        super().__init__(Spec(config=json.dumps(config), findings=findings, **inputs))
 
 
 def _anomalies(artifact: types.Artifact) -> Iterator[Finding]:
@@ -56,6 +97,7 @@ def _anomalies(artifact: types.Artifact) -> Iterator[Finding]:
             mild = all(kind.startswith(_VALUE_ANOMALIES) for kind in kinds)
             # TFDV takes fewer than 100 texts or labels for the only ones allowed. ExampleGen checks labels.
             if not (mild and feature in (*TEXTS, LABEL)):
+                remedy = "" if mild else " Check that the files of all splits have the same columns."
                 yield Finding(
-                    f"TFDV, {split} split, {feature}: {anomaly.short_description}.", severe=not mild
+                    f"TFDV, {split} split, {feature}: {anomaly.short_description}.{remedy}", not mild
                 )

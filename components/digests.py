@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 CODE_ROOT = Path(__file__).resolve().parent.parent
-_PACKAGES = ("pipeline", "components", "models", "preprocessing")
+_PACKAGES = ("pipeline", "components", "evaluation", "models", "preprocessing")
 _LIBRARIES = ("tfx", "tensorflow", "tensorflow-text", "tokenizers")
 
 

@@ -10,6 +10,7 @@ import json
 import os
 from typing import Any, ClassVar
 
+import pydantic
 import tensorflow_model_analysis as tfma
 from tfx import types
 from tfx.components.evaluator import component, constants, executor
@@ -20,15 +21,15 @@ from tfx.types.standard_component_specs import EvaluatorSpec
 from tfx.utils import io_utils, proto_utils
 
 from components import artifacts
-from components.gate import Evidence, Paired, judge
-from components.live_model import manifest_in, model_folder
-from components.predict import KNOWN, REFERENCE, SCORE, WEIGHT
-from components.settings import GateSettings
-from models.tasks import task_for
+from components.live_model import live_version, model_folder
+from components.predict import REFERENCE, SCORE, WEIGHT
+from evaluation.comparison import slice_figures
+from evaluation.gate import Evidence, judge
+from evaluation.paired import Paired
+from evaluation.settings import GateSettings
 from models.versions import MANIFEST
 from preprocessing.features import SLICE_PREFIX
 
-_HARDER = 1.1
 # TFMA takes the reference's score for the label and the candidate's for the prediction.
 _METRICS = {
     "rows": "ExampleCount",
@@ -52,64 +53,41 @@ class Executor(executor.Executor):
         settings = GateSettings.model_validate_json(exec_properties["settings"])
         results = artifacts.read_json(input_dict["examples"][0].uri, artifacts.RESULTS)
         manifest = artifacts.read_json(model_folder(input_dict["model"][0]), MANIFEST)
-        live = manifest_in(model_folder(input_dict["baseline_model"][0]))
         config = proto_utils.proto_to_json(_eval_config(results["slices"]))
         inputs = {name: input_dict[name] for name in ("examples", "model")}
         super().Do(inputs, output_dict, exec_properties | {"eval_config": config})
 
-        overall, slices = _read_slices(output_dict["evaluation"][0].uri)
-        task, known = task_for(manifest), slices.get(KNOWN)
-        slices = {key: paired for key, paired in slices.items() if key[0] != KNOWN[0]}
-        evidence = Evidence(
-            metric=task.headline,
-            metrics=results["metrics"],
-            trivial_model=task.trivial_model + ", with rows weighted" * results["weighted"],
-            against_trivial=Paired(**results["trivial"]),
-            against_live=known,
-            against_teacher=results["teacher"] and Paired(**results["teacher"]),
-            target_precision=task.options.get("target_precision"),
-            answered=results["answered"] and Paired(**results["answered"]),
-            latency_ms=results["latency_ms"],
-            slices=slices,
-            shortfall=live["gate"]["shortfall"] if live else 0.0,
-            live_record=_record(live, task.difficulty(overall.rows)) if results["compared"] else None,
+        evidence = pydantic.TypeAdapter(Evidence).validate_python(results["evidence"])
+        evidence = dataclasses.replace(evidence, slices=_read_slices(output_dict["evaluation"][0].uri))
+        verdict, [blessing], [findings] = (
+            judge(evidence, settings),
+            output_dict["blessing"],
+            input_dict["findings"],
         )
-        verdict = judge(evidence, settings)
-        if lines := results["must_pass_failures"]:
-            verdict.faults.append(
-                f"It fails the must-pass examples on lines {str(lines)[1:-1]} of {settings.must_pass}."
-            )
-        if live and manifest["material"] in live["withdrawn"].values():
-            verdict.faults.append("A model trained on these very rows and settings was rolled back.")
-        if results["live_saw_every_row"]:
-            verdict.faults.append(
-                "The live model was trained on every test row, so it cannot be compared with."
-            )
-
-        notes = [
-            finding["message"]
-            for finding in artifacts.read_json(input_dict["findings"][0].uri, artifacts.FINDINGS)
-        ]
-        if seen := results["rows_seen_in_training"]:
-            notes.append(f"{seen:,} test rows were left out, because the live model was trained on them.")
         blessed = settings.force or not verdict.faults
         if settings.force:
             verdict.shortfall = 0.0  # the user has accepted this model as the new standard
-        [blessing] = output_dict["blessing"]
-        record = {
+        notes = [
+            "Forced, although: " * finding["severe"] + finding["message"]
+            for finding in artifacts.read_json(findings.uri, artifacts.FINDINGS)
+        ]
+        gate = {
             **dataclasses.asdict(verdict),
             "forced": settings.force,
-            "notes": notes + manifest["training"]["collapses"],
-            "live_version": live and live["version"],
-            "reference": "live model" if results["compared"] else task.trivial_model,
-            "metrics": results["metrics"],
-            "overall": overall.figures(),
-            "against_live": known and known.figures(),
-            "slices": [
-                {"by": kind, "value": value, **paired.figures()} for (kind, value), paired in slices.items()
-            ],
+            "notes": notes + results["notes"] + manifest["training"]["collapses"],
+            "live_version": live_version(input_dict["baseline_model"][0]),
+            "reference": "live model" if evidence.against_live else evidence.trivial_model,
+            "overall": results["overall"],
+            "against_live": evidence.like_for_like and evidence.like_for_like.figures(),
+            "slices": slice_figures(evidence.slices),
         }
-        artifacts.write_json(blessing.uri, artifacts.VERDICT, record)
+        record = {
+            "metrics": evidence.metrics,
+            "positive_class": evidence.positive_class,
+            "confusions": results["confusions"],
+        }
+        artifacts.write_json(blessing.uri, artifacts.VERDICT, {"gate": gate, **record})
+        io_utils.copy_file(*(os.path.join(one.uri, artifacts.LABELS) for one in (findings, blessing)))
         io_utils.copy_dir(
             *(os.path.join(one.uri, artifacts.REVIEW) for one in (input_dict["examples"][0], blessing))
         )
@@ -135,13 +113,6 @@ class Evaluator(component.Evaluator):
         base_beam_component.BaseBeamComponent.__init__(self, spec)
 
 
-def _record(live: Any, difficulty: float) -> tuple[int, float] | None:
-    """The rows and score of the live version's own test, unless today's is harder by its very nature."""
-    then = live["gate"]["overall"]
-    comparable = difficulty <= _HARDER * task_for(live).difficulty(then["rows"])
-    return (then["rows"], then["score"]) if comparable else None
-
-
 def _eval_config(slices: list[str]) -> tfma.EvalConfig:
     metrics = [
         tfma.MetricConfig(class_name=kind, config=json.dumps({"name": name}))
@@ -162,7 +133,7 @@ def _eval_config(slices: list[str]) -> tfma.EvalConfig:
     )
 
 
-def _read_slices(evaluation: str) -> tuple[Paired, dict[tuple[str, str], Paired]]:
+def _read_slices(evaluation: str) -> dict[tuple[str, str], Paired]:
     slices = {}
     for record in tfma.load_metrics(evaluation):
         values = {pair.key.name: pair.value.double_value.value for pair in record.metric_keys_and_values}
@@ -170,5 +141,6 @@ def _read_slices(evaluation: str) -> tuple[Paired, dict[tuple[str, str], Paired]
             (part.column.removeprefix(SLICE_PREFIX), part.bytes_value.decode())
             for part in record.slice_key.single_slice_keys
         ]
-        slices[key[0] if key else ("", "")] = Paired(**values | {"rows": int(values["rows"])})
-    return slices.pop(("", "")), dict(sorted(slices.items()))
+        if key:
+            slices[key[0]] = Paired(**values | {"rows": int(values["rows"])})
+    return dict(sorted(slices.items()))

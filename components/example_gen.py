@@ -20,10 +20,10 @@ from components import artifacts
 from components.beam_map import map_on_beam
 from components.digests import files_digest
 from components.spreadsheet import write_rows
-from models.tasks import task_named
 from preprocessing.dataset import Dataset, build_dataset, read_source
 from preprocessing.errors import RunFailed
 from preprocessing.features import ROW
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.progress import log
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
@@ -34,7 +34,9 @@ _SHARD_BYTES = 4 * 2**20
 
 
 class Spec(types.ComponentSpec):
-    PARAMETERS: ClassVar = {name: ExecutionParameter(type=str) for name in ("settings", "task", "digest")}
+    PARAMETERS: ClassVar = {
+        name: ExecutionParameter(type=str) for name in ("settings", "task", "digest", "split_by")
+    }
     INPUTS: ClassVar[dict[str, ChannelParameter]] = {}
     OUTPUTS: ClassVar = {"examples": ChannelParameter(type=standard_artifacts.Examples)}
 
@@ -48,16 +50,16 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         on_beam = functools.partial(map_on_beam, beam_args=self._beam_pipeline_args, scratch=examples.uri)
 
         sources = find_sources(settings, self._beam_pipeline_args, examples.uri)
-        labelling = task_named(exec_properties["task"]).labelling
+        labelling = labelling_for(exec_properties["task"])
         sheets = on_beam(functools.partial(read_source, settings=settings, labelling=labelling), sources)
-        dataset = build_dataset(list(sheets), settings, labelling)
+        dataset = build_dataset(list(sheets), settings, labelling, exec_properties["split_by"])
         read = [(file.path, file.role, file.digest) for file in dataset.account.files]
         if not settings.query and files_digest(read) != exec_properties["digest"]:
             raise RunFailed("The data changed while the run was starting. Run it again.")
         list(on_beam(_write_shard, _shards(dataset, examples.uri)))
         artifacts.describe_examples(examples, list(SPLITS))
         for split in SPLITS:
-            artifacts.write_places(examples.uri, split, dataset.splits[split])
+            artifacts.write_index(examples.uri, split, dataset.splits[split])
 
         account = dataset.account.to_json()
         account |= {"label_counts": dataset.label_counts, "label_statistics": dataset.label_statistics}
@@ -79,11 +81,17 @@ class ExampleGen(base_beam_component.BaseBeamComponent):
     SPEC_CLASS = Spec
     EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
 
-    def __init__(self, settings: DataSettings, task: str, digest: str) -> None:
+    def __init__(self, settings: DataSettings, task: str, digest: str, split_by: str) -> None:
         """`digest` stands for what TFX's cache cannot see: the files' content, and the code."""
         examples = types.Channel(type=standard_artifacts.Examples)
         super().__init__(
-            Spec(settings=json.dumps(settings.model_dump()), task=task, digest=digest, examples=examples)
+            Spec(
+                settings=json.dumps(settings.model_dump()),
+                task=task,
+                digest=digest,
+                split_by=split_by,
+                examples=examples,
+            )
         )
 
 

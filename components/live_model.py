@@ -1,10 +1,10 @@
 """LiveModel: the version that is really being served, which may not be the last one blessed."""
 
-import io
+import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from tfx import types
 from tfx.dsl.component.experimental.annotations import OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
@@ -13,9 +13,16 @@ from tfx.types.standard_artifacts import Model
 from tfx.utils import io_utils, path_utils
 
 from components import artifacts
-from components.serving_folder import TRAINED_ROWS, ServingFolder
-from models.versions import MANIFEST
+from components.scoring import score_on_beam
+from components.serving_folder import DAMAGED, ServingFolder
+from evaluation.judged_model import JudgedModel
+from models.predictor import stacked
+from models.tasks.base import Predictions, Rows
+from models.versions import MANIFEST, read_whole
+from preprocessing.label_names import LabelMap
 from preprocessing.places import on_disk
+
+_LIVE = "live.json"
 
 
 @component
@@ -24,11 +31,16 @@ def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Paramet
     serving = ServingFolder(out)
     live = serving.live()
     # Kubeflow keeps files only, so even "no model" must be one.
-    artifacts.write_json(model.uri, "live.json", {"version": live})
-    if live is not None:
-        serving.manifest(live)  # refuses a folder that is not ours
+    artifacts.write_json(model.uri, _LIVE, {"version": live})
+    # A forced run replaces a damaged version as if there were none.
+    if live is not None and not digest.startswith(DAMAGED):
+        read_whole(serving.folder(live))
         with on_disk(serving.folder(live)) as folder:
             io_utils.copy_dir(str(folder), model_folder(model))
+
+
+def live_version(model: types.Artifact) -> int | None:
+    return artifacts.read_json(model.uri, _LIVE)["version"]
 
 
 def model_folder(model: types.Artifact) -> str:
@@ -44,5 +56,13 @@ def manifest_in(folder: str | None) -> dict[str, Any] | None:
     )
 
 
-def trained_rows(folder: str) -> np.ndarray:
-    return np.load(io.BytesIO(io_utils.read_bytes_file(os.path.join(folder, TRAINED_ROWS))))
+def judged_model(
+    folder: str, beam_args: Sequence[str], scratch: str, label_map: dict[str, str | None]
+) -> JudgedModel | None:
+    """Returns the model in an artifact, which answers on Beam, or None for an empty LiveModel."""
+
+    def ask(texts: Rows, signature: str) -> Predictions:
+        return stacked(score_on_beam(folder, texts, beam_args, scratch, signature))
+
+    manifest, read = manifest_in(folder), functools.partial(artifacts.read_file_or_none, folder)
+    return JudgedModel.load(manifest, read, ask, LabelMap(label_map)) if manifest else None

@@ -16,7 +16,7 @@ def model_card(manifest: Manifest) -> str:
     # A folder's path is stored whole, and so begins with a slash.
     encoder = f"`{name}`" if _HUB_NAME.fullmatch(name) else "a private checkpoint"
     low, high = gate["overall"]["interval"]
-    verdict = "was forced past the gate" if gate["forced"] and gate["faults"] else "passed the gate"
+    verdict = "was forced past the gate" if gate["forced"] else "passed the gate"
     facts = {
         "Task": manifest["task"] + f", {labels:,} labels" * bool(labels),
         "Inputs": " and ".join(f"`{one}`" for one in manifest["inputs"]) + ", as raw text",
@@ -32,6 +32,8 @@ def model_card(manifest: Manifest) -> str:
         f"It reads {tokens['max_length']} tokens at a time, which cuts "
         f"{tokens['truncated_share']:.1%} of the training texts.",
     ]
+    if manifest["positive_class"]:
+        limits.append("`f1` and the `positive_` metrics describe one class, the manifest's `positive_class`.")
     if "abstain_below" in training["validation"]:
         limits.append(
             f"`abstain` is true under a score of {training['validation']['abstain_below']:.3f}, "

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from preprocessing.dataset import Sheet, read_source
 from preprocessing.errors import InputError
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
 
 
 def read_must_pass(path: str, settings: DataSettings, task: str) -> Sheet:
     """It has the data's text and label columns. A row that cannot be read must not pass by being skipped."""
-    from models.tasks import task_named  # and so TensorFlow, which a run with nothing new can often spare
-
     plain = settings.model_copy(update={"group": None, "slices": ()})
-    sheet = read_source(Source(path, "test"), plain, task_named(task).labelling)
+    sheet = read_source(Source(path, "test"), plain, labelling_for(task))
     if sheet.skipped:
         raise InputError(f"{path}, line {sheet.skipped[0].line}: {sheet.skipped[0].reason}.")
     return sheet

@@ -1,7 +1,5 @@
 """Profile: looks at the examples through the encoder, and fixes what Transform and Trainer build on."""
 
-import dataclasses
-
 import tensorflow as tf
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
@@ -9,12 +7,11 @@ from tfx.types.standard_artifacts import Examples, HyperParameters
 
 from components import artifacts
 from models.checkpoint import open_checkpoint
-from models.distillation import student_size
-from models.fitness import examine_texts
+from models.fitness import examine_texts, job_profile
 from models.settings import ModelSettings
 from models.tasks import task_named
-from preprocessing.features import TEXTS
-from preprocessing.profile import sample_rows
+from preprocessing.features import NEAR_COPY_KEY, TEXTS
+from preprocessing.profile import sample_for_profile
 from preprocessing.progress import log
 
 
@@ -32,7 +29,8 @@ def Profile(
     columns = TEXTS[: len(account["columns"]["text"])]
     labels = account.pop("label_counts"), account.pop("label_statistics")
     task = task_named(model.task).of(*labels, model, checkpoint, len(columns))
-    sample = sample_rows(account["rows"]["train"])
+    keys = artifacts.read_index(examples.uri, "train")[NEAR_COPY_KEY].to_numpy()
+    sample = sample_for_profile(keys, account["training_bytes"])
     texts = artifacts.read_columns(examples.uri, "train", dict.fromkeys(columns, tf.string), sample)
     tokens = examine_texts(task, checkpoint, list(texts.values()), model)
     cut = f"which cuts {tokens.truncated_share:.1%} of rows"
@@ -42,18 +40,5 @@ def Profile(
         "with longer texts read in windows" if task.reads_whole_texts else cut,
     )
     artifacts.write_json(
-        profile.uri,
-        artifacts.PROFILE,
-        {
-            "task": model.task,
-            "task_options": task.options,
-            "inputs": task.inputs(len(columns)),
-            "label_counts": task.label_counts,
-            "encoder": {"name": model.encoder, "digest": checkpoint.digest()},
-            "layers": student_size(checkpoint, model).layers,
-            "teacher": model.teacher
-            and {"name": model.teacher, "digest": open_checkpoint(model.teacher).digest()},
-            "tokens": dataclasses.asdict(tokens),
-            "data": account,
-        },
+        profile.uri, artifacts.PROFILE, job_profile(task, checkpoint, model, tokens, account)
     )

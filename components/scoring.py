@@ -9,8 +9,6 @@ from models import predictor
 from models.tasks.base import Predictions
 from preprocessing.progress import progress
 
-_CHUNK_ROWS = 2048
-
 Texts = Mapping[str, Sequence[str]]
 
 
@@ -19,22 +17,13 @@ def score_on_beam(
 ) -> Iterator[Predictions]:
     """The predictions for one chunk of rows after another."""
     total = len(next(iter(texts.values())))
-    chunks = (
-        (
-            model,
-            signature,
-            {name: column[start : start + _CHUNK_ROWS] for name, column in texts.items()},
-            start,
-            total,
-        )
-        for start in range(0, total, _CHUNK_ROWS)
-    )
+    chunks = ((model, signature, chunk, end, total) for chunk, end in predictor.in_chunks(texts))
     return map_on_beam(_score, chunks, beam_args, scratch)
 
 
 def _score(chunk: tuple[str, str, Texts, int, int]) -> Predictions:
-    model, signature, texts, start, total = chunk
+    model, signature, texts, end, total = chunk
     predictions = predictor.predict(model, texts, signature)
-    if total > _CHUNK_ROWS:
-        progress("scoring", min(start + _CHUNK_ROWS, total), total)
+    if len(next(iter(texts.values()))) < total:
+        progress("scoring", end, total)
     return predictions

@@ -5,34 +5,37 @@ Nothing here imports TensorFlow.
 
 from __future__ import annotations
 
-import json
+import contextlib
+import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from components.push_check import blaming
 from components.shelves import BucketShelf, DiskShelf
-from models.versions import FORMAT_VERSION, MANIFEST, Manifest, read_manifest
+from models.versions import FORMAT_VERSION, MANIFEST, MODEL_CARD, Manifest, read_manifest, read_whole
+from preprocessing import integrity
 from preprocessing.errors import InputError, RunFailed
-from preprocessing.places import Place, on_disk, place, replacing
+from preprocessing.integrity import Damaged
+from preprocessing.places import Place, children, on_disk, place
+from preprocessing.progress import log
 
-# Hashes of the rows that a version learnt from, on which it must never be scored.
-TRAINED_ROWS = "assets.extra/trained_rows.npy"
-# The numbers of the rows whose labels are disputed, and the labels suggested for them.
-SUSPECTS = "assets.extra/suspects.json"
-MODEL_CARD = "MODEL_CARD.md"
 # In a run's folder.
-DETAILS, SUSPECT_LABELS = "details.json", "suspect-labels.csv"
+FIGURES, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-labels.csv"
+RUN_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
+DECISION_KEYS = ("status", "reasons", "digest", "run")
+# Begins the digest of a live version that is damaged.
+DAMAGED = "damaged"
 
 
 class LiveVersionChanged(RunFailed):
     """Another version went live between the evaluation and the push."""
 
 
-def write_atomically(path: Place, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value, indent=2).encode() + b"\n")
+def new_run_id() -> str:
+    return datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%fZ")
 
 
 class ServingFolder:
@@ -54,73 +57,111 @@ class ServingFolder:
     def manifest(self, version: int) -> Manifest:
         return read_manifest(self.folder(version))
 
+    def readable_manifests(self) -> Iterator[Manifest]:
+        """Yields the manifests that are not damaged, the newest first."""
+        for version in reversed(self.versions()):
+            with contextlib.suppress(Damaged):
+                yield self.manifest(version)
+
+    def withdrawn(self) -> dict[str, str]:
+        """Returns the `material` of each `model_id` that was rolled back."""
+        return next((manifest["withdrawn"] for manifest in self.readable_manifests()), {})
+
     def push(
         self,
         source: Place,
         manifest: Manifest,
         *,
         over: int | None,
-        card: str | None = None,
+        files: Mapping[str, bytes] | None = None,
         check: Callable[[Path], None] | None = None,
     ) -> int:
-        """Copies a model in, checks the copy, and makes it live, provided that `over` still is."""
+        """Copies a model in with further `files`, checks the copy, and makes it live if `over` still is."""
 
         def build(staged: Path, version: int) -> None:
             with on_disk(source) as model:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
+            for name, content in (files or {}).items():
+                (staged / name).write_bytes(content)
+            # The model card is the user's to edit.
+            checksums = {
+                name: one
+                for name, one in integrity.folder_checksums(staged).items()
+                if name not in (MANIFEST, MODEL_CARD)
+            }
             pushed = datetime.now(timezone.utc).isoformat(timespec="seconds")
-            write_atomically(staged / MANIFEST, manifest | {"version": version, "pushed": pushed})
-            if card:
-                (staged / MODEL_CARD).write_text(card, "utf-8")
+            integrity.write_json(
+                staged / MANIFEST, manifest | {"version": version, "pushed": pushed, "files": checksums}
+            )
             if check:
                 check(staged)
 
         return self._shelf.add(build, lambda: self.require_live(over))
 
-    def roll_back(self, target: int | None) -> tuple[int, int]:
+    def roll_back(self, target: int | None, check: Callable[[Path], None] | None = None) -> tuple[int, int]:
         """Pushes an earlier version's model again, since a server follows the highest number.
 
         Returns the version restored and its new number. The default is the newest model that is neither
         live nor was rolled back before.
         """
-        live = self.live()
-        if live is None:
+        versions, withdrawn, live_model = self.versions(), self.withdrawn(), None
+        if not versions:
             raise InputError(f"{self.path} holds no versions.")
-        current = self.manifest(live)
-        withdrawn = current["withdrawn"] | {current["model_id"]: current["material"]}
+        # A model whose files are damaged is replaced, but nothing is held against the data that it learnt.
+        with contextlib.suppress(Damaged):
+            current = read_whole(self.folder(versions[-1]))
+            live_model, withdrawn = (
+                current["model_id"],
+                withdrawn | {current["model_id"]: current["material"]},
+            )
         if target is None:
-            earlier = [
-                number for number in self.versions() if self.manifest(number)["model_id"] not in withdrawn
-            ]
-            if not earlier:
+            earlier = (
+                number for number in versions[-2::-1] if self.manifest(number)["model_id"] not in withdrawn
+            )
+            if (target := next(earlier, None)) is None:
                 raise InputError(
                     f"There is no version to go back to in {self.path}; `bertline models` lists them."
                 )
-            target = earlier[-1]
-        if target not in self.versions():
+        if target not in versions:
             raise InputError(
-                f"There is no version {target}. The versions are {', '.join(map(str, self.versions()))}."
+                f"There is no version {target}. The versions are {', '.join(map(str, versions))}."
             )
-        manifest = self.manifest(target)
-        if manifest["model_id"] == current["model_id"]:
+        manifest = read_whole(self.folder(target))
+        if manifest["model_id"] == live_model:
             raise InputError(f"Version {target}'s model is the live one already.")
         withdrawn.pop(manifest["model_id"], None)
         manifest |= {"restored_from": target, "withdrawn": withdrawn}
-        return target, self.push(self.folder(target), manifest, over=live)
+        with blaming(self.folder(target)):
+            return target, self.push(self.folder(target), manifest, over=versions[-1], check=check)
 
     def prune(self, keep: int) -> None:
         """Removes all but the newest versions, and whatever a killed push left."""
         self._shelf.prune(max(keep, 2))
+
+    def runs(self) -> list[Place]:
+        """Returns the folders of the runs, the oldest first. `--out` may hold other things too."""
+        return [path for path in children(self.out / "runs") if RUN_NAME.fullmatch(path.name)]
 
     def run_folder(self, run: str) -> Place:
         return self.out / "runs" / run
 
     def decision(self) -> dict[str, Any] | None:
         """The outcome of the last run that reached one."""
-        return json.loads(self._decision.read_bytes()) if self._decision.exists() else None
+        if not self._decision.exists():
+            return None
+        try:
+            return integrity.read_json(self._decision, DECISION_KEYS)
+        except Damaged as error:
+            log.warning("%s It is rebuilt from the last run's report, or else by the next run.", error)
+        reports = (integrity.read_json_or_none(run / FIGURES, DECISION_KEYS) for run in self.runs()[::-1])
+        if decision := next(filter(None, reports), None):
+            decision.pop("seconds", None)
+            with contextlib.suppress(OSError):  # someone who may only read still gets an answer
+                self.record(decision)
+        return decision
 
     def record(self, decision: dict[str, Any]) -> None:
-        write_atomically(self._decision, {"format_version": FORMAT_VERSION, **decision})
+        integrity.write_json(self._decision, {"format_version": FORMAT_VERSION, **decision})
 
     def require_live(self, expected: int | None) -> None:
         if self.live() != expected:

@@ -11,15 +11,26 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from models.versions import GRAPH, folder_numbers, whole_versions
-from preprocessing.places import BucketPath, remove, sync
+from models.versions import GRAPH, folder_numbers, version_numbers
+from preprocessing import integrity
+from preprocessing.places import BucketPath, Place, remove, sync
 
-_HIDDEN = ".staging-"
+_HIDDEN, _LAST_NUMBER = ".staging-", ".last-version.json"
 # A lock on a bucket is held for seconds and an upload takes minutes, so older ones were left by the dead.
 _LOCK_SECONDS, _UPLOAD_SECONDS = 120, 3600
 
 # Writes a whole version, of the given number, to a folder that does not exist yet.
 Build = Callable[[Path, int], None]
+
+
+def _highest_number(serving: Place) -> int:
+    """Returns the highest number ever given out, since TF Serving never retries a version that has failed."""
+    recorded = integrity.read_json_or_none(serving.parent / _LAST_NUMBER, ["version"])
+    return max([recorded["version"] if recorded else 0, *folder_numbers(serving)])
+
+
+def _record_number(serving: Place, version: int) -> None:
+    integrity.write_json(serving.parent / _LAST_NUMBER, {"version": version})
 
 
 class DiskShelf:
@@ -29,17 +40,18 @@ class DiskShelf:
         self._path = path
 
     def versions(self) -> list[int]:
-        return folder_numbers(self._path)
+        return version_numbers(self._path)
 
     def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
         with self._changing(), self._hidden() as staged:
             still_wanted()
-            version = max(self.versions(), default=0) + 1
+            version = _highest_number(self._path) + 1
             build(staged, version)
             for path in (*staged.rglob("*"), staged):
                 sync(path)
             # Again, for a writer that knows nothing of the lock. The rename fails if the number is taken.
             still_wanted()
+            _record_number(self._path, version)
             staged.rename(self._path / str(version))
         sync(self._path)
         return version
@@ -80,11 +92,13 @@ class BucketShelf:
         self._path, self._staging = path, path.parent / ".staging"
 
     def versions(self) -> list[int]:
-        return whole_versions(self._path)
+        return version_numbers(self._path)
 
     def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
         still_wanted()
-        version, uploaded = max(self.versions(), default=0) + 1, self._staging / uuid.uuid4().hex
+        with self._changing():
+            version, uploaded = _highest_number(self._path) + 1, self._staging / uuid.uuid4().hex
+            _record_number(self._path, version)
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
             staged = Path(scratch, "version")
             build(staged, version)
@@ -113,6 +127,7 @@ class BucketShelf:
 
     def _remove_unfinished(self) -> None:
         for number in set(folder_numbers(self._path)) - set(self.versions()):
+            _record_number(self._path, _highest_number(self._path))
             remove(self._path / str(number))
 
     @contextlib.contextmanager

@@ -17,8 +17,7 @@ from tfx.utils import io_utils
 
 from components import artifacts
 from components.digests import code_digest, digest_of
-from components.live_model import manifest_in, trained_rows
-from components.serving_folder import SUSPECTS, TRAINED_ROWS
+from components.live_model import manifest_in
 from components.transformed import Digests, Transformed
 from models import machines
 from models.checkpoint import (
@@ -36,8 +35,11 @@ from models.recipe import Trained
 from models.second_opinions import suspects
 from models.settings import TrainingSettings
 from models.tasks import task_for
-from models.versions import FORMAT_VERSION, MANIFEST, Manifest
+from models.tasks.base import Task
+from models.versions import FORMAT_VERSION, MANIFEST, SUSPECTS, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
 from preprocessing.errors import RunFailed
+from preprocessing.features import KEY, NEAR_COPY_KEY, ROW
+from preprocessing.near_copies import distinct_rows
 from preprocessing.progress import log
 from preprocessing.sequences import Layout
 from preprocessing.transform import SavedTransform
@@ -53,6 +55,10 @@ def run_fn(arguments: FnArgs) -> None:
     train, validation = (
         Transformed.read(files, spec) for files in (arguments.train_files, arguments.eval_files)
     )
+    task = task_for(profile)
+    # A canned message must not decide which checkpoint is kept, so each validation text counts once.
+    validation_rows = distinct_rows(validation.column(NEAR_COPY_KEY), task.labelling.codes(validation.labels))
+    all_validation, validation = validation, validation.take(validation_rows)
     digests = train.digests(), validation.digests()
     material, recipe = _identify(profile, settings, *digests)
 
@@ -70,7 +76,7 @@ def run_fn(arguments: FnArgs) -> None:
         parent = None
     model_id = digest_of(recipe, parent and parent["model_id"])[:16]
 
-    task, layout = task_for(profile), Layout(checkpoint.vocabulary, profile["tokens"]["max_length"])
+    layout = Layout(checkpoint.vocabulary, profile["tokens"]["max_length"])
     rows = profile["data"]["rows"]["train"]
     labelled, unlabelled = (train[:rows], validation), train[rows:]
     splits = [split.examples(task, layout) for split in labelled]
@@ -96,7 +102,9 @@ def run_fn(arguments: FnArgs) -> None:
     export(folder, job.body, best, layout, transform, profile["inputs"], dtype)
 
     sources = [str(checkpoint.path)] if _knows_answers(checkpoint) else []
-    files = _row_records(job, trained, labelled, sources + [arguments.base_model] * bool(parent))
+    sources += [arguments.base_model] * bool(parent)
+    files = _trained_rows(settings, (labelled[0], all_validation), sources)
+    files[SUSPECTS] = _suspects(task, trained, labelled, sources)
     described = encoder_files(checkpoint, profile["layers"], task.pretrained_head, task.reads_pairs_apart)
     for name, content in (
         files | {f"{ENCODER_FOLDER}/{name}": one for name, one in described.items()}
@@ -114,18 +122,32 @@ def run_fn(arguments: FnArgs) -> None:
     artifacts.write_json(folder, MANIFEST, manifest | profile)
 
 
-def _row_records(
-    job: Job, trained: Trained, labelled: Sequence[Transformed], sources: list[str]
+def _trained_rows(
+    settings: TrainingSettings, splits: Sequence[Transformed], sources: list[str]
 ) -> dict[str, bytes]:
-    """The rows that the model has learnt, and those that it doubts. `sources` are where its weights began."""
-    known = np.concatenate([np.zeros(0, np.int64), *map(trained_rows, sources)])
-    teacher = Teacher(job.settings.teacher).version if job.settings.teacher else None
-    taught = [trained_rows(str(teacher.path))] if _knows_answers(teacher) else []
-    keys = io.BytesIO()
-    np.save(keys, np.unique(np.concatenate([*(split.keys for split in labelled), known, *taught])))
-    unseen = [~np.isin(split.keys, known) for split in labelled]
-    doubted = suspects(job.body.task, trained.opinions, [split.labels for split in labelled], unseen)
-    return {TRAINED_ROWS: keys.getvalue(), SUSPECTS: json.dumps(doubted).encode()}
+    """Returns the files that list what the model has learnt. `sources` are where its weights began."""
+    teacher = Teacher(settings.teacher).version if settings.teacher else None
+    sources = sources + ([str(teacher.path)] if _knows_answers(teacher) else [])
+    files = {}
+    for name, column in ((TRAINED_ROWS, KEY), (TRAINED_NEAR_COPIES, NEAR_COPY_KEY)):
+        keys = [*(split.column(column) for split in splits), _stored_keys(sources, name)]
+        np.save(file := io.BytesIO(), np.unique(np.concatenate(keys)))
+        files[name] = file.getvalue()
+    return files
+
+
+def _suspects(task: Task, trained: Trained, splits: Sequence[Transformed], sources: list[str]) -> bytes:
+    known = _stored_keys(sources, TRAINED_ROWS)
+    unseen = [~np.isin(split.column(KEY), known) for split in splits]
+    doubted = suspects(task, trained.opinions, [split.labels for split in splits], unseen)
+    numbers = {"train": splits[0].column(ROW), "validation": splits[1].column(ROW)}
+    rows = [one | {"row": int(numbers[one["split"]][one["row"]])} for one in doubted["rows"]]
+    return json.dumps(doubted | {"rows": rows}).encode()
+
+
+def _stored_keys(folders: Sequence[str], name: str) -> np.ndarray:
+    files = filter(None, (artifacts.read_file_or_none(folder, name) for folder in folders))
+    return np.concatenate([np.zeros(0, np.int64), *(np.load(io.BytesIO(file)) for file in files)])
 
 
 def _knows_answers(source: object) -> TypeGuard[Version]:

@@ -41,9 +41,11 @@ class Transformed:
     def __getitem__(self, rows: slice) -> Transformed:
         return Transformed({name: values[rows] for name, values in self.features.items()})
 
-    @property
-    def keys(self) -> np.ndarray:
-        return self.features[KEY].numpy()[:, 0]
+    def take(self, rows: np.ndarray) -> Transformed:
+        return Transformed({name: tf.gather(values, rows) for name, values in self.features.items()})
+
+    def column(self, name: str) -> np.ndarray:
+        return self.features[name].numpy()[:, 0]
 
     @property
     def labels(self) -> list[str]:
@@ -55,7 +57,7 @@ class Transformed:
     def digests(self) -> Digests:
         """Of the texts and labels in any order, and of the very tokens in this order."""
         hashed = functools.cache(lambda label: hashlib.blake2b(label.encode(), digest_size=8).digest())
-        keys, labels = self.keys, np.frombuffer(b"".join(map(hashed, self.labels)), "<u8")
+        keys, labels = self.column(KEY), np.frombuffer(b"".join(map(hashed, self.labels)), "<u8")
         order = np.lexsort((labels, keys))
         ragged = [value for _, value in sorted(self.features.items()) if isinstance(value, tf.RaggedTensor)]
         tokens = [part.numpy() for value in ragged for part in (value.values, value.row_splits)]

@@ -18,7 +18,7 @@ import safetensors
 import safetensors.numpy
 
 from models.families import FAMILIES, Architecture, Entry
-from models.versions import MANIFEST, Manifest, find_version, read_manifest, version_at
+from models.versions import MANIFEST, find_version, read_whole, version_at
 from preprocessing import vocabulary
 from preprocessing.errors import InputError
 from preprocessing.places import BucketPath, on_disk
@@ -41,7 +41,7 @@ def open_checkpoint(name: str) -> Checkpoint:
     checkpoint: Checkpoint
     if "://" in name:
         checkpoint = Version(name, _fetch_version(name))
-    elif path.is_dir() and isinstance(version := version_at(path), Path) and (version / MANIFEST).exists():
+    elif path.is_dir() and isinstance(version := version_at(path), Path) and _is_ours(version):
         checkpoint = Version(name, version)
     elif Path(f"{name}.index").exists():
         checkpoint = _Google(name, Path(f"{name}.index"))
@@ -55,6 +55,11 @@ def open_checkpoint(name: str) -> Checkpoint:
             f"The encoder {name} has {tokens:,} tokens in its vocabulary but embeds only {rows:,}."
         )
     return checkpoint
+
+
+def _is_ours(version: Path) -> bool:
+    """A Hugging Face folder may hold a SavedModel too."""
+    return (version / MANIFEST).exists() or (version / ENCODER_FOLDER).exists()
 
 
 def open_teacher(name: str) -> Version:
@@ -248,13 +253,10 @@ class _Google(Checkpoint):
 
 class Version(Checkpoint):
     def __init__(self, name: str, path: Path) -> None:
+        self.manifest = read_whole(path)
         super().__init__(name, path / ENCODER_FOLDER / "config.json")
         self.path, self.vocabulary = path, vocabulary.read_vocabulary(self.folder)
         self.embeds_texts = self.config["bertline"]["embeds_texts"]
-
-    @functools.cached_property
-    def manifest(self) -> Manifest:
-        return read_manifest(self.path)
 
     def files(self) -> list[Path]:
         return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-from models.checkpoint import Checkpoint
+from models.checkpoint import Checkpoint, open_checkpoint
 from models.distillation import Teacher, student_size
 from models.settings import ModelSettings
 from models.tasks.base import Task
@@ -39,3 +40,21 @@ def examine_texts(
     if settings.teacher:
         Teacher(settings.teacher).require_fit(task, checkpoint, profile.max_length)
     return dataclasses.replace(profile, truncated_share=0.0) if task.reads_whole_texts else profile
+
+
+def job_profile(
+    task: Task, checkpoint: Checkpoint, settings: ModelSettings, tokens: TokenProfile, account: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns what is fixed before training. Each manifest repeats it."""
+    return {
+        "task": settings.task,
+        "task_options": task.options,
+        "inputs": task.inputs(len(account["columns"]["text"])),
+        "label_counts": task.label_counts,
+        "encoder": {"name": settings.encoder, "digest": checkpoint.digest()},
+        "layers": student_size(checkpoint, settings).layers,
+        "teacher": settings.teacher
+        and {"name": settings.teacher, "digest": open_checkpoint(settings.teacher).digest()},
+        "tokens": dataclasses.asdict(tokens),
+        "data": account,
+    }

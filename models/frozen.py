@@ -13,11 +13,13 @@ import tensorflow as tf
 from models.bodies import CachedBody
 from models.hardware import Hardware, from_chief
 from models.head import LinearFit, standardization
+from models.label_noise import LIKELY_WRONG, probability_wrong
 from models.learner import Learner
 from models.loop import Attempt, Candidate, Schedule, train, write_figures
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Task
+from models.tasks.pooled import PooledTask
 from preprocessing.packing import TokenRows
 from preprocessing.progress import log
 
@@ -27,6 +29,8 @@ _MOST_HEAD_ROWS, _MOST_HEAD_UNITS = 20_000, 100_000
 _MOST_FROZEN_WORDS = 500_000
 _HIDDEN_HEAD = Schedule(epochs=30, peak_rate=1e-3, patience=10)
 _FOLDS = 4
+# From this much label noise, a head gains from being fitted without the rows that are probably wrong.
+_NOISY_SHARE, _NOISY_ROWS = 0.01, 10
 
 
 class Opinions(NamedTuple):
@@ -43,7 +47,7 @@ class Start:
     opinion_seconds: float = 0.0
 
 
-class _Encoded(NamedTuple):
+class Encoded(NamedTuple):
     split: Split  # of features
     chosen: np.ndarray  # the rows that gave them
     tokens: TokenRows  # of the whole split
@@ -55,6 +59,13 @@ class _Encoded(NamedTuple):
     def opinions(self, outputs: np.ndarray, kept: Any = slice(None)) -> Opinions:
         texts = self.texts[kept]
         return Opinions(np.unique(texts), *Split(None, self.split.targets[kept], texts).merged(outputs[kept]))
+
+    def without(self, texts: np.ndarray) -> Split:
+        kept = ~np.isin(self.texts, texts)
+        if not kept.any():
+            return self.split
+        owners = None if self.split.owners is None else self.split.owners[kept]
+        return Split(self.split.rows[kept], self.split.targets[kept], owners)
 
     def folds(self) -> np.ndarray:
         """By each text's first tokens, so that its copies and its windows stay together."""
@@ -84,7 +95,7 @@ def frozen_start(
         held_out = _encoded(learner, validation, settings)
         encoded = time.perf_counter()
         head, opinions, seconds = from_chief(
-            hardware.strategy, lambda: _solve_head(task, head, sample, held_out, settings)
+            hardware.strategy, lambda: solve_head(task, head, sample, held_out, settings)
         )
         log.info(
             "encoding took %.1f s, and the head %.1f s", encoded - started, time.perf_counter() - encoded
@@ -104,7 +115,7 @@ def frozen_start(
 
 def _encoded(
     learner: Learner, split: Split, settings: TrainingSettings, activity: str | None = None
-) -> _Encoded:
+) -> Encoded:
     """The features of a split, or of a sample of a large one."""
     chosen = np.random.default_rng(settings.seed).permutation(split.labelled_rows or len(split.rows))
     units = np.cumsum(learner.body.unit_counts(split.rows, chosen))
@@ -115,29 +126,44 @@ def _encoded(
     chosen = np.sort(chosen)
     own = learner.body.units(split.rows, chosen)
     owners = None if split.owners is None else split.owners[own]
-    return _Encoded(
+    return Encoded(
         Split(learner.features(split.rows, chosen, activity), split.targets[own], owners), chosen, split.rows
     )
 
 
-def _solve_head(
-    task: Task, head: dict[str, np.ndarray], data: _Encoded, validation: _Encoded, settings: TrainingSettings
+def solve_head(
+    task: Task, head: dict[str, np.ndarray], data: Encoded, validation: Encoded, settings: TrainingSettings
 ) -> tuple[dict[str, np.ndarray], tuple[Opinions, ...], float]:
-    """Also the second opinions, and the seconds that they added."""
+    """Returns the head, the second opinions, and the seconds that they added."""
     scaling = standardization(data.split.rows)
     linear = LinearFit(task, scaling)
-    if settings.hidden_layers:
-        head = _train_head(task, head | scaling, data.split, validation.split, settings)
-    else:
-        head = linear.best(data.split, validation.split)
-    if not task.doubts_labels:
-        return head, (), 0.0
+
+    def fit(training: Split, held_out: Split) -> dict[str, np.ndarray]:
+        if settings.hidden_layers:
+            return _train_head(task, head | scaling, training, held_out, settings)
+        return linear.best(training, held_out)
+
+    fitted = fit(data.split, validation.split)
+    if not isinstance(task, PooledTask):
+        return fitted, (), 0.0
     started = time.perf_counter()
     opinions = _second_opinions(linear, data, validation)
-    return head, opinions, time.perf_counter() - started
+    if opinions:
+        _, outputs, targets = map(np.concatenate, zip(*opinions, strict=True))
+        is_wrong = probability_wrong(task.label_likelihoods(outputs, targets)) > LIKELY_WRONG
+        if is_wrong.sum() >= max(_NOISY_SHARE * len(is_wrong), _NOISY_ROWS):
+            log.info("fitting the head again without %d rows whose labels are probably wrong", is_wrong.sum())
+            by_split = np.split(is_wrong, [len(opinions[0].rows)])
+            fitted = fit(
+                *(
+                    own.without(one.rows[wrong])
+                    for own, one, wrong in zip((data, validation), opinions, by_split, strict=True)
+                )
+            )
+    return fitted, opinions, time.perf_counter() - started
 
 
-def _second_opinions(linear: LinearFit, data: _Encoded, validation: _Encoded) -> tuple[Opinions, ...]:
+def _second_opinions(linear: LinearFit, data: Encoded, validation: Encoded) -> tuple[Opinions, ...]:
     """Each fold is answered by a head that has learnt the other folds, and validation by their mean."""
     features, targets, folds = data.split.rows, data.split.targets, data.folds()
     if len(np.unique(folds)) < _FOLDS:

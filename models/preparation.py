@@ -10,30 +10,45 @@ import pyarrow as pa
 import tensorflow as tf
 
 from models.checkpoint import open_checkpoint
-from models.fitness import examine_texts
+from models.fitness import examine_texts, job_profile
 from models.job import Job
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks import task_named
 from preprocessing.dataset import Dataset
-from preprocessing.features import LABEL, TEXTS
-from preprocessing.profile import sample_rows
+from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
+from preprocessing.near_copies import distinct_rows
+from preprocessing.profile import sample_for_profile
 from preprocessing.sequences import Layout, Pieces
+from preprocessing.splits import batches_by_size, iterate, text_bytes
 from preprocessing.tokenizer import Tokenizer
 
-_CHUNK_ROWS = 1024
+_CHUNK_BYTES = 2**18
 
 
 class Prepared:
     def __init__(self, dataset: Dataset, settings: TrainingSettings) -> None:
         self.dataset, self.settings, self.checkpoint = dataset, settings, open_checkpoint(settings.encoder)
         train, kind = dataset.splits["train"], task_named(settings.task)
-        texts = texts_of(train.take(sample_rows(len(train))))
+        sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), dataset.account.training_bytes)
+        texts = [list(iterate(train[name], sample)) for name in TEXTS if name in train.column_names]
         self.task = kind.of(
             dataset.label_counts, dataset.label_statistics, settings, self.checkpoint, len(texts)
         )
         self.tokens = examine_texts(self.task, self.checkpoint, texts, settings)
         self.layout = Layout(self.checkpoint.vocabulary, self.tokens.max_length)
+
+    def profile(self) -> dict[str, Any]:
+        return job_profile(
+            self.task, self.checkpoint, self.settings, self.tokens, self.dataset.account.to_json()
+        )
+
+    @functools.cached_property
+    def validation_table(self) -> pa.Table:
+        """The validation rows, with each text once."""
+        table = self.dataset.splits["validation"]
+        labels = self.task.labelling.codes(table[LABEL].to_pylist())
+        return table.take(distinct_rows(table[NEAR_COPY_KEY].to_numpy(), labels))
 
     def pieces(self, columns: Iterable[Any]) -> list[Pieces]:
         return self.task.pieces(Tokenizer(self.checkpoint.vocabulary), map(tf.convert_to_tensor, columns))
@@ -41,8 +56,7 @@ class Prepared:
     def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
         # In chunks, since the tokenizer holds several numbers for each character.
         chunks = [
-            self.pieces(texts_of(table.slice(start, _CHUNK_ROWS)))
-            for start in range(0, len(table), _CHUNK_ROWS)
+            self.pieces(texts_of(table[batch])) for batch in batches_by_size(text_bytes(table), _CHUNK_BYTES)
         ]
         parts = [
             Pieces(*(tf.concat(field, 0) for field in zip(*column, strict=True) if field[0] is not None))
@@ -54,7 +68,7 @@ class Prepared:
     def splits(self) -> list[Split]:
         """As `Job.of` takes them."""
         tables = self.dataset.splits
-        splits = [self.split(tables["train"]), self.split(tables["validation"])]
+        splits = [self.split(tables["train"]), self.split(self.validation_table)]
         if spare := tables.get("unlabelled"):
             splits.append(self.split(spare, [tables["train"][LABEL][0].as_py()] * len(spare)))
         return splits

@@ -9,9 +9,11 @@ import numpy as np
 import scipy.sparse
 
 from models.frozen import Opinions
+from models.label_noise import LIKELY_WRONG, probability_wrong
 from models.tasks.base import Predictions, Rows, Task
 from models.tasks.pooled import PooledTask
 from preprocessing.features import LABEL, TEXTS, WORD
+from preprocessing.splits import SPLITS
 
 _MOST_SUSPECTS = 2000
 # The baseline is one linear model for each class, so its time is in line with classes times rows.
@@ -24,33 +26,36 @@ _MARGIN_LOGITS = 3.0
 def suspects(
     task: Task, opinions: Sequence[Opinions], labels: Sequence[Sequence[str]], unseen: Sequence[np.ndarray]
 ) -> dict[str, Any]:
-    """How many rows were checked, and the disputed ones, the least likely first. Sequences are by split.
+    """Returns how many rows were checked, and those whose label is more likely wrong than right.
 
-    `unseen` marks the rows that the encoder itself has not learnt in an earlier run.
+    The sequences are by split. `unseen` marks the rows that the encoder has not learnt in an earlier run.
     """
     if not (opinions and isinstance(task, PooledTask)):
         return {"checked": 0, "rows": []}
     figures = task.validate(opinions[1].outputs, opinions[1].targets)
+    splits = np.repeat(range(len(opinions)), [len(one.rows) for one in opinions])
+    places, outputs, targets = (np.concatenate(column) for column in zip(*opinions, strict=True))
+    fair = np.concatenate([own[one.rows] for one, own in zip(opinions, unseen, strict=True)])
+    if not fair.any():
+        return {"checked": 0, "rows": []}
+    splits, places, outputs, targets = (values[fair] for values in (splits, places, outputs, targets))
+    wrong, losses = (
+        probability_wrong(task.label_likelihoods(outputs, targets)),
+        task.losses(outputs, targets).numpy(),
+    )
+    likely = np.flatnonzero(wrong > LIKELY_WRONG)
+    likely = likely[np.lexsort((-losses[likely], -wrong[likely]))][:_MOST_SUSPECTS]
     found: list[dict[str, Any]] = []
-    for split, (places, outputs, targets), given, fair in zip(
-        ("train", "validation"), opinions, labels, unseen, strict=True
-    ):
-        losses = task.losses(outputs, targets).numpy()
-        # Some of the least likely labels are agreed with all the same.
-        worst = np.argsort(-losses * fair[places], kind="stable")[: 2 * _MOST_SUSPECTS]
-        rows, predictions = (
-            {LABEL: [given[row] for row in places[worst]]},
-            task.predictions(outputs[worst], figures),
-        )
-        disputed = fair[places[worst]] & task.disputes(predictions, rows, figures)
-        said = task.said(predictions, rows)
-        found += [
-            {"split": split, "row": int(places[row]), "suggested": said[one], "loss": float(losses[row])}
-            for one, row in enumerate(worst)
-            if disputed[one]
-        ]
-    checked = sum(int(fair[one.rows].sum()) for one, fair in zip(opinions, unseen, strict=True))
-    return {"checked": checked, "rows": sorted(found, key=lambda one: -one["loss"])[:_MOST_SUSPECTS]}
+    if len(likely):
+        rows = {LABEL: [labels[splits[row]][places[row]] for row in likely]}
+        predictions = task.predictions(outputs[likely], figures)
+        for row, suggested, disputed in zip(
+            likely, task.said(predictions, rows), task.disputes(predictions, rows, figures), strict=True
+        ):
+            if disputed:
+                place = {"split": SPLITS[splits[row]], "row": int(places[row])}
+                found.append(place | {"suggested": suggested, "probability": round(float(wrong[row]), 4)})
+    return {"checked": len(places), "rows": found}
 
 
 def has_baseline(task: Task) -> bool:

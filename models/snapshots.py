@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import pickle
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from preprocessing.places import place, replacing
+from preprocessing.progress import log
 
 # Saving takes at most about this share of training's time.
 _TIME_SHARE = 1 / 25
@@ -21,7 +23,13 @@ class Snapshots:
         self._due = time.monotonic() + seconds
 
     def load(self) -> Any:
-        return pickle.loads(self._path.read_bytes()) if self._path and self._path.exists() else None
+        if not (self._path and self._path.exists()):
+            return None
+        content = memoryview(self._path.read_bytes())
+        if zlib.crc32(content[:-4]).to_bytes(4, "big") != content[-4:] or len(content) <= 4:
+            log.warning("The checkpoint %s is damaged, so training starts from the beginning.", self._path)
+            return None
+        return pickle.loads(content[:-4])
 
     def offer(self, state: Callable[[], Any]) -> None:
         """Saves the state if enough time has passed since the last save."""
@@ -33,6 +41,7 @@ class Snapshots:
             return
         started = time.monotonic()
         with replacing(self._path) as file:
-            pickle.dump(state, file, protocol=4)
+            content = pickle.dumps(state, protocol=4)
+            file.writelines([content, zlib.crc32(content).to_bytes(4, "big")])
         now = time.monotonic()
         self._due = now + max(self._seconds, (now - started) / _TIME_SHARE)

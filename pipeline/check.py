@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from pipeline.console import Console
+from pipeline.inputs import hash_for_splits
 from pipeline.settings import Settings, settings_from
 from preprocessing.settings import DataSettings
 
@@ -20,18 +21,23 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     with console.temporary_log():
         findings = _examine(settings)
     console.result(json.dumps(findings) if arguments.json else _describe(findings))
-    return 0
+    return 3 if findings["giveaway"] and not settings.allow_leaks else 0
 
 
 def _examine(settings: Settings) -> dict[str, Any]:
-    from models.preparation import Prepared
-    from models.tasks import task_named
     from preprocessing.dataset import read_dataset
     from preprocessing.features import LENGTH_NAMES
+    from preprocessing.labels.by_task import labelling_for
 
-    labelling = task_named(settings.task).labelling
-    dataset = read_dataset(settings.section(DataSettings), labelling, settings.beam_options())
-    tokens = Prepared(dataset, settings).tokens
+    data, labelling = settings.section(DataSettings), labelling_for(settings.task)
+    dataset = read_dataset(data, labelling, settings.beam_options(), hash_for_splits(settings))
+    # Imported only now, so that TensorFlow's memory does not come on top of the reader's.
+    from evaluation.data_checks import check_gate_settings
+    from models.preparation import Prepared
+
+    prepared = Prepared(dataset, settings)
+    check_gate_settings(prepared.task, settings)
+    tokens = prepared.tokens
     return dataset.account.to_json() | {
         "max_length": tokens.max_length,
         "truncated_share": tokens.truncated_share,
@@ -60,6 +66,7 @@ def _describe(findings: dict[str, Any]) -> str:
             f"{findings['unknown_share']:.2%} of tokens are unknown to the encoder.",
         ],
         "Notes": findings["notes"],
+        "Label leakage": [findings["giveaway"]] if findings["giveaway"] else [],
     }
     blocks = []
     for heading, lines in sections.items():

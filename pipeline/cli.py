@@ -18,6 +18,8 @@ _MODULES = {
     "run": "pipeline.run",
     "check": "pipeline.check",
     "predict": "pipeline.predict",
+    "evaluate": "pipeline.evaluate",
+    "purge": "pipeline.purge",
     "models": "pipeline.models",
     "rollback": "pipeline.rollback",
     "report": "pipeline.report.command",
@@ -60,6 +62,19 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--explain", action="store_true", help="add the words that drove each answer")
     _add_set(predict)
 
+    evaluate = command("evaluate", "score a version on a labelled file, and write a report")
+    evaluate.add_argument("model", metavar="MODEL", help="an output folder (its live version), or a version")
+    evaluate.add_argument(
+        "--data", metavar="PATH", required=True, help="a file, a folder or a quoted pattern"
+    )
+    evaluate.add_argument("--against", metavar="MODEL", help="another model to compare it with, row by row")
+    evaluate.add_argument("--text", metavar="COLUMN", action="append", help="twice for a pair")
+    evaluate.add_argument(
+        "--label", metavar="COLUMN", action="append", help="repeated for columns of 0 and 1"
+    )
+    _add_set(evaluate)
+    _add_json(evaluate)
+
     report = command("report", "open the last run's report")
     report.add_argument("out", metavar="OUT")
     report.add_argument(
@@ -81,7 +96,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     models = command("models", "list the versions and the last decision")
     models.add_argument("out", metavar="OUT")
-    models.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_json(models)
 
     rollback = command("rollback", "make an earlier version live")
     rollback.add_argument("out", metavar="OUT")
@@ -103,7 +118,13 @@ def build_parser() -> argparse.ArgumentParser:
         default=0.01,
         help="of the test score (default: %(default)s)",
     )
-    export.add_argument("--json", action="store_true", help="print one JSON object")
+    _add_json(export)
+
+    purge = command("purge", "remove stored copies of the rows that have left the data")
+    purge.add_argument("out", metavar="OUT")
+    purge.add_argument("--data", metavar="PATH", help="default: what the last run read")
+    _add_set(purge)
+    _add_json(purge)
 
     schedule = command("schedule", "print or install a systemd timer or a crontab line")
     schedule.add_argument("config", metavar="CONFIG.yaml")
@@ -179,6 +200,10 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--force", action="store_true", help="push whatever the gates say, and record that")
     group.add_argument("--out", metavar="FOLDER", help="default: out")
     _add_set(parser)
+    _add_json(parser)
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 

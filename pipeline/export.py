@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import io
 import json
 import tempfile
 from pathlib import Path
@@ -12,11 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from components.serving_folder import TRAINED_ROWS
-from models.versions import find_version, read_manifest
+from models.versions import find_version, read_whole, split_by
 from pipeline.console import Console
 from preprocessing.errors import InputError
-from preprocessing.features import KEY, LABEL, TEXTS
+from preprocessing.features import LABEL, NEAR_COPY_KEY
 from preprocessing.places import on_disk
 from preprocessing.settings import DataSettings
 
@@ -31,7 +29,7 @@ _LEAST_TOKENIZED_ALIKE = 0.995
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     stored, output = find_version(arguments.model), Path(arguments.output).absolute()
-    read_manifest(stored)
+    read_whole(stored)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output} exists already. Name a new or empty folder.")
     try:
@@ -62,31 +60,33 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 def _test_rows(model: Portable, test_data: str | None) -> dict[str, list[Any]]:
     """The test split of the files that the version names, as they are now, less what it was trained on."""
-    from preprocessing.dataset import read_dataset, read_source
-    from preprocessing.reading.sources import Source
+    from evaluation.judged_model import JudgedModel
+    from preprocessing.dataset import read_dataset, read_held_out
+    from preprocessing.labels.base import take
+    from preprocessing.near_copies import distinct_rows
 
-    recorded = model.manifest["settings"] | {"slices": (), "unlabelled_data": None}
+    recorded, labelling = (
+        model.manifest["settings"] | {"slices": (), "unlabelled_data": None},
+        model.task.labelling,
+    )
     settings = DataSettings(
         **{name: recorded[name] for name in DataSettings.model_fields if name in recorded}
     )
     if test_data:
-        sheet = read_source(Source(test_data, "test"), settings, model.task.labelling)
-        table, keys = sheet.rows, sheet.text_keys.view(np.int64)
+        table, _, _ = read_held_out(test_data, settings, labelling)
     else:
         try:
-            table = read_dataset(settings, model.task.labelling).splits["test"]
+            table = read_dataset(settings, labelling, split_by=split_by(model.manifest)).splits["test"]
         except InputError as error:
             raise InputError(f"The model's data cannot be read, so give --test-data FILE. {error}") from error
-        keys = table[KEY].to_numpy()
-    trained = np.load(io.BytesIO((model.source.path / TRAINED_ROWS).read_bytes()))
-    unseen = np.random.default_rng(0).permutation(np.flatnonzero(~np.isin(keys, trained)))[:_MOST_ROWS]
-    if not len(unseen):
-        raise InputError("The model was trained on every test row. Give other rows with --test-data FILE.")
-    return (
-        table.select([name for name in (*TEXTS, LABEL) if name in table.column_names])
-        .take(unseen)
-        .to_pydict()
+    rows = table.to_pydict()
+    unseen = take(
+        rows, np.flatnonzero(~JudgedModel.on_disk(model.source.path, model.manifest).has_seen(rows))
     )
+    if not unseen[LABEL]:
+        raise InputError("The model was trained on every test row. Give other rows with --test-data FILE.")
+    distinct = distinct_rows(np.array(unseen[NEAR_COPY_KEY]), labelling.codes(unseen[LABEL]))
+    return take(unseen, np.random.default_rng(0).permutation(distinct)[:_MOST_ROWS])
 
 
 def _write(model: Portable, kind: str, folder: Path, description: dict[str, Any]) -> Path:
@@ -115,8 +115,9 @@ def _compare(
     from models import predictor
     from models.portable import check
 
-    task, version = model.task, str(model.source.path)
-    saved = task.predict(functools.partial(predictor.predict, version), rows)
+    task = model.task.with_positive_class(model.manifest["settings"].get("positive_class"))
+    version = str(model.source.path)
+    saved = task.predict(functools.partial(predictor.predict_many, version), rows)
     exported = task.predict(check.OnnxModel(model, runnable).ask, rows)
     texts = {name: rows[name] for name in model.manifest["inputs"]}
     alike = check.share_tokenized_alike(version, folder / "tokenizer.json", texts)
@@ -124,6 +125,7 @@ def _compare(
     loss = float(np.mean(task.row_scores(saved, rows) - task.row_scores(exported, rows)))
     findings = {
         "rows": len(rows[LABEL]),
+        "positive_class": task.positive_class,
         "saved_model": task.metrics(saved, rows),
         "exported": task.metrics(exported, rows),
         "largest_difference": difference,

@@ -9,16 +9,22 @@ from pathlib import Path
 
 from components.digests import digest_of, files_digest
 from components.must_pass import read_must_pass
-from components.serving_folder import ServingFolder
+from components.push_check import require_loadable
+from components.serving_folder import DAMAGED, ServingFolder
 from models.checkpoint import open_checkpoint, open_teacher
+from models.versions import MANIFEST, DamagedVersion, find_version, read_whole, split_by, version_at
+from pipeline.privacy import TEXT_FOLDERS
 from pipeline.settings import Settings
 from preprocessing.errors import InputError
+from preprocessing.features import NEAR_COPY_KEY
+from preprocessing.integrity import read_json_or_none
 from preprocessing.places import place
+from preprocessing.progress import log
 from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 
-_OUTPUTS = ("runs", "pipeline", "serving", "checkpoints", "tuning")
+_OUTPUTS = (*TEXT_FOLDERS, "serving")
 
 
 @dataclass(frozen=True)
@@ -30,14 +36,19 @@ class Inputs:
     must_pass: str
     live: str
     everything: str  # that decides the outcome, which the live version alone must not reopen
-    data_bytes: int
+    split_by: str
+    teacher: str  # the path from `teacher` to its live version
+    data_bytes: int = 0
+    # What the window leaves out.
+    notes: tuple[str, ...] = ()
 
 
-def survey(settings: Settings) -> Inputs:
+def survey(settings: Settings, check_live: bool = True) -> Inputs:
     data = settings.section(DataSettings)
     files, data_bytes = [], 0
     # What a query returns cannot be known without running it.
-    for source in [] if data.query else find_sources(data):
+    sources = [] if data.query else find_sources(data)
+    for source in sources:
         if any(Path(source.path).is_relative_to(Path(settings.out, name)) for name in _OUTPUTS):
             raise InputError(
                 f"--data takes in {source.path}, which a run writes. Keep --out outside the data's folder."
@@ -57,19 +68,50 @@ def survey(settings: Settings) -> Inputs:
         )
     if settings.unlabelled_data and not settings.teacher:
         raise InputError("unlabelled_data is for a student to learn from a --teacher.")
+    teacher = ""
     if settings.teacher:
         open_teacher(settings.teacher)
-    names = dict.fromkeys(filter(None, (settings.encoder, settings.teacher)))
+        # Never empty, since a cluster may drop a property that is.
+        teacher = str(find_version(settings.teacher)).removeprefix(str(place(settings.teacher))) or "/"
+    fixed = settings.with_teacher_version(teacher)
+    names = dict.fromkeys(filter(None, (fixed.encoder, fixed.teacher)))
     encoder = digest_of([open_checkpoint(name).digest() for name in names])
     must_pass = (
         read_must_pass(settings.must_pass, data, settings.task).digest if settings.must_pass else "none"
     )
-    live = serving.live()
     return Inputs(
         data=data_digest,
         encoder=encoder,
         must_pass=must_pass,
-        live=digest_of(live and serving.manifest(live)),
+        live=_live_digest(serving, settings.force) if check_live else "",
         everything=digest_of(data_digest, encoder, must_pass, settings.recorded()),
+        split_by=hash_for_splits(settings),
+        teacher=teacher or "/",
         data_bytes=data_bytes,
+        notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
     )
+
+
+def hash_for_splits(settings: Settings) -> str:
+    """Returns the hash that split the live version's data, or else the teacher's or the encoder's."""
+    manifests = [next(ServingFolder(settings.out).readable_manifests(), None)]
+    for name in filter(None, (settings.teacher, settings.encoder)):
+        if ("://" in name or Path(name).is_dir()) and (version := version_at(place(name))):
+            manifests.append(read_json_or_none(version / MANIFEST, ["data"]))
+    return next((split_by(manifest) for manifest in manifests if manifest), NEAR_COPY_KEY)
+
+
+def _live_digest(serving: ServingFolder, force: bool) -> str:
+    """A damaged live version stops the run, unless the run is forced to replace it."""
+    if (live := serving.live()) is None:
+        return digest_of(None)
+    try:
+        manifest = read_whole(serving.folder(live))
+        if "files" not in manifest:
+            require_loadable(serving.folder(live))
+    except DamagedVersion as error:
+        if not force:
+            raise
+        log.warning("%s The live version is replaced without a comparison.", error.cause)
+        return f"{DAMAGED} {live}"
+    return digest_of(manifest)

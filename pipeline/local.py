@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import re
 import shutil
 import sys
 import time
@@ -19,9 +18,10 @@ from tfx.orchestration.pipeline import Pipeline
 from tfx.orchestration.portable.runtime_parameter_utils import substitute_runtime_parameter
 from tfx.proto.orchestration import pipeline_pb2
 
-from components import artifacts, pusher
+from components import artifacts, push_check
 from models.tasks import task_named
 from pipeline.beam import listen_on_loopback_only
+from pipeline.cache import ArtifactCache
 from pipeline.console import Console
 from pipeline.inputs import Inputs
 from pipeline.outcome import forget_checkpoints
@@ -32,7 +32,6 @@ from preprocessing.progress import log
 
 # Artifacts hold copies of the data and the model, so only the last runs keep theirs.
 _RUNS_WITH_ARTIFACTS = 2
-_ARTIFACT = re.compile(r"\d+(\.old)?")
 
 
 def run_locally(
@@ -44,7 +43,9 @@ def run_locally(
     del sys.argv[1:]
     listen_on_loopback_only()
     pipeline = create_pipeline(settings, inputs, workspace.run)
-    lineage = _Lineage(pipeline)
+    cache = ArtifactCache(workspace.out)
+    cache.remove_damaged(component.id for component in pipeline.components)
+    lineage = _Lineage(pipeline, cache)
     # Before the run too, so that a disk which earlier failures filled is freed.
     lineage.prune(_RUNS_WITH_ARTIFACTS)
     forget_checkpoints(settings.out, keep_newest=2)
@@ -53,9 +54,11 @@ def run_locally(
         console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
         started = time.monotonic()
         if step == "evaluator":
-            pusher.checker()
+            push_check.checker()
         launch()
         seconds[step], execution = round(time.monotonic() - started, 1), lineage.latest_execution()
+        if execution.last_known_state != Execution.CACHED:
+            cache.record(lineage.outputs([execution]))
         if step == "example-gen":
             skipped = Path(shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED, workspace.folder))
             if skipped.read_bytes().count(b"\n") > 1:
@@ -83,8 +86,8 @@ class _WatchedRunner(LocalDagRunner):
 
 
 class _Lineage:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._root = Path(pipeline.pipeline_info.pipeline_root)
+    def __init__(self, pipeline: Pipeline, cache: ArtifactCache) -> None:
+        self._cache = cache
         self._steps = [component.id for component in pipeline.components]
         self._store = metadata_store.MetadataStore(pipeline.metadata_connection_config)
 
@@ -106,17 +109,8 @@ class _Lineage:
             good = [
                 one for one in executions if one.last_known_state in (Execution.COMPLETE, Execution.CACHED)
             ]
-            kept |= {
-                path.relative_to(path.parents[2])
-                for path in self.outputs(sorted(good, key=lambda one: one.id)[-runs:])
-            }
-        for step in self._steps:
-            shutil.rmtree(self._root / step / ".system", ignore_errors=True)
-            for path in (self._root / step).glob("[!.]*/*"):
-                if (
-                    _ARTIFACT.fullmatch(path.name)
-                    and path.is_dir()
-                    and path.relative_to(self._root) not in kept
-                ):
-                    # Renamed first: the cache trusts any folder that exists, even a half-deleted one.
-                    shutil.rmtree(path if path.suffix else path.rename(path.with_suffix(".old")))
+            kept |= set(map(self._cache.name, self.outputs(sorted(good, key=lambda one: one.id)[-runs:])))
+        self._cache.remove_temporary_files(self._steps)
+        for path in self._cache.artifacts(self._steps):
+            if self._cache.name(path) not in kept:
+                self._cache.remove(path)

@@ -7,6 +7,8 @@ import json
 from typing import Any
 
 from components.serving_folder import ServingFolder
+from evaluation.metric_names import describe_metrics, stored_positive_class
+from models.versions import DamagedVersion, read_whole
 from pipeline.console import Console
 from preprocessing.errors import InputError
 
@@ -16,26 +18,33 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     decision, live = serving.decision(), serving.live()
     if not decision and not live:
         raise InputError(f"{arguments.out} is not the output folder of a run that reached a decision.")
-    withdrawn = serving.manifest(live)["withdrawn"] if live else []
-    versions = []
-    for number in reversed(serving.versions()):
-        manifest = serving.manifest(number)
-        versions.append(
-            {
-                "version": number,
-                "live": number == live,
-                "pushed": manifest["pushed"],
-                "metrics": manifest["metrics"],
-                "rows": manifest["data"]["rows"],
-                "forced": manifest["gate"]["forced"],
-                "restored_from": manifest.get("restored_from"),
-                "rolled_back": manifest["model_id"] in withdrawn,
-            }
-        )
+    withdrawn = serving.withdrawn()
+    versions = [
+        _version(serving, number, withdrawn) | {"live": number == live} for number in serving.versions()[::-1]
+    ]
     last = decision and {key: decision[key] for key in ("run", "status", "reasons")}
     listing = {"live": live, "versions": versions, "last_decision": last}
     console.result(json.dumps(listing) if arguments.json else _describe(versions, last))
     return 0
+
+
+def _version(serving: ServingFolder, number: int, withdrawn: dict[str, str]) -> dict[str, Any]:
+    try:
+        manifest = read_whole(serving.folder(number))
+    except DamagedVersion as error:
+        unknown = ("pushed", "metrics", "positive_class", "rows", "forced", "restored_from", "rolled_back")
+        return {"version": number, "damaged": str(error), **dict.fromkeys(unknown)}
+    return {
+        "version": number,
+        "damaged": None,
+        "pushed": manifest["pushed"],
+        "metrics": manifest["metrics"],
+        "positive_class": stored_positive_class(manifest),
+        "rows": manifest["data"]["rows"],
+        "forced": manifest["gate"]["forced"],
+        "restored_from": manifest.get("restored_from"),
+        "rolled_back": manifest["model_id"] in withdrawn,
+    }
 
 
 def _describe(versions: list[dict[str, Any]], last: dict[str, Any] | None) -> str:
@@ -45,7 +54,12 @@ def _describe(versions: list[dict[str, Any]], last: dict[str, Any] | None) -> st
         else ["No versions."]
     )
     for version in versions:
-        metrics = ", ".join(f"{name} {value:.3f}" for name, value in version["metrics"].items())
+        if version["damaged"]:
+            lines.append(
+                f"{version['version']:7}  ({'live, ' * version['live']}damaged)  {version['damaged']}"
+            )
+            continue
+        metrics = describe_metrics(version["metrics"], version["positive_class"])
         marks = [name.replace("_", " ") for name in ("live", "forced", "rolled_back") if version[name]]
         if version["restored_from"]:
             marks.append(f"restored from {version['restored_from']}")

@@ -6,16 +6,17 @@ import json
 import re
 import shlex
 import subprocess
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from components.serving_folder import ServingFolder, write_atomically
+from components.serving_folder import DECISION_KEYS, FIGURES, ServingFolder
+from evaluation.metric_names import describe_metrics
 from pipeline.inputs import Inputs
-from pipeline.report.page import FIGURES, PAGE, write_report
+from pipeline.report.page import PAGE, is_whole_page, write_report
 from pipeline.settings import Settings
+from preprocessing import integrity
 from preprocessing.errors import DataRejected
-from preprocessing.places import Place, children, modified, place, remove
+from preprocessing.places import children, modified, place, remove
 from preprocessing.progress import log
 
 EXIT_STATUS = {"pushed": 0, "unchanged": 0, "rejected": 3}
@@ -23,14 +24,9 @@ _NOTIFY_SECONDS = 120
 _SHOWN_REASONS = 8
 _KEPT_RUNS = 100
 # Only what bears our own names is ever removed: --out may be a folder with other things in it.
-_RUN = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 _CHECKPOINT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.[0-9a-f]{8}\.partial")
 
 Summary = dict[str, Any]
-
-
-def new_run_id() -> str:
-    return datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%fZ")
 
 
 def nothing_new(settings: Settings, inputs: Inputs) -> Summary | None:
@@ -45,13 +41,19 @@ def nothing_new(settings: Settings, inputs: Inputs) -> Summary | None:
         reasons += [f"Its candidate was rejected: {reason}" for reason in decision["reasons"]]
     elif serving.live() is None:
         return None
-    return {"status": "unchanged", "reasons": reasons}
+    return {"status": "unchanged", "reasons": [*reasons, *inputs.notes]}
 
 
 def record_stop(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
     reasons = [*rejection.args[0], "The data gate stopped the run before training; --force overrides it."]
     ServingFolder(settings.out).record(
-        {"status": "rejected", "reasons": reasons, "digest": digest, "run": run}
+        {
+            "status": "rejected",
+            "reasons": reasons,
+            "digest": digest,
+            "run": run,
+            "settings": settings.recorded(),
+        }
     )
 
 
@@ -63,10 +65,10 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
     serving = ServingFolder(settings.out)
     decision = decision or serving.decision()
     assert decision is not None
-    runs, report = serving.out / "runs", serving.run_folder(decision["run"]) / PAGE
-    if not (report.parent / FIGURES).exists():
-        write_atomically(report.parent / FIGURES, decision | {"seconds": seconds})
-    if not report.exists():
+    report = serving.run_folder(decision["run"]) / PAGE
+    if not integrity.read_json_or_none(report.parent / FIGURES, DECISION_KEYS):
+        integrity.write_json(report.parent / FIGURES, decision | {"seconds": seconds})
+    if not is_whole_page(report):
         try:
             write_report(serving, decision["run"])
         # The verdict stands, and a model may be live: a picture that fails must not make that a failed run.
@@ -74,12 +76,13 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
             log.warning("The report could not be drawn (%s); `bertline report` tries again.", error)
     forget_checkpoints(settings.out, keep_newest=1)
     serving.prune(settings.keep_versions)
-    for path in _named(runs, _RUN)[:-_KEPT_RUNS]:
+    for path in serving.runs()[:-_KEPT_RUNS]:
         if path.name != decision["run"]:
             remove(path)
     live = serving.live()
     return {
         **{key: decision.get(key, {}) for key in ("status", "reasons", "rows", "metrics")},
+        "positive_class": decision.get("positive_class"),
         "training": {key: value for key, value in decision.get("training", {}).items() if key != "curves"},
         "model": live and str(serving.folder(live)),
         "report": str(report),
@@ -88,7 +91,7 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
 
 def forget_checkpoints(out: str, keep_newest: int) -> None:
     """The newest spares the training when only test rows, slices or floors change."""
-    files = _named(place(out) / "checkpoints", _CHECKPOINT)
+    files = [path for path in children(place(out) / "checkpoints") if _CHECKPOINT.fullmatch(path.name)]
     # A half-written one never displaces a whole one.
     for path in sorted(files, key=lambda path: (path.name.startswith("."), -modified(path)))[keep_newest:]:
         remove(path)
@@ -99,10 +102,10 @@ def describe(summary: Summary) -> str:
     lines = [f"{summary['status'].capitalize()}.", *(f"  {reason}" for reason in reasons[:_SHOWN_REASONS])]
     if len(reasons) > _SHOWN_REASONS:
         lines.append(f"  The report has {len(reasons) - _SHOWN_REASONS} more.")
+    if summary["status"] == "rejected" and summary["metrics"]:
+        lines.append("  If the model is right as it is, --force pushes it.")
     if summary["metrics"] and summary["status"] != "unchanged":
-        lines.append(
-            "Test:   " + ", ".join(f"{name} {value:.3f}" for name, value in summary["metrics"].items())
-        )
+        lines.append(f"Test:   {describe_metrics(summary['metrics'], summary['positive_class'])}")
     return "\n".join(
         [*lines, f"Live:   {summary['model'] or 'no model yet'}", f"Report: {summary['report']}"]
     )
@@ -125,7 +128,3 @@ def notify(settings: Settings, summary: Summary, status: int, folder: Path | Non
         # Not the error's own text, which repeats the command and any token in it.
         cause = getattr(error, "strerror", None) or getattr(error, "returncode", None) or type(error).__name__
         log.warning("bertline: the notify command failed (%s).", cause)
-
-
-def _named(folder: Place, pattern: re.Pattern[str]) -> list[Place]:
-    return [path for path in children(folder) if pattern.fullmatch(path.name)]

@@ -19,8 +19,8 @@ from components.example_gen import ExampleGen
 from components.live_model import LiveModel
 from components.predict import Predict
 from components.profile import Profile
-from components.settings import GateSettings
 from components.transform import Transform
+from evaluation.settings import GateSettings
 from models.settings import ModelSettings, TrainingSettings
 from pipeline.inputs import Inputs
 from pipeline.settings import Settings
@@ -53,10 +53,11 @@ def create_pipeline(
 
 def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     """Each step gets only its own settings and digests, so the cache reruns just what a change affects."""
-    data = settings.section(DataSettings)
+    data, gate = settings.section(DataSettings), settings.section(GateSettings)
+    training = settings.with_teacher_version(inputs.teacher)
 
     live = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
-    example_gen = ExampleGen(data, settings.task, inputs.data).with_id("example-gen")
+    example_gen = ExampleGen(data, settings.task, inputs.data, inputs.split_by).with_id("example-gen")
     examples = example_gen.outputs["examples"]
     statistics = StatisticsGen(examples).with_id("statistics-gen")
     schema = SchemaGen(statistics.outputs["statistics"], exclude_splits=["validation", "test"]).with_id(
@@ -66,13 +67,15 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
         "example-validator"
     )
     profile = Profile(
-        examples=examples, settings=settings.section(ModelSettings).model_dump_json(), digest=inputs.encoder
+        examples=examples, settings=training.section(ModelSettings).model_dump_json(), digest=inputs.encoder
     ).with_id("profile")
     data_gate = DataGate(
+        data,
+        gate,
+        examples=examples,
         anomalies=validator.outputs["anomalies"],
         profile=profile.outputs["profile"],
         live=live.outputs["model"],
-        force=int(settings.force),
     ).with_id("data-gate")
 
     transform = Transform(examples, schema.outputs["schema"], profile.outputs["profile"]).with_id("transform")
@@ -86,17 +89,17 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
         base_model=live.outputs["model"] if settings.warm_start else None,
         eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
         custom_config={
-            "settings": settings.section(TrainingSettings).model_dump(),
+            "settings": training.section(TrainingSettings).model_dump(),
             "checkpoints": os.path.join(settings.out, "checkpoints"),
         },
     ).with_id("trainer")
     model = trainer.outputs["model"]
 
     predict = Predict(
-        data, settings, inputs.must_pass, examples=examples, model=model, live=live.outputs["model"]
+        data, gate, inputs.must_pass, examples=examples, model=model, live=live.outputs["model"]
     ).with_id("predict")
     evaluator = Evaluator(
-        settings.section(GateSettings),
+        gate,
         examples=predict.outputs["scores"],
         model=model,
         baseline_model=live.outputs["model"],
@@ -109,6 +112,7 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
             "out": settings.out,
             "settings": settings.recorded(),
             "digest": inputs.everything,
+            "live": inputs.live,
             "run": run,
         },
         custom_executor_spec=ExecutorClassSpec(pusher.Executor),

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from models.versions import Manifest, find_version, read_manifest
+from models.versions import MODEL_FILES, Manifest, find_version, read_whole
 from pipeline.console import Console
 from preprocessing.errors import InputError
 from preprocessing.places import on_disk
@@ -20,7 +20,7 @@ _BATCH_LINES = 256
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     stored = find_version(arguments.model)
-    manifest = read_manifest(stored)
+    manifest = read_whole(stored, MODEL_FILES)
     if bool(arguments.input) != bool(arguments.output) or (arguments.input and arguments.texts):
         raise InputError("Give texts, or else both --input FILE and --output FILE.")
     with console.temporary_log(), on_disk(stored) as version:
@@ -59,13 +59,14 @@ def _answer(
     version: Path, manifest: Manifest, rows: Iterator[list[bytes]], explained: bool, console: Console
 ) -> None:
     from models.explanation import explain
-    from models.predictor import predict
+    from models.predictor import in_chunks, predict
     from models.tasks import task_for
 
     task, inputs = task_for(manifest), manifest["inputs"]
     while batch := list(itertools.islice(rows, _BATCH_LINES)):
-        predictions = predict(str(version), dict(zip(inputs, zip(*batch, strict=True), strict=True)))
-        for row, answer in zip(batch, task.answers(predictions), strict=True):
+        chunks = in_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
+        answers = (answer for chunk, _ in chunks for answer in task.answers(predict(str(version), chunk)))
+        for row, answer in zip(batch, answers, strict=True):
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if explained:
                 answer["explanation"] = explain(task, str(version), texts, manifest["tokens"]["max_length"])

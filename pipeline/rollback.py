@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 
+from components.push_check import check_in_fresh_process
 from components.serving_folder import ServingFolder
 from pipeline.console import Console
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
-    restored, version = ServingFolder(arguments.out).roll_back(arguments.version)
+    restored, version = ServingFolder(arguments.out).roll_back(arguments.version, check_in_fresh_process)
     console.result(f"The model of version {restored} is live again, as version {version}.")
     return 0

@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
     settings = settings_from(arguments)
     try:
-        with Workspace(settings.out) as workspace:
+        with Workspace(settings.out, settings.private_folders) as workspace:
             console.divert(workspace.log)
             with machines.attended():
                 summary = _run(settings, workspace, console)

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from components.settings import GateSettings, ServingSettings
+from components.settings import ServingSettings
+from evaluation.settings import GateSettings
 from models.settings import TrainingSettings
 from pipeline.beam import BeamSettings
 from pipeline.kubeflow.settings import KubeflowSettings
 from preprocessing.errors import InputError
-from preprocessing.settings import DataSettings, FormatSettings, Section
+from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, Section
 
 Part = TypeVar("Part", bound=Section)
 
@@ -28,11 +29,22 @@ class PredictSettings(FormatSettings, BeamSettings):
     pass
 
 
+class EvaluateSettings(ColumnSettings):
+    positive_class: str | None = None
+
+
 class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings, KubeflowSettings):
     notify: str | None = None
 
     def section(self, kind: type[Part]) -> Part:
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
+
+    def with_teacher_version(self, path_inside: str) -> Settings:
+        """Returns the settings with the teacher fixed to one version, whatever is pushed there meanwhile."""
+        if not self.teacher:
+            return self
+        names = ("teacher", "encoder") if self.encoder == self.teacher else ("teacher",)
+        return self.model_copy(update=dict.fromkeys(names, self.teacher.rstrip("/") + path_inside))
 
     def recorded(self) -> dict[str, Any]:
         """The settings that decide a run's outcome. Others may hold secrets, and stay out of manifests."""
@@ -53,7 +65,7 @@ def load_settings(config: str | None, options: Mapping[str, Any], assignments: I
     for name, value in anchored({**options, **parse_assignments(assignments)}, Path.cwd()).items():
         both_tables = isinstance(value, dict) and isinstance(values.get(name), dict)
         values[name] = values[name] | value if both_tables else value
-    values = {name: value for name, value in values.items() if value not in ("", "null", "~")}
+    values = {name: value for name, value in values.items() if value not in NULLS}
     student = {"encoder": values["teacher"]} if "teacher" in values else {}
     return validated(Settings, anchored({"out": "out"}, Path.cwd()) | student | values)
 
@@ -65,7 +77,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set {assignment}: write it as key=value.")
         value = _parse_yaml(text, f"--set {key}") if text.startswith(("[", "{")) else text
-        name, dot, entry = _plain_key(key).partition(".")
+        name, dot, entry = key.partition(".")
+        name = _plain_key(name)
+        # A class's name stays as it was typed.
+        entry = entry.strip() if name in ("label_map", "class_weights") else _plain_key(entry)
         earlier = values.get(name)
         values[name] = {**(earlier if isinstance(earlier, dict) else {}), entry: value} if dot else value
     return values
@@ -118,7 +133,7 @@ def _plain_key(key: str) -> str:
 def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     result = dict(values)
     for name, value in values.items():
-        if isinstance(value, str) and value not in ("", "null", "~") and "://" not in value:
+        if isinstance(value, str) and value not in NULLS and "://" not in value:
             path = os.path.normpath(base / os.path.expanduser(value))
             if name in _PATHS or (
                 name == "encoder" and (os.path.isdir(path) or os.path.exists(f"{path}.index"))

@@ -29,6 +29,11 @@ class Account:
     labels: dict[str, int]
     skipped: Sequence[Skipped]
     notes: Sequence[str]
+    distinct_training_texts: int
+    training_bytes: int
+    split_by: str
+    # Says how the texts give their labels away, if they do.
+    giveaway: str | None
 
     @property
     def rows(self) -> dict[str, int]:
@@ -58,4 +63,8 @@ class Account:
             "files": [dict(vars(file)) for file in self.files],
             "digest": self.digest,
             "notes": list(self.notes),
+            "distinct_training_texts": self.distinct_training_texts,
+            "training_bytes": self.training_bytes,
+            "split_by": self.split_by,
+            "giveaway": self.giveaway,
         }

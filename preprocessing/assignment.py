@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 
 from preprocessing.classes import Classes, can_spare, train_every_class
 from preprocessing.errors import InputError
-from preprocessing.features import KEY
+from preprocessing.features import KEY, NEAR_COPY_KEY, TEXTS
 from preprocessing.leaks import separate
-from preprocessing.reading.rows import Skipped, counted
+from preprocessing.near_copies import has_near_copy, near_copy_keys
+from preprocessing.reading.rows import Skipped, counted, filter_rows
 from preprocessing.reading.sources import Role
 from preprocessing.sheets import Sheet
 from preprocessing.splits import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign
@@ -30,12 +31,16 @@ class AllRows:
 
     def __init__(self, sheets: Sequence[Sheet]) -> None:
         sizes = [sheet.rows.num_rows for sheet in sheets]
-        self.table = pa.concat_tables([sheet.rows for sheet in sheets]).combine_chunks()
+        if not sum(sizes):
+            raise InputError("label_map removes the class of every row. Check it.")
+        self.table = pa.concat_tables([sheet.rows for sheet in sheets])
         self.paths = [sheet.source.path for sheet in sheets]
         self.files = np.repeat(np.arange(len(sheets)), sizes)
         self.lines = self.table["line"].to_numpy()
         self.given = np.repeat([SPLIT_OF_ROLE[sheet.source.role] for sheet in sheets], sizes)
         self.text_keys = np.concatenate([sheet.text_keys for sheet in sheets])
+        # Until `find_near_copies` is called, a text's only near copies are its repeats.
+        self.near_copy_keys = self.text_keys
         self.group_keys = np.concatenate([sheet.group_keys for sheet in sheets])
         self.shared_keys = np.concatenate([sheet.shared_keys for sheet in sheets])
         self.group_candidates = {
@@ -45,6 +50,20 @@ class AllRows:
             for name in sheets[0].group_candidates
         }
 
+    def find_near_copies(self, label_codes: np.ndarray, fewest_groups: int = 0) -> list[str]:
+        """Sets `near_copy_keys`, unless that would leave too few different texts to split. Returns notes."""
+        columns = [self.table[name] for name in TEXTS if name in self.table.column_names]
+        keys = near_copy_keys(columns, self.text_keys, label_codes)
+        groups = len(np.unique(keys))
+        if groups < min(fewest_groups, len(np.unique(self.text_keys))):
+            return [
+                f"Apart from numbers and punctuation, the data has only {counted(groups, 'different text')}. "
+                "Their variants are split like different texts, so the scores hold only for more such "
+                "variants."
+            ]
+        self.near_copy_keys = keys
+        return []
+
     def place(self, row: int) -> str:
         return f"{self.paths[self.files[row]]}, line {self.lines[row]}"
 
@@ -52,23 +71,30 @@ class AllRows:
         return [Skipped(self.paths[self.files[row]], int(self.lines[row]), reason) for row in rows]
 
     def select(self, rows: np.ndarray, labels: pa.Array) -> pa.Table:
-        texts = self.table.drop(["label", "line"]).filter(pa.array(rows))
+        texts = filter_rows(self.table.drop(["label", "line"]), rows)
         return (
             texts.append_column("label", labels.filter(pa.array(rows)))
             .append_column("file", pa.array(self.paths).take(self.files[rows]))
             .append_column("line", pa.array(self.lines[rows]))
             .append_column(KEY, pa.array(self.text_keys[rows].view(np.int64)))
+            .append_column(NEAR_COPY_KEY, pa.array(self.near_copy_keys[rows].view(np.int64)))
         )
 
 
 def split_rows(
-    rows: AllRows, classes: Classes, longest_of_group: bool
+    rows: AllRows, classes: Classes, longest_of_group: bool, split_by: str
 ) -> tuple[np.ndarray, list[Skipped], list[str]]:
-    """Each row's split, the rows that would have leaked, and notes."""
+    """Each row's split, the rows that would have leaked, and notes.
+
+    `split_by` is the hash that splits a text with no near copy: NEAR_COPY_KEY, or KEY as in release 0.3.
+    """
     free = rows.given == TRAIN
     given = [split for split in (TEST, VALIDATION) if (rows.given == split).any()]
     hashed = [split for split in (TEST, VALIDATION) if split not in given]
-    units = np.where(rows.group_keys == BLANK, rows.text_keys, rows.group_keys)
+    units = rows.near_copy_keys
+    if split_by == KEY:
+        units = np.where(has_near_copy(units, rows.text_keys), units, rows.text_keys)
+    units = np.where(rows.group_keys == BLANK, units, rows.group_keys)
     splits = rows.given.copy()
     left_out: list[Skipped] = []
     notes: list[str] = []
@@ -86,6 +112,7 @@ def split_rows(
         left_out += rows.skip(shorter, "longest_of_group keeps another row of its group")
         notes.append(f"Left out {counted(len(shorter), 'row')}, keeping the longest text of each group.")
     keep_apart(rows.text_keys, [*given, TRAIN], "text")
+    keep_apart(rows.near_copy_keys, [*given, TRAIN], "near copy")
     keep_apart(rows.group_keys, [*given, TRAIN], "group")
     keep_apart(rows.shared_keys, [*given, TRAIN], "shared text")
     for split in [TRAIN, *given]:
@@ -93,17 +120,18 @@ def split_rows(
             raise InputError(
                 f"No {SPLITS[split]} rows are left: each has its text or group in a held-out file, as in "
                 f"{rows.place(int(np.argmax(rows.given == split)))}. Give files with different rows, or give "
-                "--data alone to have it split."
+                "--data alone to have it split." + _near_copy_advice(rows)
             )
 
     splits[splits == TRAIN] = assign(units[splits == TRAIN], hashed)
     notes += train_every_class(classes, splits, units, free)
     for split in hashed:
-        if not _is_usable(splits == split, splits, rows.text_keys):
-            _fill(splits, split, units, rows.text_keys, can_spare(classes, splits))
+        if not _is_usable(splits == split, splits, rows.near_copy_keys):
+            _fill(splits, split, units, rows, can_spare(classes, splits))
             notes.append(f"The hash left the {SPLITS[split]} split empty, so it was filled from training.")
     # Different groups may share a text. Training keeps it, since an earlier model may have learnt it.
     keep_apart(rows.text_keys, [TRAIN, *hashed], "text")
+    keep_apart(rows.near_copy_keys, [TRAIN, *hashed], "near copy")
     keep_apart(rows.shared_keys, [TRAIN, *hashed], "shared text")
     if not all((splits == split).any() for split in hashed):
         raise InputError("Every held-out row shares a text with a row of another group. Leave out --group.")
@@ -115,7 +143,7 @@ def apart_from_held_out(
 ) -> pa.Table:
     """A student that had heard its teacher on the test texts would seem closer to it than it is."""
     clashing = np.zeros(len(own.lines), bool)
-    for name in ("text_keys", "group_keys", "shared_keys"):
+    for name in ("text_keys", "near_copy_keys", "group_keys", "shared_keys"):
         keys = getattr(own, name)
         clashing |= (keys != BLANK) & np.isin(keys, getattr(labelled, name)[held_out])
     left_out += own.skip(np.flatnonzero(clashing), "its text or group is also in a held-out split")
@@ -139,19 +167,29 @@ def _fill(
     splits: np.ndarray,
     split: int,
     units: np.ndarray,
-    text_keys: np.ndarray,
+    rows: AllRows,
     is_spare: Callable[[np.ndarray], bool],
 ) -> None:
     """Move the first text or group that training can do without."""
     for unit in np.unique(units[splits == TRAIN])[:100]:
         moving = (splits == TRAIN) & (units == unit)
-        if is_spare(moving) and _is_usable(moving, splits, text_keys):
+        if is_spare(moving) and _is_usable(moving, splits, rows.near_copy_keys):
             splits[moving] = split
             return
-    grouped = (units != text_keys).any()
+    grouped = (rows.group_keys != BLANK).any()
     raise InputError(
         f"There is too little data for a {SPLITS[split]} split: "
         f"{counted(len(np.unique(units)), 'group' if grouped else 'different text')} in "
         f"{counted(len(units), 'row')}, and training needs every class. Add more rows of each class"
         + (", or choose a --group with more values that share fewer texts." if grouped else ".")
+        + _near_copy_advice(rows)
+    )
+
+
+def _near_copy_advice(rows: AllRows) -> str:
+    if not has_near_copy(rows.near_copy_keys, rows.text_keys).any():
+        return ""
+    return (
+        " Texts that differ only in numbers or punctuation count as one. If those decide the label, add "
+        "--set near_copies=false."
     )

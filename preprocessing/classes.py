@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from preprocessing.errors import InputError
+from preprocessing.label_names import label_key, tidy_label
 from preprocessing.reading.rows import counted, listed
 from preprocessing.splits import LEFT_OUT, SPLITS, TRAIN, encode
 
@@ -40,7 +39,7 @@ def spell_alike(uses: Mapping[str, int], column: str, limit: int) -> tuple[dict[
                 f"Column {column!r} has more than {limit:,} different labels, such as "
                 f"{_examples(list(uses))}. Check --label; if it is right, raise --set max_classes={limit}."
             )
-    members = {_tidy(min(group, key=lambda one: (-uses[one], one))): group for group in alike.values()}
+    members = {tidy_label(min(group, key=lambda one: (-uses[one], one))): group for group in alike.values()}
     names, notes = sorted(members), []
     if merged := [name for name in names if len(members[name]) > 1]:
         notes.append(f"Labels that differ only in case or spaces were merged into {listed(merged)}.")
@@ -108,16 +107,6 @@ def check_coverage(classes: Classes, splits: np.ndarray, place: Callable[[int], 
     if not rare or len(classes.names) == 1:
         return []
     return [f"Fewer than {RARE_ROWS} training rows in {counted(len(rare), 'class')}: {listed(rare)}."]
-
-
-@functools.lru_cache(maxsize=2**14)
-def label_key(label: str) -> str:
-    """The same for all spellings of one class."""
-    return _tidy(label).casefold()
-
-
-def _tidy(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", label).strip("\ufeff\u200b").split())
 
 
 def _examples(labels: list[str]) -> str:

@@ -10,21 +10,28 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from preprocessing import giveaways
 from preprocessing.account import Account, FileAccount
 from preprocessing.assignment import SPLIT_OF_ROLE, AllRows, apart_from_held_out, split_rows
-from preprocessing.classes import check_coverage
+from preprocessing.classes import check_coverage, spell_alike
 from preprocessing.errors import InputError
+from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
+from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import Labelling
 from preprocessing.leaks import check_fragments
+from preprocessing.near_copies import distinct_rows
 from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import Skipped, counted, listed
-from preprocessing.reading.sources import find_sources
+from preprocessing.reading.sources import Source, find_files, find_sources
 from preprocessing.settings import DataSettings
 from preprocessing.sheets import Sheet, read_source
-from preprocessing.splits import LEFT_OUT, SPLITS, TRAIN, encode
+from preprocessing.splits import LEFT_OUT, SPLITS, TRAIN, encode, iterate, text_bytes
 
 __all__ = ["Account", "Dataset", "Sheet", "Skipped", "build_dataset", "read_dataset", "read_source"]
+
+# With fewer different texts than this, or than two a class, near copies cannot be kept in one split.
+_FEWEST_TEXTS = 10
 
 
 @dataclass(frozen=True)
@@ -36,29 +43,57 @@ class Dataset:
     label_statistics: dict[str, Any]
 
 
-def read_dataset(settings: DataSettings, labelling: Labelling, beam_args: Sequence[str] = ()) -> Dataset:
+def read_dataset(
+    settings: DataSettings, labelling: Labelling, beam_args: Sequence[str] = (), split_by: str = NEAR_COPY_KEY
+) -> Dataset:
     with tempfile.TemporaryDirectory() as staging_folder:
         sheets = [
             read_source(source, settings, labelling)
             for source in find_sources(settings, beam_args, staging_folder)
         ]
-    return build_dataset(sheets, settings, labelling)
+    return build_dataset(sheets, settings, labelling, split_by)
 
 
-def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: Labelling) -> Dataset:
+def read_held_out(
+    pattern: str, settings: DataSettings, labelling: Labelling
+) -> tuple[pa.Table, list[Skipped], list[str]]:
+    """Returns the usable rows of labelled files that are only to be scored, the skipped rows, and notes."""
+    settings = settings.model_copy(update={"test_data": pattern})
+    sheets = [read_source(Source(path, "test"), settings, labelling) for path in find_files(pattern)]
+    _check_compatible(sheets, LabelMap(settings.label_map))
+    rows = AllRows(sheets)
+    labels = rows.table["label"].combine_chunks()
+    if labelling.has_classes:
+        usual, _ = spell_alike(
+            labelling.count(rows.table["label"]), sheets[0].columns.labels[0], settings.max_classes
+        )
+        labels = labelling.mapped(labels, usual.__getitem__)
+    if settings.near_copies:
+        rows.find_near_copies(labelling.codes(labels.to_pylist()))
+    skipped = [row for sheet in sheets for row in sheet.skipped]
+    return rows.select(np.ones(len(labels), bool), labels), skipped, _describe_sheets(sheets)
+
+
+def build_dataset(
+    sheets: Sequence[Sheet], settings: DataSettings, labelling: Labelling, split_by: str = NEAR_COPY_KEY
+) -> Dataset:
     # Workers finish in any order.
     sheets = sorted(sheets, key=lambda sheet: (SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
     unlabelled = [sheet for sheet in sheets if sheet.source.role == "unlabelled"]
     sheets = [*sheets[len(unlabelled) :], *unlabelled]
-    _check_compatible(sheets)
+    label_map = LabelMap(settings.label_map)
+    _check_compatible(sheets, label_map)
     rows = AllRows(sheets[: len(sheets) - len(unlabelled)])
     columns = sheets[0].columns
     labels = labelling.settle(rows.table["label"], columns.labels, settings.max_classes)
     classes = labels.classes
 
-    splits, left_out, split_notes = split_rows(rows, classes, settings.longest_of_group)
-    repeats = _describe_repeats(rows, encode(pa.chunked_array([labels.values]))[1], splits)
-    notes = _describe_sheets(sheets) + classes.notes + repeats + split_notes
+    label_codes = labelling.codes(labels.values.to_pylist())
+    fewest_groups = max(_FEWEST_TEXTS, 2 * len(classes.names))
+    copy_notes = rows.find_near_copies(label_codes, fewest_groups) if settings.near_copies else []
+    splits, left_out, split_notes = split_rows(rows, classes, settings.longest_of_group, split_by)
+    repeats = _describe_repeats(rows, encode(labels.values)[1], splits)
+    notes = _describe_sheets(sheets) + classes.notes + copy_notes + repeats + split_notes
     notes += check_coverage(classes, splits, rows.place)
     if len(columns.text) == 1:
         notes += check_fragments(
@@ -71,12 +106,17 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
         )
 
     tables = {name: rows.select(splits == split, labels.values) for split, name in enumerate(SPLITS)}
-    counts = labelling.count(labels.values.filter(pa.array(splits != LEFT_OUT)), columns.labels)
-    trained = labelling.count(tables["train"]["label"], columns.labels)
+    label_columns = _label_columns(sheets[0], label_map)
+    counts = labelling.count(labels.values.filter(pa.array(splits != LEFT_OUT)), label_columns)
+    trained = labelling.count(tables["train"]["label"], label_columns)
+    distinct = distinct_rows(rows.near_copy_keys[splits == TRAIN], label_codes[splits == TRAIN])
     if untrained := [name for name in counts if not trained.get(name)]:
         notes.append(f"No training row has {listed(untrained)}, which the model will therefore miss.")
     if unlabelled:
-        tables["unlabelled"] = apart_from_held_out(AllRows(unlabelled), rows, splits > TRAIN, left_out)
+        more = AllRows(unlabelled)
+        if settings.near_copies:
+            more.find_near_copies(np.zeros(len(more.lines), np.int64))
+        tables["unlabelled"] = apart_from_held_out(more, rows, splits > TRAIN, left_out)
     skipped = [row for sheet in sheets for row in sheet.skipped] + left_out
     account = Account(
         files=[_file_account(sheet) for sheet in sheets],
@@ -85,14 +125,36 @@ def build_dataset(sheets: Sequence[Sheet], settings: DataSettings, labelling: La
         labels=counts,
         skipped=sorted(skipped, key=lambda row: (row.file, row.line)),
         notes=notes,
+        distinct_training_texts=len(distinct),
+        training_bytes=int(text_bytes(tables["train"]).sum()),
+        split_by=split_by,
+        giveaway=_giveaway(tables["train"], distinct, labelling, len(counts)),
     )
     return Dataset(tables, account, trained, labelling.statistics(tables["train"]["label"]))
 
 
-def _check_compatible(sheets: Sequence[Sheet]) -> None:
+def _giveaway(train: pa.Table, distinct: np.ndarray, labelling: Labelling, classes: int) -> str | None:
+    if not labelling.has_classes:
+        return None
+    chosen = np.sort(np.random.default_rng(0).permutation(distinct)[: giveaways.sample_size(classes)])
+    sample = {
+        name: list(map(giveaways.shortened, iterate(train[name], chosen)))
+        for name in TEXTS
+        if name in train.column_names
+    } | train.select([LABEL, "file", "line"]).take(chosen).to_pydict()
+    return giveaways.find_giveaway(sample, labelling)
+
+
+def _label_columns(sheet: Sheet, label_map: LabelMap) -> list[str]:
+    """Where there are several columns, each is named after a class."""
+    names = sheet.columns.labels
+    return list(filter(None, map(label_map, names)) if len(names) > 1 else names)
+
+
+def _check_compatible(sheets: Sequence[Sheet], label_map: LabelMap) -> None:
     first = sheets[0]
     for sheet in sheets:
-        own, usual = ({name_key(name) for name in one.columns.labels} for one in (sheet, first))
+        own, usual = (set(map(name_key, _label_columns(one, label_map))) for one in (sheet, first))
         if own != usual and own and max(len(own), len(usual)) > 1:
             raise InputError(
                 f"{first.source.path} and {sheet.source.path} differ in the label columns "
@@ -121,7 +183,8 @@ def _describe_sheets(sheets: Sequence[Sheet]) -> list[str]:
         choice += f", group {columns.group!r}" if columns.group else ""
         where = f" in {sheet.source.path}" if choices else ""
         choices.setdefault(name_key(choice), f"Columns{where}: {choice}.")
-    notes = [*choices.values(), *(note for sheet in sheets for note in sheet.notes)]
+    left_out = dict.fromkeys(note for sheet in sheets for note in sheet.source.notes)
+    notes = [*choices.values(), *left_out, *(note for sheet in sheets for note in sheet.notes)]
     if skipped := [row for sheet in sheets for row in sheet.skipped]:
         first = skipped[0]
         notes.append(
@@ -137,6 +200,11 @@ def _describe_repeats(rows: AllRows, labels: np.ndarray, splits: np.ndarray) -> 
     notes = []
     if repeats := len(used) - len(firsts):
         notes.append(f"Kept {counted(repeats, 'repeat')} of earlier texts, each in the split of the first.")
+    if near := len(firsts) - len(np.unique(rows.near_copy_keys[used])):
+        notes.append(
+            f"Kept {counted(near, 'text')} with a near copy, which differs only in numbers or punctuation. "
+            "Near copies share a split, and count once in validation and test."
+        )
     differing = np.flatnonzero(labels[used] != labels[originals])
     if len(differing):
         texts = np.unique(text_of_row[differing])

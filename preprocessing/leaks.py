@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from preprocessing.errors import InputError
-from preprocessing.splits import BLANK, LEFT_OUT, TRAIN, normalise
+from preprocessing.splits import BLANK, LEFT_OUT, TRAIN, batches_by_size, iterate, normalise
 
 # Shorter texts occur inside others by chance.
 _FRAGMENT_WORDS = 3
 _PROBES = 200
-_BLOCK_ROWS = 5000
+_BLOCK_BYTES = 2**19
 _FEWEST_FRAGMENTS = 10
 
 REPORT_SHARE = 0.05
@@ -73,22 +75,20 @@ def _choose_probes(texts: pa.ChunkedArray, keys: np.ndarray, splits: np.ndarray)
     held_out = np.flatnonzero(splits > TRAIN)
     _, firsts = np.unique(keys[held_out], return_index=True)
     rows = held_out[firsts[: 10 * _PROBES]]
-    sample = zip(rows.tolist(), map(normalise, texts.take(rows).to_pylist()), strict=True)
-    long_enough = [(row, text) for row, text in sample if text.count(" ") + 1 >= _FRAGMENT_WORDS]
-    return dict(long_enough[:_PROBES])
+    sample = zip(rows.tolist(), map(normalise, iterate(texts, rows)), strict=True)
+    long_enough = ((row, text) for row, text in sample if text.count(" ") + 1 >= _FRAGMENT_WORDS)
+    return dict(itertools.islice(long_enough, _PROBES))
 
 
 def _find_containers(texts: pa.ChunkedArray, rows: np.ndarray, probes: Mapping[int, str]) -> dict[int, int]:
     """For each probe that occurs word for word in one of `rows`, such a row."""
-    searched = texts.take(rows)
     missing = {probe: f" {text} ".encode() for probe, text in probes.items()}
     containers = {}
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        block = searched[start : start + _BLOCK_ROWS].to_pylist()
-        haystack = "".join(f" {normalise(text)} \n" for text in block).encode()
+    for batch in batches_by_size(pc.binary_length(texts).to_numpy()[rows], _BLOCK_BYTES):
+        haystack = "".join(f" {normalise(text)} \n" for text in iterate(texts, rows[batch])).encode()
         for probe, needle in list(missing.items()):
             if (offset := haystack.find(needle)) >= 0:
-                containers[probe] = int(rows[start + haystack.count(b"\n", 0, offset)])
+                containers[probe] = int(rows[batch.start + haystack.count(b"\n", 0, offset)])
                 del missing[probe]
     return containers
 

@@ -10,13 +10,15 @@ import numpy as np
 import tensorflow as tf
 
 from preprocessing.features import LENGTH_EDGES
+from preprocessing.splits import batches_by_size
 from preprocessing.tokenizer import Tokenizer
 
-MOST_ROWS = 20_000
+_MOST_ROWS, _MOST_BYTES, _FEWEST_ROWS = 20_000, 2**25, 20
 _WHOLE_SHARE = 0.99
 _LEAST_MAX_LENGTH = 64
 _VOCABULARY_BUCKETS = 128
-_CHUNK = 512
+# The tokenizer holds some hundred bytes for each byte of text.
+_CHUNK_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,15 @@ class TokenProfile:
     vocabulary_counts: list[int]  # tokens by their id modulo a fixed number
 
 
-def sample_rows(count: int, most: int = MOST_ROWS) -> np.ndarray:
+def sample_rows(count: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def sample_for_profile(near_copy_keys: np.ndarray, text_bytes: int) -> np.ndarray:
+    """Returns a sample of the training rows that is bounded in rows and in bytes, with each text once."""
+    rows = np.sort(np.unique(near_copy_keys, return_index=True)[1])
+    affordable = len(near_copy_keys) * _MOST_BYTES // text_bytes
+    return rows[sample_rows(len(rows), min(max(affordable, _FEWEST_ROWS), _MOST_ROWS))]
 
 
 def profile_tokens(
@@ -45,9 +54,9 @@ def profile_tokens(
     pieces, unknown = np.zeros(rows, int), np.zeros(rows, int)
     buckets = np.zeros(_VOCABULARY_BUCKETS, int)
     for column in texts:
-        for start in range(0, rows, _CHUNK):
-            chunk = tokenizer.pieces(tf.constant(list(column[start : start + _CHUNK]))).ids
-            ids, owners = chunk.values.numpy(), chunk.value_rowids().numpy() + start
+        for batch in batches_by_size(np.array([len(text) for text in column]), _CHUNK_BYTES):
+            chunk = tokenizer.pieces(tf.constant(list(column[batch]))).ids
+            ids, owners = chunk.values.numpy(), chunk.value_rowids().numpy() + batch.start
             pieces += np.bincount(owners, minlength=rows)
             unknown += np.bincount(owners[ids == tokenizer.vocabulary.unknown_id], minlength=rows)
             buckets += np.bincount(ids % _VOCABULARY_BUCKETS, minlength=_VOCABULARY_BUCKETS)

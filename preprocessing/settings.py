@@ -6,6 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from preprocessing.label_names import LabelMap
+
+# The ways to write "nothing" in YAML.
+NULLS = ("", "null", "~")
+
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
@@ -54,18 +59,32 @@ class FormatSettings(Section):
         return value
 
 
-class DataSettings(FormatSettings):
+class ColumnSettings(FormatSettings):
+    """How the rows of any labelled file are read."""
+
+    text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
+    label: Annotated[tuple[str, ...], OneOrMore] = ()
+    label_map: dict[str, str | None] = Field(default_factory=dict)
+    slices: Annotated[tuple[str, ...], OneOrMore] = ()
+    max_skipped_share: Annotated[float, Field(ge=0, le=1)] = 0.02
+    max_classes: Annotated[int, Field(ge=2)] = 5000
+    near_copies: bool = True
+
+    @field_validator("label_map")
+    @classmethod
+    def _without_cycles(cls, declared: dict[str, str | None]) -> dict[str, str | None]:
+        declared = {old: None if (new or "").strip() in NULLS else new for old, new in declared.items()}
+        LabelMap(declared)
+        return declared
+
+
+class DataSettings(ColumnSettings):
     data: str | None = None
     query: str | None = None
     validation_data: str | None = None
     test_data: str | None = None
     unlabelled_data: str | None = None
-    text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
-    label: Annotated[tuple[str, ...], OneOrMore] = ()
     group: str | None = None
     longest_of_group: bool = False
     window: int | None = Field(None, ge=1)
-    slices: Annotated[tuple[str, ...], OneOrMore] = ()
-    max_skipped_share: Annotated[float, Field(ge=0, le=1)] = 0.02
-    max_classes: Annotated[int, Field(ge=2)] = 5000
     allow_leaks: bool = False

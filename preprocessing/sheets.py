@@ -13,10 +13,11 @@ import pyarrow.compute as pc
 
 from preprocessing.errors import InputError
 from preprocessing.features import SLICE_PREFIX, TEXTS
+from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import Labelling
 from preprocessing.labels.plain import WithoutLabels
 from preprocessing.reading.columns import distinct_values, find_column, named_column
-from preprocessing.reading.rows import Skipped
+from preprocessing.reading.rows import Skipped, filter_rows
 from preprocessing.reading.sources import Source
 from preprocessing.reading.tables import Table
 from preprocessing.settings import DataSettings
@@ -83,6 +84,16 @@ def read_source(source: Source, settings: DataSettings, labelling: Labelling) ->
     skipped.sort(key=lambda row: row.line)
     _check_skipped(table, skipped, int(usable.sum()), settings.max_skipped_share)
 
+    if settings.label_map and source.role != "unlabelled":
+        if not labelling.has_classes:
+            raise InputError("label_map: this task has no classes. Leave the setting out.")
+        label = labelling.mapped(label, LabelMap(settings.label_map))
+        removed = usable & np.asarray(label.is_null())
+        skipped += [
+            Skipped(source.path, int(line), "label_map removes its class") for line in table.lines[removed]
+        ]
+        usable &= ~removed
+
     notes = list(table.notes)
     if settings.group and not columns.group:
         notes.append(f"{source.path} has no column {settings.group!r}, so its groups may be in training too.")
@@ -97,7 +108,7 @@ def read_source(source: Source, settings: DataSettings, labelling: Labelling) ->
         digest=table.digest,
         dialect=table.dialect,
         columns=columns,
-        rows=rows.filter(pa.array(usable)),
+        rows=filter_rows(rows, usable),
         # A sum, so that a pair and its mirror image stay together.
         text_keys=np.sum(keys, axis=0, dtype=np.uint64)[usable],
         group_keys=(groups if settings.group else shared)[usable],

@@ -8,10 +8,13 @@ from __future__ import annotations
 import hashlib
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from preprocessing.features import TEXTS
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
@@ -21,7 +24,7 @@ LEFT_OUT = -1
 BLANK = 0
 
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
-_BATCH_ROWS = 10_000
+_BATCH_BYTES = 2**21
 
 
 def normalise(text: str) -> str:
@@ -32,13 +35,38 @@ def normalise(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
+def hash_text(text: str) -> int:
+    """Returns a 64-bit hash, or BLANK for the empty string."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") if text else BLANK
+
+
 def text_keys(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A 64-bit hash of each normalised text."""
-    digests = bytearray()
-    for start in range(0, len(texts), _BATCH_ROWS):
-        for text in map(normalise, texts[start : start + _BATCH_ROWS].to_pylist()):
-            digests += hashlib.blake2b(text.encode(), digest_size=8).digest() if text else bytes(8)
-    return np.frombuffer(digests, dtype="<u8")
+    return np.fromiter(map(hash_text, map(normalise, iterate(texts))), "<u8", len(texts))
+
+
+def iterate(texts: pa.Array | pa.ChunkedArray, rows: np.ndarray | None = None) -> Iterator[str]:
+    """Yields the texts, or those in `rows`, while holding only a few megabytes of them as Python strings."""
+    if rows is not None:
+        yield from (texts[row].as_py() for row in rows.tolist())
+        return
+    for batch in batches_by_size(pc.binary_length(texts).to_numpy(), _BATCH_BYTES):
+        yield from texts[batch].to_pylist()
+
+
+def text_bytes(rows: pa.Table) -> np.ndarray:
+    """Returns the size of each row's text, or of both texts of a pair."""
+    columns = [rows[name] for name in TEXTS if name in rows.column_names]
+    return np.sum([pc.binary_length(column).to_numpy() for column in columns], axis=0, dtype=np.int64)
+
+
+def batches_by_size(sizes: np.ndarray, most: int) -> Iterator[slice]:
+    """Yields runs of rows whose sizes add up to at most `most`. A larger row is a batch of its own."""
+    ends, start = np.cumsum(sizes, dtype=np.int64), 0
+    while start < len(sizes):
+        stop = max(int(np.searchsorted(ends, ends[start] - sizes[start] + most, "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def value_keys(values: pa.ChunkedArray) -> np.ndarray:
@@ -47,9 +75,9 @@ def value_keys(values: pa.ChunkedArray) -> np.ndarray:
     return text_keys(distinct)[codes]
 
 
-def encode(values: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+def encode(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """The distinct values, and each row's index among them."""
-    encoded = pa.concat_arrays(values.chunks).dictionary_encode()
+    encoded = pa.concat_arrays(getattr(values, "chunks", [values])).dictionary_encode()
     return encoded.dictionary, encoded.indices.to_numpy()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from preprocessing.features import KEY, LABEL, ROW, TEXTS
+from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY, ROW, TEXTS
 from preprocessing.sequences import Pieces
 from preprocessing.tokenizer import Tokenizer
 from preprocessing.vocabulary import Vocabulary
@@ -27,7 +27,7 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
         for name in TEXTS
         if name in inputs
     }
-    outputs = {name: inputs[name] for name in (LABEL, ROW, KEY)}
+    outputs = {name: inputs[name] for name in (LABEL, ROW, KEY, NEAR_COPY_KEY)}
     for name, part in parts.items():
         fields = {field: value for field, value in part._asdict().items() if value is not None}
         fields["ids"], splits = part.ids.values, part.ids.row_splits

@@ -115,7 +115,7 @@ def test_check(tmp_path, encoder):
     found = json.loads(bertline("check", "--data", data, "--encoder", encoder, "--json").stdout)
     assert (found["rows"]["read"], found["rows"]["skipped"], found["max_length"]) == (303, 1, 64)
     assert found["labels"] == {"billing": 101, "bug": 100, "delivery": 100, "\x1b[31mred": 1}
-    assert found["truncated_share"] == 1 / found["rows"]["train"]
+    assert found["truncated_share"] == 1 / found["sampled_rows"]
     shown = bertline("check", "--data", data, "--encoder", encoder)
     for words in (
         "tab-separated",

@@ -19,7 +19,7 @@ import tensorflow as tf
 from ml_metadata import metadata_store
 from ml_metadata.proto import metadata_store_pb2
 
-from components.pusher import check_in_fresh_process
+from components.push_check import check_in_fresh_process
 from models import predictor
 from preprocessing.errors import RunFailed
 from tests.commands import Started, bertline

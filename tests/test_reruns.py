@@ -85,7 +85,7 @@ def test_a_stopped_run_resumes_and_reaches_the_uninterrupted_model(folder, resum
 def test_a_new_gate_does_not_retrain(folder, resumed):
     must_pass = write_csv(folder / "must.csv", [messages(1)[0], (messages(3)[2][0], "delivery")])
     strict = run(folder / "job.yaml", "--set", f"must_pass={must_pass}", expect=3)
-    assert strict["reasons"][0] == f"It fails the must-pass examples on lines 3 of {must_pass}."
+    assert strict["reasons"][0].startswith(f"It fails the must-pass examples on lines 3 of {must_pass}.")
     assert steps_run(strict) == {"live-model", "data-gate", "predict", "evaluator", "pusher"}
 
     mild = run(folder / "job.yaml", "--set", "floors.accuracy=0.5")
@@ -104,21 +104,23 @@ def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollbac
     bertline("rollback", folder / "out")
     write_csv(folder / "data.csv", with_channel(rows[::-1]), HEADER)
     retried = run(*command, expect=3)
-    assert retried["reasons"][0] == "A model trained on these very rows and settings was rolled back."
+    assert retried["reasons"][0].startswith(
+        "A model trained on these very rows and settings was rolled back."
+    )
 
 
 def test_severe_drift_stops_before_training_unless_forced(folder, resumed):
     renamed = [(text, f"new {label}") for text, label in messages(600)]
     write_csv(folder / "data.csv", with_channel(renamed), HEADER)
-    command = [folder / "job.yaml", "--freeze-encoder", "--set", "floors.f1=0.5"]
+    command = [folder / "job.yaml", "--freeze-encoder"]
     stopped = run(*command, expect=3)
-    assert "mix of labels" in stopped["reasons"][0] and "transform" not in stopped["seconds"]
+    assert "label_map.billing=new billing" in stopped["reasons"][0] and "transform" not in stopped["seconds"]
 
     # The encoder is swapped at the same path, too.
     write_encoder(folder / "encoder", toy_weights(seed=1))
     forced = run(*command, "--force")
-    assert forced["status"] == "pushed" and forced["reasons"][0].startswith(
-        "Forced, although: There is a floor"
+    assert forced["status"] == "pushed" and any(
+        reason.startswith("Forced, although: The data lacks 3 classes") for reason in forced["reasons"]
     )
     assert "profile" in steps_run(forced) and "example-gen" not in steps_run(forced)
     assert json.loads(bertline("models", folder / "out", "--json").stdout)["versions"][0]["forced"]

@@ -6,11 +6,13 @@ import random
 
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 
 from components.spreadsheet import write_rows
 from models.checkpoint import open_checkpoint
 from models.job import Job
+from models.label_noise import LIKELY_WRONG, probability_wrong
 from models.second_opinions import suspects
 from models.settings import TrainingSettings
 from models.tasks import TASKS
@@ -40,6 +42,26 @@ def test_copies_do_not_vouch_for_each_other_and_a_lone_class_is_not_doubted(enco
     assert 0 not in listed and {listed.get(row) for row in range(1, 31)} == {"billing"}
     assert found["checked"] == len(rows) - 1
     assert doubted(encoder, task, rows, unseen=False) == {"checked": 0, "rows": []}
+
+
+@pytest.mark.parametrize("options", [{}, {"class_weights": "balanced"}])
+@pytest.mark.parametrize("rare_share", [0.5, 0.05])
+def test_a_weak_model_s_mistakes_are_not_listed_but_planted_labels_are(rare_share, options):
+    random, rows = np.random.default_rng(0), 4000
+    task = TASKS["classification"](
+        {"common": round(rows * (1 - rare_share)), "rare": round(rows * rare_share)}, options
+    )
+
+    def listed(spread, planted):
+        logits = random.normal(np.log(rare_share / (1 - rare_share)), spread, rows)
+        targets = ((random.random(rows) < scipy.special.expit(logits)) ^ planted).astype(np.int32)
+        outputs = np.column_stack([np.zeros(rows), logits]) + np.log(task.weights(np.arange(2)))
+        return probability_wrong(task.label_likelihoods(outputs, targets)) > LIKELY_WRONG
+
+    assert not listed(1.5, np.zeros(rows, bool)).any()
+    planted = random.random(rows) < 0.04
+    found = listed(12, planted)
+    assert planted[found].mean() > 0.7 and found[planted].mean() > 0.5
 
 
 def test_only_a_wild_number_is_doubted(encoder):

@@ -16,6 +16,7 @@ from models.portable.model import Portable
 from models.portable.onnx_graph import INPUTS
 from models.served import Served, decoded, filled_up
 from models.tasks.base import Predictions, Rows
+from preprocessing.packing import filled
 from preprocessing.sequences import Layout, Sequences
 from preprocessing.tokenizer import Tokenizer
 
@@ -36,10 +37,11 @@ class OnnxModel(Served):
     def ask(self, texts: Rows, signature: str) -> Predictions:
         task = self._model.task
         functions = {"serving_default": lambda own: task.serve(self, own), **task.more_signatures(self)}
-        results = tf.function(functions[signature], autograph=False)(
-            {name: tf.constant(column) for name, column in texts.items()}
+        function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
+        return predictor.stacked(
+            decoded(filled_up(function({name: tf.constant(column) for name, column in chunk.items()})))
+            for chunk, _ in predictor.in_chunks(texts)
         )
-        return decoded(filled_up(results))
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
         ids = tf.cast(sequences.token_ids, tf.int64)
@@ -59,11 +61,14 @@ class OnnxModel(Served):
 
 def largest_difference(first: Predictions, second: Predictions) -> float:
     """Among the fractional outputs, relative to their size where that is over 1."""
-    both = predictor.joined([first, second])
-    halves = [np.split(values, 2) for values in both.values() if values.dtype.kind == "f"]
-    return max(
-        (float((np.abs(a - b) / np.maximum(np.abs(a), 1)).max(initial=0)) for a, b in halves), default=0.0
-    )
+    largest = 0.0
+    for name, values in first.items():
+        # A row of entities may have another length on the other side, and the missing ones count as zero.
+        pairs = zip(values, second[name], strict=True) if values.dtype == object else [(values, second[name])]
+        for pair in (pair for pair in pairs if np.asarray(pair[0]).dtype.kind == "f"):
+            a, b = (filled(one, max(map(len, pair))) for one in pair)
+            largest = np.max([largest, (np.abs(a - b) / np.maximum(np.abs(a), 1)).max(initial=0)])
+    return float(largest)
 
 
 def share_tokenized_alike(version: str, tokenizer: Path, texts: Rows) -> float:

@@ -19,6 +19,10 @@ _WEIGHTS = "model.safetensors"
 _KEPT_CONFIG = ("model_type", "pad_token_id", "bos_token_id", "eos_token_id")
 # transformers' own classifiers read the first token through a tanh, and so cannot hold our head.
 _CLASSIFIER = Path(__file__).with_name("classifier.py.txt")
+# Without `trust_remote_code`, transformers would build its own classifier, give it a random head and only
+# warn.
+# It does refuse a weight of the wrong shape, so these are stored with one.
+_STOCK_HEADS = ("classifier.weight", "classifier.out_proj.weight")
 _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
 
 
@@ -32,6 +36,8 @@ def write_weights(model: Portable, folder: Path) -> None:
         value = model.weights[name].T if name.endswith("kernel") else model.weights[name]
         value = np.pad(value, [(source.skipped_positions, 0), (0, 0)]) if name == "positions" else value
         stored |= dict(zip(parts, map(np.ascontiguousarray, np.split(value, len(parts))), strict=True))
+    if model.task.transformers_class and model.pooling:
+        stored |= dict.fromkeys(_STOCK_HEADS, np.zeros((1, 1), np.float32))
     safetensors.numpy.save_file(stored, folder / _WEIGHTS, {"format": "pt"})
     write_json(folder / "config.json", _encoder_config(model))
 

@@ -13,7 +13,7 @@ from models.tasks.multilabel import Multilabel
 from models.tasks.qa import QuestionAnswering
 from models.tasks.regression import Regression
 from models.tasks.tagging import Tagging
-from preprocessing.errors import InputError
+from preprocessing.labels.by_task import labelling_for
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
@@ -27,8 +27,7 @@ TASKS: dict[str, type[Task]] = {
 
 
 def task_named(name: str) -> type[Task]:
-    if name not in TASKS:
-        raise InputError(f"task: {name!r} is not one of: {', '.join(TASKS)}.")
+    labelling_for(name)  # refuses an unknown name
     return TASKS[name]
 
 

@@ -21,18 +21,15 @@ from models.pooling import EncodeTokens
 from models.served import Results, Served, Texts
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from preprocessing.classes import label_key
 from preprocessing.errors import InputError
 from preprocessing.features import LABEL, TEXTS
-from preprocessing.labels.base import Labelling
+from preprocessing.labels.base import Labelling, Rename, Rows
 from preprocessing.packing import PackedBatch
 from preprocessing.sequences import Layout, Pieces
 from preprocessing.tokenizer import Tokenizer
 
 # What a signature returns, as arrays with strings decoded. Rows are the first dimension.
 Predictions = Mapping[str, np.ndarray]
-# Raw rows by column: the texts and the stored label.
-Rows = Mapping[str, Sequence[str]]
 # Calls a signature of the model that is being judged.
 Ask = Callable[[Rows, str], Predictions]
 Figures = dict[str, Any]
@@ -86,6 +83,7 @@ class Task(abc.ABC):
     reads_pairs_apart = False
     scores_every_word = False
     chunk_tokens = 8192
+    positive_class: str | None = None
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         self.label_counts, self.options = dict(label_counts), dict(options or {})
@@ -223,10 +221,23 @@ class Task(abc.ABC):
         """Grows with whatever makes scores fall while the model stays as good, on this many rows."""
         return 1.0
 
-    def knows(self, rows: Rows) -> np.ndarray:
-        """Whether this model could get each row right at all."""
-        known = set(map(label_key, self.labels))
-        return np.array([known.issuperset(map(label_key, self.labelling.names(one))) for one in rows[LABEL]])
+    def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
+        """Returns the predictions of the same model with its classes renamed, merged or removed."""
+        return predictions
+
+    def with_positive_class(self, name: str | None) -> Task:
+        """Returns the task with the class that `f1` describes set, unless `name` is None."""
+        if name is not None:
+            raise InputError("positive_class: this setting applies only to the task classification.")
+        return self
+
+    @abc.abstractmethod
+    def metric_names(self) -> list[str]:
+        """Returns the keys of `metrics`."""
+
+    def how_to_get_metric(self, name: str) -> str:
+        """Returns a sentence on the setting that would add a metric, or the empty string."""
+        return ""
 
     @abc.abstractmethod
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -9,21 +10,25 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from models.label_noise import Likelihoods
 from models.served import Results
 from models.tasks.base import Call, Figures, Predictions, Rows, f1, rounded
 from models.tasks.calibration import abstention_threshold, calibrate, calibration_error, precision_curve
 from models.tasks.pooled import PooledTask
-from preprocessing.classes import label_key
 from preprocessing.errors import InputError
 from preprocessing.features import LABEL
-from preprocessing.labels.plain import OneClass
+from preprocessing.label_names import label_key
+from preprocessing.labels.base import Rename
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.reading.rows import listed
 
 _CURVE_POINTS = 200
+_POSITIVE_METRICS = ("f1", "positive_precision", "positive_recall")
+_ABSTENTION_METRICS = ("coverage", "precision")
 
 
 class Classification(PooledTask):
-    labelling = OneClass()
+    labelling = labelling_for("classification")
     problem_type = "single_label_classification"
     headline = "accuracy"
     trivial_model = "the majority class"
@@ -32,15 +37,18 @@ class Classification(PooledTask):
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
+        self._spellings = {label_key(name): name for name in self.labels}
         given = self.options.get("class_weights") or {}
         if given == "balanced":
             given = {name: 1 / count for name, count in label_counts.items()}
-        known = set(map(label_key, self.labels))
-        if unknown := [name for name in given if label_key(name) not in known]:
-            raise InputError(
-                f"class_weights: there is no class {unknown[0]!r}. There are {listed(self.labels)}."
-            )
-        self._weights = {label_key(name): weight for name, weight in given.items()}
+        self._weights = {
+            label_key(self._class(name, "class_weights")): weight for name, weight in given.items()
+        }
+        if name := self.options.get("positive_class"):
+            self.positive_class = self._class(name, "positive_class")
+        elif len(self.labels) == 2:
+            # Of two equally large classes, the one that sorts last is the positive one in 0/1 and no/yes.
+            self.positive_class = min(sorted(self.labels, key=label_key)[::-1], key=label_counts.__getitem__)
         self._class_weights = self.row_weights({LABEL: self.labels}).astype(np.float32)
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
@@ -65,6 +73,17 @@ class Classification(PooledTask):
         if len(chosen) > 1 or not ignorance or self.validate(outputs, targets)["loss"] < 0.97 * ignorance:
             return None
         return f"it predicts {self.labels[chosen[0]]!r} for every text"
+
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        # Class weights shift the logits towards the heavier classes.
+        logits = outputs - np.log(self._class_weights)
+        shares = np.bincount(targets)[targets] / len(targets)
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            losses = self.losses((logits / temperature).astype(np.float32), targets)
+            return np.exp(-losses.numpy().astype(float)), shares
+
+        return likelihoods
 
     def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
         if not (target := self.options.get("target_precision")):
@@ -114,27 +133,71 @@ class Classification(PooledTask):
         return np.array([self._weights.get(label_key(label), 1.0) for label in rows[LABEL]])
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        heaviest = np.argmax(self._class_weights * [self.label_counts[name] for name in self.labels])
-        return self.row_scores({"label": np.full(len(rows[LABEL]), self.labels[heaviest], object)}, rows)
+        totals: dict[str, float] = collections.defaultdict(float)
+        for label, weight in zip(rows[LABEL], self.row_weights(rows), strict=True):
+            totals[label_key(label)] += weight
+        best = max(totals, key=totals.__getitem__)
+        return np.array([label_key(label) == best for label in rows[LABEL]], float)
+
+    def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
+        names = [rename(name) for name in predictions["labels"][0]]
+        kept = list({label_key(name): name for name in names if name}.values())
+        if not kept:
+            return predictions
+        columns = {label_key(name): column for column, name in enumerate(kept)}
+        merged = np.zeros((len(predictions["label"]), len(kept)))
+        for name, values in zip(names, predictions["probabilities"].T, strict=True):
+            if name:
+                merged[:, columns[label_key(name)]] += values
+        merged /= np.maximum(merged.sum(axis=1, keepdims=True), 1e-30)
+        labels = np.array(kept, object)
+        return {
+            **predictions,
+            "label": labels[merged.argmax(axis=1)],
+            "score": merged.max(axis=1),
+            "labels": np.broadcast_to(labels, merged.shape),
+            "probabilities": merged,
+        }
+
+    def with_positive_class(self, name: str | None) -> Classification:
+        return Classification(self.label_counts, self.options | {"positive_class": name})
+
+    def metric_names(self) -> list[str]:
+        return [
+            *("accuracy", "macro_f1", "ece"),
+            *(_POSITIVE_METRICS if self.positive_class else ()),
+            *(_ABSTENTION_METRICS if self.options.get("target_precision") else ()),
+        ]
+
+    def how_to_get_metric(self, name: str) -> str:
+        if name in _POSITIVE_METRICS:
+            return f" With more than two classes, {name} needs positive_class."
+        return f" {name} needs target_precision." if name in _ABSTENTION_METRICS else ""
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         right, count = self.row_scores(predictions, rows), len(rows[LABEL])
         keys, codes = np.unique([*map(label_key, (*predictions["label"], *rows[LABEL]))], return_inverse=True)
         sides = ((codes[:count], right), (codes[:count], None), (codes[count:], None))
-        by_class = f1(*(np.bincount(own, weights, len(keys)) for own, weights in sides))
+        counts = np.array([np.bincount(own, weights, len(keys)) for own, weights in sides])
         metrics = {
             "accuracy": float(right.mean()),
-            "macro_f1": float(by_class.mean()),
+            "macro_f1": float(f1(*counts).mean()),
             "ece": calibration_error(predictions["score"], right),
         }
-        if len(self.labels) == 2:
-            # The class that sorts last is the positive one in 0/1, no/yes, false/true and negative/positive.
-            metrics["f1"] = float(by_class[keys == max(map(label_key, self.labels))].sum())
+        if self.positive_class:
+            hits, predicted, true = counts[:, keys == label_key(self.positive_class)].sum(axis=1).tolist()
+            values = (2 * hits / max(predicted + true, 1), hits / max(predicted, 1), hits / max(true, 1))
+            metrics |= zip(_POSITIVE_METRICS, values, strict=True)
         if "abstain" in predictions:
             answered = ~predictions["abstain"]
             metrics["coverage"] = float(answered.mean())
             metrics["precision"] = float(right[answered].sum() / max(answered.sum(), 1))
         return metrics
+
+    def _class(self, name: str, setting: str) -> str:
+        if label_key(name) not in self._spellings:
+            raise InputError(f"{setting}: there is no class {name!r}. There are {listed(self.labels)}.")
+        return self._spellings[label_key(name)]
 
     def said(self, predictions: Predictions, rows: Rows) -> list[str]:
         return predictions["label"].tolist()

@@ -18,7 +18,7 @@ from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Ask, Figures, Predictions, Rows, Task, rounded
 from preprocessing.features import TEXTS
-from preprocessing.labels.plain import Partners
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.packing import PackedBatch, TokenRows
 from preprocessing.sequences import Layout, Pieces
 from preprocessing.splits import normalise
@@ -31,7 +31,7 @@ _MOST_CANDIDATES = 2000
 class Embedding(Task):
     """A target numbers a row's two texts from 1, so that a repeat is never taken for a negative."""
 
-    labelling = Partners()
+    labelling = labelling_for("embedding")
     headline = "recall"
     trivial_model = "always choosing the commonest partner"
     reads_pairs_apart = True
@@ -90,6 +90,9 @@ class Embedding(Task):
 
     def difficulty(self, rows: int) -> float:
         return len(_blocks(rows)[0])
+
+    def metric_names(self) -> list[str]:
+        return ["recall", "recall_at_10", "mrr"]
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         ranks = predictions["rank"]

@@ -18,7 +18,7 @@ from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
 from models.tasks.base import Ask, Figures, Predictions, Rows, Task, rounded
 from preprocessing.errors import InputError
-from preprocessing.labels.plain import Prose
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.masking import NEXT, WORD, draw_masks
 from preprocessing.packing import TokenRows
 from preprocessing.sequences import Layout, Pieces, of_pieces
@@ -32,7 +32,7 @@ _GATE_STRIDE = 7
 class MaskedWords(Task):
     """A target is what to guess, and its kind. With `next_sentence`, the last two outputs answer that."""
 
-    labelling = Prose()
+    labelling = labelling_for("mlm")
     headline = "accuracy"
     trivial_model = "always guessing the commonest token"
     settings: ClassVar = ("next_sentence",)
@@ -193,6 +193,9 @@ class MaskedWords(Task):
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["commonest"] / np.maximum(predictions["masked"], 1)
+
+    def metric_names(self) -> list[str]:
+        return ["perplexity", "accuracy"]
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,23 +11,26 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from models.label_noise import Likelihoods
 from models.served import Results
 from models.tasks.base import Call, Figures, Predictions, Rows, against_silence, f1, rounded
 from models.tasks.calibration import binary_temperature
 from models.tasks.pooled import PooledTask
-from preprocessing.classes import label_key
 from preprocessing.features import LABEL
-from preprocessing.labels.lists import LabelLists
+from preprocessing.label_names import label_key
+from preprocessing.labels.base import Rename
+from preprocessing.labels.by_task import labelling_for
 
 _CUTS = np.linspace(-3.5, 3, 27)  # as logits
 # An output near a cut counts as partly on each side, so that no threshold hangs on one row.
 _SOFTNESS = 0.3
 # A label with fewer validation rows than this takes the threshold that suits all labels together.
 _FEWEST_ROWS = 5
+_MOST_LABEL_SETS = 200
 
 
 class Multilabel(PooledTask):
-    labelling = LabelLists()
+    labelling = labelling_for("multilabel")
     problem_type = "multi_label_classification"
     headline = "row_f1"
     trivial_model = "the best constant answer"
@@ -59,6 +64,20 @@ class Multilabel(PooledTask):
             "thresholds": scipy.special.expit(cuts / temperature).tolist(),
         }
 
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Labels are not independent, so a row's set competes with the sets that other rows commonly have."""
+        sets, own, counts = np.unique(targets, axis=0, return_inverse=True, return_counts=True)
+        common, own = np.argsort(-counts)[:_MOST_LABEL_SETS], own.ravel()
+        logits = outputs.astype(float)
+        rivals = np.where(own[:, None] == common, -np.inf, logits @ sets[common].T)
+        logits = np.column_stack([(logits * targets).sum(1), rivals])
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            right = scipy.special.softmax(logits / temperature, axis=1)[:, 0]
+            return right, (1 - right) * counts[own] / len(own)
+
+        return likelihoods
+
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         probabilities = tf.sigmoid(outputs * self.scaling(validation)[0])
         labels, thresholds = (
@@ -82,12 +101,21 @@ class Multilabel(PooledTask):
         return _row_f1(*self._both(_chosen(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        commonest = sorted(self.labels, key=self.label_counts.__getitem__, reverse=True)
+        counts = collections.Counter(name for label in rows[LABEL] for name in self.labelling.names(label))
+        commonest = [name for name, _ in counts.most_common()]
         constants = (_row_f1(*self._both([commonest[:count]] * len(rows[LABEL]), rows)) for count in range(4))
         return max(constants, key=self.row_weights(rows).dot)
 
+    def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
+        names = np.array([rename(name) or "" for name in predictions["labels"][0]], object)
+        selected = predictions["selected"] & (names != "")
+        return {**predictions, "labels": np.broadcast_to(names, selected.shape), "selected": selected}
+
     def row_weights(self, rows: Rows) -> np.ndarray:
         return against_silence(np.array([not self.labelling.names(label) for label in rows[LABEL]]))
+
+    def metric_names(self) -> list[str]:
+        return ["macro_f1", "micro_f1", "row_f1"]
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return _figures(*self._both(_chosen(predictions), rows))
@@ -105,22 +133,26 @@ class Multilabel(PooledTask):
         return [" | ".join(sorted(self.labelling.names(label))) for label in rows[LABEL]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        true = self.targets(rows[LABEL])
+        true = self._matrix(map(self.labelling.names, rows[LABEL]), predictions["labels"][0])
         return (np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)).max(1)
 
     def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+        """A wrong label and a missed one in the same row make one confusion."""
         calls = []
-        for chosen, chances, label in zip(
-            predictions["selected"], predictions["probabilities"], rows[LABEL], strict=True
+        for names, chosen, chances, label in zip(
+            *(predictions[name] for name in ("labels", "selected", "probabilities")), rows[LABEL], strict=True
         ):
-            true, found = (
-                set(self.labelling.names(label)),
-                {self.labels[n]: chances[n] for n in np.flatnonzero(chosen)},
-            )
-            calls += [
-                Call(name if name in true else None, name, float(chance)) for name, chance in found.items()
-            ]
-            calls += [Call(name, None) for name in true - set(found)]
+            missed = {label_key(name): name for name in self.labelling.names(label)}
+            found, wrong = set(), []
+            for column in sorted(np.flatnonzero(chosen), key=lambda column: -chances[column]):
+                key, answer = label_key(names[column]), (names[column], float(chances[column]))
+                if key in missed:
+                    calls.append(Call(missed.pop(key), *answer))
+                elif key not in found:
+                    wrong.append(answer)
+                found.add(key)
+            pairs = itertools.zip_longest(missed.values(), wrong)
+            calls += [Call(true, *(answer or (None, 0.0))) for true, answer in pairs]
         return calls
 
     def _both(self, chosen: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from models.checkpoint import Checkpoint
 from models.families import Architecture
 from models.head import new_head
+from models.label_noise import Likelihoods
 from models.pooling import EncodeTokens, pool, pool_apart
 from models.served import Results, Served, Texts, decoded
 from models.settings import ModelSettings, TrainingSettings
@@ -58,6 +59,10 @@ class PooledTask(Task):
     def predictions(self, outputs: np.ndarray, validation: Figures) -> Predictions:
         """What the export would make of these outputs."""
         return decoded(self.decode(tf.constant(outputs, tf.float32), validation))
+
+    @abc.abstractmethod
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Returns what `label_noise` needs to tell wrong labels from hard rows."""
 
     def disputes(self, predictions: Predictions, rows: Rows, validation: Figures) -> np.ndarray:
         """Whether each answer differs from its label by enough to doubt the label."""

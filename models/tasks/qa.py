@@ -17,7 +17,7 @@ from models.split import Split
 from models.tasks.base import Figures, Predictions, Rows, Task, f1, rounded
 from models.tasks.calibration import binary_temperature, reliability
 from preprocessing.features import LABEL
-from preprocessing.labels.answers import Answers
+from preprocessing.labels.by_task import labelling_for
 from preprocessing.packing import TokenRows
 from preprocessing.sequences import Layout, Pieces, Sequences, of_pieces
 from preprocessing.words import excerpts
@@ -33,7 +33,7 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 class QuestionAnswering(Task):
     """A window's units are its first token, which stands for "not here", and the pieces of its context."""
 
-    labelling = Answers()
+    labelling = labelling_for("qa")
     headline = "f1"
     trivial_model = "never answering"
     pretrained_head = "spans"
@@ -158,6 +158,9 @@ class QuestionAnswering(Task):
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return self.row_scores({"answer": np.full(len(rows[LABEL]), "", object)}, rows)
+
+    def metric_names(self) -> list[str]:
+        return ["exact_match", "f1"]
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return {

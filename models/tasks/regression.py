@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from models.label_noise import Likelihoods
 from models.served import Results
 from models.tasks.base import Figures, Predictions, Rows, rounded
 from models.tasks.pooled import PooledTask
 from preprocessing.features import LABEL
-from preprocessing.labels.plain import Numbers
+from preprocessing.labels.by_task import labelling_for
 
 # Closeness falls in a line from 1, with no error, to 0 at this many standard deviations of the labels.
 _WORST_ERROR = 2.0
@@ -22,7 +23,7 @@ _MOST_POINTS = 600
 
 
 class Regression(PooledTask):
-    labelling = Numbers()
+    labelling = labelling_for("regression")
     problem_type = "regression"
     headline = "closeness"
     trivial_model = "the best constant answer"
@@ -72,6 +73,9 @@ class Regression(PooledTask):
     def difficulty(self, rows: int) -> float:
         return 1 / self.options["spread"]
 
+    def metric_names(self) -> list[str]:
+        return ["pearson", "spearman", "mae", "rmse", "closeness"]
+
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         from scipy.stats import rankdata
 
@@ -86,6 +90,17 @@ class Regression(PooledTask):
 
     def support(self, predictions: Predictions) -> np.ndarray:
         return predictions["value"].astype(float)
+
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Errors have a Laplace distribution, and wrong labels a Cauchy one, which allows for wild ones."""
+        errors = np.abs(outputs[:, 0].astype(float) - targets)
+        usual = max(float(np.median(errors)), 1e-6)
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            scale = usual * temperature
+            return np.exp(-errors / scale) / (2 * scale), 1 / (np.pi * (1 + np.square(targets, dtype=float)))
+
+        return likelihoods
 
     def disputes(self, predictions: Predictions, rows: Rows, validation: Figures) -> np.ndarray:
         usual = np.sqrt(validation["loss"]) * self.options["spread"]

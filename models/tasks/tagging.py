@@ -15,9 +15,11 @@ from models.served import Results, Served, Texts
 from models.split import Split
 from models.tasks.base import Call, Figures, Predictions, Rows, Task, against_silence, f1, numbered, rounded
 from models.tasks.calibration import calibrate
-from preprocessing.classes import label_key
 from preprocessing.features import LABEL
-from preprocessing.labels.spans import Span, Spans, is_in_words, spans_in
+from preprocessing.label_names import label_key
+from preprocessing.labels.base import Rename
+from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.spans import Span, is_in_words, spans_in
 from preprocessing.packing import TokenRows
 from preprocessing.sequences import Layout, Pieces, Sequences, of_pieces
 from preprocessing.words import excerpts
@@ -35,7 +37,7 @@ class _Entities(NamedTuple):
 class Tagging(Task):
     """Tag 0 is O, and type t has the tags 2t + 1 and 2t + 2. A target is a tag and whether a text begins."""
 
-    labelling = Spans()
+    labelling = labelling_for("tagging")
     headline = "row_f1"
     trivial_model = "finding nothing"
     settings: ClassVar = ("hidden_layers",)
@@ -108,12 +110,25 @@ class Tagging(Task):
         return numbered(["O", *(f"{place}-{kind}" for kind in self.labels for place in "BI")])
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
-        fields = {key: predictions[name].tolist() for key, name in _FIELDS.items()}
-        fields["score"] = rounded(predictions["scores"])
-        return [
-            {"entities": [{key: values[row][one] for key, values in fields.items()} for one in range(count)]}
-            for row, count in enumerate(predictions["count"])
-        ]
+        answers = []
+        for row, count in enumerate(predictions["count"]):
+            fields = {key: predictions[name][row][:count].tolist() for key, name in _FIELDS.items()}
+            fields["score"] = rounded(predictions["scores"][row][:count])
+            entities = [
+                dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)
+            ]
+            answers.append({"entities": entities})
+        return answers
+
+    def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
+        columns = {
+            name: np.empty(len(predictions["count"]), object) for name in (*_FIELDS.values(), "scores")
+        }
+        for row, count in enumerate(predictions["count"]):
+            types = np.array([rename(kind) or "" for kind in predictions["types"][row][:count]], object)
+            for name, column in columns.items():
+                column[row] = (types if name == "types" else predictions[name][row][:count])[types != ""]
+        return columns | {"count": np.array([len(types) for types in columns["types"]])}
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return np.array(
@@ -125,6 +140,9 @@ class Tagging(Task):
 
     def row_weights(self, rows: Rows) -> np.ndarray:
         return against_silence(self.trivial_scores({}, rows) > 0)
+
+    def metric_names(self) -> list[str]:
+        return ["f1", "precision", "recall", "macro_f1", "row_f1"]
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         counts: Mapping[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
@@ -172,7 +190,7 @@ def _listed(text: str, spans: Sequence[Span]) -> str:
 
 def _spans(predictions: Predictions, row: int) -> list[Span]:
     fields = (
-        predictions[name][row, : predictions["count"][row]].tolist() for name in ("starts", "ends", "types")
+        predictions[name][row][: predictions["count"][row]].tolist() for name in ("starts", "ends", "types")
     )
     return list(zip(*fields, strict=True))
 

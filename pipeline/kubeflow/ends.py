@@ -10,9 +10,11 @@ from tfx.types.standard_artifacts import HyperParameters, PushedModel
 from tfx.utils import io_utils
 
 from components import artifacts
+from components.serving_folder import new_run_id
 from pipeline import outcome
 from pipeline.inputs import survey as survey_inputs
 from pipeline.kubeflow.checks import check_in_pod
+from pipeline.privacy import RUN_FOLDERS, make_private
 from pipeline.settings import Settings
 from preprocessing.places import place
 from preprocessing.progress import log
@@ -25,10 +27,12 @@ NEW = "new"
 def Survey(survey: OutputArtifact[HyperParameters], settings: Parameter[str]) -> None:
     known = Settings.model_validate_json(settings)
     check_in_pod(known)
+    if known.private_folders:
+        make_private(known.out, RUN_FOLDERS)
     inputs = survey_inputs(known)
     unchanged = outcome.nothing_new(known, inputs)
     artifacts.write_json(survey.uri, "survey.json", {})
-    for name, value in (dataclasses.asdict(inputs) | {"run": outcome.new_run_id()}).items():
+    for name, value in (dataclasses.asdict(inputs) | {"run": new_run_id()}).items():
         survey.set_string_custom_property(name, str(value))
     survey.set_int_custom_property(NEW, int(not unchanged))
     if unchanged:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,10 @@ def _pipeline(settings: Settings) -> Pipeline:
     """What `bertline run` finds out beforehand is left blank, for each step to fill in from Survey."""
     recorded = settings.model_dump_json(exclude_defaults=True)
     survey = Survey(settings=recorded).with_id("survey")
-    inputs = Inputs(
-        blank("data"), blank("encoder"), blank("must_pass"), blank("live"), blank("everything"), 0
-    )
+    blanks: dict[str, Any] = {
+        field.name: blank(field.name) for field in dataclasses.fields(Inputs) if field.type == "str"
+    }
+    inputs = Inputs(**blanks)
 
     def surround(steps: Any) -> list[Any]:
         with Cond(survey.outputs["survey"].future()[0].custom_property(NEW) == 1):

@@ -7,11 +7,10 @@ import tempfile
 import webbrowser
 from pathlib import Path
 
-from components.serving_folder import ServingFolder
+from components.serving_folder import FIGURES, ServingFolder
 from pipeline.console import Console
-from pipeline.report.page import FIGURES, PAGE, write_report
+from pipeline.report.page import PAGE, is_whole_page, write_report
 from preprocessing.errors import InputError
-from preprocessing.places import children
 
 _LISTED_RUNS = 5
 
@@ -20,7 +19,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     serving = ServingFolder(arguments.out)
     # The last run may have been killed before it wrote more than its decision.
     last = serving.decision()
-    runs = [folder.name for folder in children(serving.out / "runs") if (folder / FIGURES).exists()]
+    runs = [folder.name for folder in serving.runs() if (folder / FIGURES).exists()]
     runs = sorted({*runs, last["run"]} if last else runs)
     if not runs:
         raise InputError(f"{arguments.out} is not the output folder of a run that reached a decision.")
@@ -30,7 +29,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
             f"No run's name begins with {arguments.run}. The latest are {', '.join(runs[-_LISTED_RUNS:])}."
         )
     page = serving.run_folder(matching[-1]) / PAGE
-    if not page.exists():
+    if not is_whole_page(page):
         write_report(serving, matching[-1])
     console.result(str(page))
     if arguments.no_open:

@@ -2,34 +2,62 @@
 
 from __future__ import annotations
 
-import json
+import zlib
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
-from components.serving_folder import DETAILS, SUSPECT_LABELS, ServingFolder
+from components.serving_folder import DECISION_KEYS, DETAILS, FIGURES, SUSPECT_LABELS, ServingFolder
+from evaluation.metric_names import describe_metric
+from models.versions import Manifest
 from pipeline.console import printable
-from preprocessing.places import replacing
+from preprocessing import integrity
+from preprocessing.integrity import Damaged
+from preprocessing.places import Place, replacing
+from preprocessing.progress import log
 
-PAGE, FIGURES = "report.html", "report.json"
+PAGE = "report.html"
 _SHOWN_CONFUSIONS = 10
+
+
+def is_whole_page(path: Place) -> bool:
+    """A page ends with a comment that holds its checksum, or with no comment if release 0.3 wrote it."""
+    if not path.exists():
+        return False
+    content = path.read_bytes()
+    page, end, rest = content.rpartition(b"</html>")
+    return bool(end) and rest.strip() in (b"", _signature(page + end))
 
 
 def write_report(serving: ServingFolder, run: str) -> None:
     """A run that the data gate stopped has no figures, and one of release 0.1 no details."""
+    folder = serving.run_folder(run)
+    try:
+        decision = integrity.read_json(folder / FIGURES, DECISION_KEYS)
+    except Damaged as error:
+        last = serving.decision()
+        if not last or last["run"] != run:
+            raise Damaged(f"{error} This run's report cannot be drawn again; delete its folder.") from None
+        decision = last
+    _write(folder, decision, list(serving.readable_manifests())[::-1])
+
+
+def write_evaluation(folder: Place) -> None:
+    _write(folder, integrity.read_json(folder / FIGURES, ["run", "metrics"]), [])
+
+
+def _write(folder: Place, decision: dict[str, Any], versions: Sequence[Manifest]) -> None:
     import jinja2
 
     from pipeline.report.pictures import draw
 
-    folder = serving.run_folder(run)
-    decision = (
-        json.loads((folder / FIGURES).read_bytes()) if (folder / FIGURES).exists() else serving.decision()
-    )
-    assert decision is not None
-    details = json.loads((folder / DETAILS).read_bytes()) if (folder / DETAILS).exists() else {}
-    versions = [serving.manifest(number) for number in serving.versions()]
+    details = integrity.read_json_or_none(folder / DETAILS)
+    if details is None and (folder / DETAILS).exists():
+        log.warning("%s is damaged, so the report lacks its details.", folder / DETAILS)
+    details = details or {}
     live = next(
         (one for one in versions if one["version"] == decision.get("gate", {}).get("live_version")), None
     )
@@ -45,13 +73,16 @@ def write_report(serving: ServingFolder, run: str) -> None:
     templates.filters |= {
         "label": _label,
         "number": _number,
+        "metric": lambda name: describe_metric(name, decision.get("positive_class")).replace(
+            name, name.replace("_", " "), 1
+        ),
         "share": _share,
         "count": "{:,}".format,
         "basename": lambda path: Path(path).name,
     }
     page = templates.get_template("page.html.jinja").render(
         run=decision,
-        time=datetime.strptime(run[:15], "%Y%m%dT%H%M%S").strftime("%Y-%m-%d %H:%M UTC"),
+        time=datetime.strptime(decision["run"][:15], "%Y%m%dT%H%M%S").strftime("%Y-%m-%d %H:%M UTC"),
         details=details,
         confusions=[one for one in details.get("confusion", ()) if one[0] != one[1]][:_SHOWN_CONFUSIONS],
         versions=versions,
@@ -59,8 +90,13 @@ def write_report(serving: ServingFolder, run: str) -> None:
         pictures=draw(decision, details, versions, live),
         suspects_file=SUSPECT_LABELS,
     )
+    content = page.strip().encode()
     with replacing(folder / PAGE) as file:
-        file.write(page.lstrip().encode())
+        file.write(content + b"\n" + _signature(content) + b"\n")
+
+
+def _signature(page: bytes) -> bytes:
+    return b"<!-- CRC-32 %08x -->" % zlib.crc32(page)
 
 
 def _label(name: str | None) -> Markup:

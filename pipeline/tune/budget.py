@@ -41,6 +41,10 @@ class Budget:
         self._usable, self._file = seconds * (1 - _SPARE_SHARE) - _SPARE_SECONDS, file
         self._zero = started - (float(file.read_text()) if file.exists() else 0.0)
 
+    @staticmethod
+    def is_whole(file: Path) -> bool:
+        return not file.exists() or re.fullmatch(rb"\d+\.\d+", file.read_bytes()) is not None
+
     def spent(self) -> float:
         return time.monotonic() - self._zero
 

@@ -21,6 +21,7 @@ from pipeline.settings import Settings, anchored, relative, settings_from
 from pipeline.tune.budget import Budget, parse_duration
 from pipeline.workspace import Workspace
 from preprocessing.errors import InputError
+from preprocessing.integrity import is_whole_database
 from preprocessing.places import remove, replacing
 from preprocessing.settings import DataSettings
 
@@ -44,26 +45,30 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         raise InputError("tune trains from the pretrained encoder, so leave out warm_start.")
     others = _other_encoders(settings, arguments.encoders)
 
-    with Workspace(os.path.join(settings.out, "tuning")) as workspace:
+    with Workspace(settings.out, settings.private_folders, "tuning") as workspace:
         console.divert(workspace.log)
-        inputs = survey(settings)
+        inputs = survey(settings, check_live=False)
         for name in others if arguments.encoders else ():
             open_checkpoint(name)
-        from models.tasks import task_named
         from pipeline.tune.search import Search, describe
         from preprocessing.dataset import read_dataset
+        from preprocessing.labels.by_task import labelling_for
 
         data = settings.section(DataSettings)
-        dataset = read_dataset(data, task_named(settings.task).labelling, settings.beam_options())
+        dataset = read_dataset(data, labelling_for(settings.task), settings.beam_options(), inputs.split_by)
+        if dataset.account.giveaway and not settings.allow_leaks:
+            raise InputError(dataset.account.giveaway)
         local = [open_checkpoint(name).digest() for name in others if "://" in name or os.path.exists(name)]
         deciding = [
             data.model_dump(),
             settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"}),
         ]
-        key = digest_of(dataset.account.digest, deciding, inputs.encoder, others, local, code_digest())
+        key = digest_of(
+            dataset.account.digest, inputs.split_by, deciding, inputs.encoder, others, local, code_digest()
+        )
         folder = _only_search(workspace.out, key, console)
         budget = Budget(seconds, started, folder / "seconds")
-        found = Search(settings, dataset, others, folder, budget).run()
+        found = Search(settings.with_teacher_version(inputs.teacher), dataset, others, folder, budget).run()
         # A search that has found out nothing must not replace the result of one that did.
         if found["default"] or not output.exists():
             _write(settings, found["settings"], output)
@@ -80,6 +85,11 @@ def _only_search(parent: Path, key: str, console: Console) -> Path:
             "The data, settings, encoders or code differ from the last search's, so a new one begins."
         )
         remove(old)
+    if folder.exists() and not (
+        is_whole_database(folder / "study.sqlite") and Budget.is_whole(folder / "seconds")
+    ):
+        console.say(f"The state of the last search in {folder} is damaged, so a new one begins.")
+        remove(folder)
     folder.mkdir(exist_ok=True)
     return folder
 

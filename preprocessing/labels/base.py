@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,18 @@ import pyarrow.compute as pc
 
 from preprocessing.classes import Classes, spell_alike
 from preprocessing.errors import InputError
+from preprocessing.label_names import label_key
 from preprocessing.reading.columns import label_column, text_columns
 from preprocessing.reading.tables import Table, read_table
 from preprocessing.settings import FormatSettings
+from preprocessing.splits import encode
 
 # For each reason to skip rows, those to which it applies.
 Faults = dict[str, np.ndarray]
+# Gives a class its new name, or None to remove it.
+Rename = Callable[[str], str | None]
+# Rows by column, such as the texts and the stored label. A column is a list or an array.
+Rows = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Labelling(abc.ABC):
     has_offsets = False
     # The text column whose equal values stay in one split, when --group names no other.
     grouping_text: int | None = None
+    has_classes = False
 
     def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
         return read_table(path, settings, wanted)
@@ -68,6 +75,27 @@ class Labelling(abc.ABC):
         """The classes that a stored label mentions."""
         return []
 
+    def renamed(self, label: str, rename: Rename) -> str | None:
+        """Returns a stored label with its classes renamed or removed, or None if that removes the row."""
+        return label
+
+    def mapped(self, labels: pa.Array | pa.ChunkedArray, rename: Rename) -> pa.Array:
+        """Returns every label `renamed`. An empty label, which a bad row has, stays as it is."""
+        distinct, codes = encode(labels)
+        renamed = [label and self.renamed(label, rename) for label in distinct.to_pylist()]
+        return pa.array(renamed, pa.string()).take(codes)
+
+    def codes(self, labels: Sequence[str]) -> np.ndarray:
+        """Returns a number for each label. Labels that differ only in where their entities lie share one."""
+        numbers: dict[Any, int] = {}
+        by_label = {
+            label: numbers.setdefault(
+                tuple(map(label_key, self.names(label))) if self.has_classes else label, len(numbers)
+            )
+            for label in dict.fromkeys(labels)
+        }
+        return np.fromiter(map(by_label.__getitem__, labels), np.int64, len(labels))
+
     def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
         counts: collections.Counter[str] = collections.Counter()
         for entry in pc.value_counts(labels).to_pylist():
@@ -83,8 +111,7 @@ class Labelling(abc.ABC):
 class NamingSeveral(Labelling):
     """For labels that each mention any number of classes."""
 
-    @abc.abstractmethod
-    def renamed(self, label: str, names: dict[str, str]) -> str: ...
+    has_classes = True
 
     def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
         uses = self.count(labels)
@@ -92,8 +119,15 @@ class NamingSeveral(Labelling):
             raise InputError(f"No row has a label in {' or '.join(map(repr, columns))}. Check --label.")
         usual, notes = spell_alike(uses, columns[0], limit)
         if any(name != spelling for name, spelling in usual.items()):
-            labels = pa.chunked_array([[self.renamed(label, usual) for label in labels.to_pylist()]])
+            labels = pa.chunked_array([self.mapped(labels, usual.__getitem__)])
         return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), notes))
+
+
+def take(rows: Rows, indices: np.ndarray) -> dict[str, Any]:
+    return {
+        name: values[indices] if isinstance(values, np.ndarray) else [values[row] for row in indices.tolist()]
+        for name, values in rows.items()
+    }
 
 
 def row_by_row(convert: Any, *columns: pa.ChunkedArray) -> tuple[pa.Array, Faults]:

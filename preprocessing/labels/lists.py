@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.classes import label_key
 from preprocessing.errors import InputError
-from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, row_by_row
+from preprocessing.label_names import label_key
+from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, Rename, row_by_row
 from preprocessing.reading.columns import columns_called
 from preprocessing.reading.rows import Table
 
@@ -52,8 +52,8 @@ class LabelLists(NamingSeveral):
     def names(self, label: str) -> list[str]:
         return json.loads(label)
 
-    def renamed(self, label: str, names: dict[str, str]) -> str:
-        return _stored(names[name] for name in self.names(label))
+    def renamed(self, label: str, rename: Rename) -> str:
+        return _stored(filter(None, map(rename, self.names(label))))
 
     def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
         """A column in which nothing is ticked is a label all the same."""

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from preprocessing.classes import find_classes
 from preprocessing.errors import InputError
-from preprocessing.labels.base import BadLabel, Faults, Labelling, Labels, row_by_row
+from preprocessing.labels.base import BadLabel, Faults, Labelling, Labels, Rename, row_by_row
 from preprocessing.labels.lists import ticks_in
 from preprocessing.reading.columns import columns_called, find_column, label_column
 from preprocessing.reading.names import name_key
@@ -36,6 +36,8 @@ _PASSAGES = {"passage", "answer", "positive", "document", "context", "body"}
 
 
 class OneClass(Labelling):
+    has_classes = True
+
     def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
         labels = table.columns[columns[0]]
         return labels, {f"no label in column {columns[0]!r}": value_keys(labels) == BLANK}
@@ -46,6 +48,9 @@ class OneClass(Labelling):
 
     def names(self, label: str) -> list[str]:
         return [label]
+
+    def renamed(self, label: str, rename: Rename) -> str | None:
+        return rename(label)
 
 
 class Numbers(Labelling):

@@ -14,7 +14,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, row_by_row
+from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, Rename, row_by_row
 from preprocessing.reading.columns import columns_called
 from preprocessing.reading.rows import Skipped, Table, table_of
 from preprocessing.reading.tables import read_table
@@ -43,8 +43,8 @@ class Spans(NamingSeveral):
     def names(self, label: str) -> list[str]:
         return [kind for _, _, kind in spans_in(label)]
 
-    def renamed(self, label: str, names: dict[str, str]) -> str:
-        spans = [(start, end, names[kind]) for start, end, kind in spans_in(label)]
+    def renamed(self, label: str, rename: Rename) -> str:
+        spans = [(start, end, name) for start, end, kind in spans_in(label) if (name := rename(kind))]
         return json.dumps(json.loads(label) | {"spans": spans})
 
 

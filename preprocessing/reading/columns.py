@@ -13,7 +13,7 @@ from preprocessing.reading.rows import Table, counted
 
 # Two words, or a run of a script that is written without spaces (Thai, kana, Han).
 _PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{5}")
-_SAMPLE_ROWS = 500
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 500, 10_000
 
 
 def text_columns(
@@ -103,10 +103,10 @@ def columns_called(names: Sequence[str], keys: Collection[str]) -> list[str]:
 
 def _prose_columns(table: Table, names: Sequence[str]) -> list[str]:
     rows = table.columns.num_rows
-    sample = table.columns.take(list(range(0, rows, max(1, rows // _SAMPLE_ROWS))))
+    sample = range(0, rows, max(1, rows // _SAMPLE_ROWS))
     variety = {}
     for name in names:
-        values = sample[name].to_pylist()
+        values = [table.columns[name][row].as_py()[:_SAMPLE_CHARACTERS] for row in sample]
         if sum(_PROSE.search(value) is not None for value in values) > len(values) / 2:
             variety[name] = len(set(values))
     # Labels may have several words too, but they repeat.

@@ -13,6 +13,8 @@ from preprocessing.reading.grids import Grid, tabulate
 from preprocessing.reading.rows import Table, counted, listed
 from preprocessing.settings import FormatSettings
 
+_LONGEST_LABEL = 1000
+
 
 def read_delimited(
     path: str, lines: Sequence[str], settings: FormatSettings, wanted: Sequence[str], plain_text: bool
@@ -61,6 +63,8 @@ def _check_quoted_lines(
     """
     labels = {}
     for index, column in enumerate(table.columns.columns):
+        if column.nbytes > _LONGEST_LABEL * len(column):
+            continue
         values = pc.unique(column)
         if len(values) <= len(column) / 2:
             labels[index] = {value.strip() for value in values.to_pylist()} - {""}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import header_evidence
 from preprocessing.settings import SEPARATOR_NAMES, FormatSettings, Quoting
 
-SAMPLE_LINES = 1000
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 1000, 2**22
 # How far down a header may lie.
 TOP_ROWS = 30
 
-# No line holds it (see `split_lines`), so with this separator a line is one field.
+# No line holds it (see `Lines`), so with this separator a line is one field.
 _NO_SEPARATOR = "\0"
 
 _QUOTING: dict[Quoting, dict[str, Any]] = {
@@ -96,13 +96,24 @@ def choose_dialect(
     lines: Sequence[str], settings: FormatSettings, wanted: Sequence[str], plain_text: bool
 ) -> Dialect:
     """`plain_text` says that the file's name does not promise a table."""
-    sample = lines[:SAMPLE_LINES]
+    sample = _sample(lines)
     separator = settings.separator or _choose_separator(sample, settings, wanted, plain_text)
     if separator == _NO_SEPARATOR:
         return Dialect(separator, settings.quoting or ("none" if plain_text else "double"))
     filled = [line for line in sample if line.strip()]
     spaced = sum(f"{separator} " in line for line in filled) > len(filled) / 2
     return Dialect(separator, settings.quoting or _choose_quoting(lines, separator), spaced)
+
+
+def _sample(lines: Iterable[str]) -> list[str]:
+    """Returns the first lines, and fewer of them if they are long."""
+    sample, characters = [], 0
+    for line in islice(lines, _SAMPLE_LINES):
+        sample.append(line)
+        characters += len(line)
+        if characters > _SAMPLE_CHARACTERS and len(sample) >= TOP_ROWS:
+            break
+    return sample
 
 
 def _choose_separator(
@@ -151,8 +162,8 @@ def _choose_quoting(lines: Sequence[str], separator: str) -> Quoting:
         pattern = fields(quoting)
         return sum('"' in pattern.sub("", line) for line in quoted)
 
-    sample = [line for line in lines[:SAMPLE_LINES] if line.strip()]
-    quoted = list(islice((line for line in lines if '"' in line), SAMPLE_LINES))
+    sample = [line for line in _sample(lines) if line.strip()]
+    quoted = _sample(line for line in lines if '"' in line)
     width, _ = _usual_width([record.fields for record in Dialect(separator).records(sample)])
 
     if not any(field.startswith('"') for line in quoted for field in line.split(separator)):

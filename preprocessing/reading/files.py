@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import os
 import re
 import zipfile
 import zlib
@@ -65,6 +66,13 @@ def read_bytes(path: str) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror or 'it is not a regular file'}.") from error
 
 
+def modified_time(path: str) -> float:
+    if not is_remote(path):
+        return os.path.getmtime(path)
+    with beam_file_systems(path) as file_systems:
+        return file_systems.last_updated(path)
+
+
 def unpack(path: str, content: bytes) -> tuple[str, bytes]:
     """The name and bytes of the file inside a gzip or zip. A workbook is a zip too, and is left whole."""
     try:
@@ -98,21 +106,6 @@ def decode(path: str, content: bytes, encoding: str | None, first_line: int = 1)
             "file as UTF-8, or name its encoding: --set encoding=cp1252 for Excel's CSV on Western Windows, "
             "--set encoding=utf-16 for its Unicode Text."
         ) from error
-
-
-def split_lines(path: str, text: str) -> list[str]:
-    """Lines as an editor numbers them. Unlike in `str.splitlines`, U+0085 and its kind stay in the text."""
-    if "\0\0" in text[:20] or text[:1000].count("\0") > len(text[:1000]) / 10:
-        raise InputError(
-            f"{path}, line 1: this is full of zero bytes, so it is not text in the expected encoding. If it "
-            "is text, name the encoding, as in --set encoding=utf-16-le."
-        )
-    text = re.sub(r"\r+\n", "\n", text) if "\r\r" in text else text.replace("\r\n", "\n")
-    # A lone carriage return ends lines only in a file that ends them so; elsewhere it is part of a text.
-    ends_lines = text.count("\r") > text.count("\n") or text.find("\r") < text.find("\n")
-    text = text.replace("\r", "\n" if ends_lines else " ")
-    # Python 3.10's csv module refuses NUL, and tokenizers delete it.
-    return text.replace("\0", "").split("\n")
 
 
 def _allowance(packed: int) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from preprocessing.errors import InputError
 from preprocessing.reading.dialects import TOP_ROWS
 from preprocessing.reading.headers import Body, find_header
-from preprocessing.reading.rows import MAX_COLUMNS, Skipped, Table, counted
+from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table, counted, filter_rows
 
-_SAMPLE_ROWS = 2000
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 2000, 2000
 # A number of fields is a habit of the file, and no accident, from this many rows and this share of them.
 _HABIT_ROWS = 10
 _HABIT_SHARE = 0.05
@@ -25,30 +25,50 @@ class Grid:
     """Rows of any length, kept in Arrow: as Python objects a million of them would take gigabytes."""
 
     def __init__(self, numbered_rows: Iterable[tuple[int, list[str]]]) -> None:
-        kind = pa.list_(pa.string())
-        batches, lines = [pa.array([], kind)], []
-        remaining = iter(numbered_rows)
-        while batch := list(islice(remaining, 2000)):
-            lines += [line for line, _ in batch]
-            batches.append(pa.array([row for _, row in batch], kind))
-        self.rows = pa.concat_arrays(batches)
-        self.lines = np.array(lines, dtype=np.int64)
-        offsets = self.rows.offsets.to_numpy()
-        self._starts = offsets[:-1]
-        self.widths = np.diff(offsets)
+        # Column n holds a cell for each row that has more than n fields.
+        columns: list[StringBuilder] = []
+        lines, widths, filled_widths = array("q"), array("q"), array("q")
+        for line, row in numbered_rows:
+            columns += [StringBuilder() for _ in range(len(columns), min(len(row), MAX_COLUMNS))]
+            for column, cell in zip(columns, row, strict=False):
+                column.append(cell)
+            filled = len(row)
+            while filled and not row[filled - 1].strip():
+                filled -= 1
+            lines.append(line)
+            widths.append(len(row))
+            filled_widths.append(filled)
+        self._columns = [column.finish() for column in columns]
+        self.lines, self.widths = np.array(lines, np.int64), np.array(widths, np.int64)
+        # Each row's number of fields, without the blank ones at its end.
+        self.filled_widths = np.array(filled_widths, np.int64)
 
-    def column(self, index: int) -> pa.Array:
-        positions = pa.array(self._starts + index, mask=self.widths <= index)
-        return self.rows.values.take(positions).fill_null("")
+    def __len__(self) -> int:
+        return len(self.lines)
 
-    def filled_widths(self) -> np.ndarray:
-        """Each row's number of fields, without the blank ones at its end."""
-        filled = np.flatnonzero(~is_blank(self.rows.values))
-        return filled[np.searchsorted(filled, self._starts + self.widths) - 1] - self._starts + 1
+    def column(self, index: int, rows: np.ndarray) -> pa.ChunkedArray:
+        """Returns one field of the rows that the mask `rows` selects, and "" where a row lacks it."""
+        present = self.widths > index
+        cells = self._columns[index] if index < len(self._columns) else pa.array([], pa.string())
+        if present[rows].all():
+            return filter_rows(pa.table({"": cells}), rows[present])[0]
+        positions = pa.array((np.cumsum(present) - 1)[rows], mask=~present[rows])
+        return pa.chunked_array([cells.take(positions).fill_null("")])
+
+    def rows(self, numbers: np.ndarray) -> list[list[str]]:
+        """Returns rows for finding the header, to which the start of a long cell is enough."""
+        rows: list[list[str]] = [[] for _ in numbers]
+        for index, column in enumerate(self._columns):
+            present = self.widths > index
+            wanted = np.flatnonzero(present[numbers])
+            positions = np.searchsorted(np.flatnonzero(present), numbers[wanted])
+            for row, position in zip(wanted.tolist(), positions.tolist(), strict=True):
+                rows[row].append(column[position].as_py()[:_SAMPLE_CHARACTERS])
+        return rows
 
     def sample(self) -> list[list[str]]:
-        spread = np.linspace(0, len(self.rows) - 1, _SAMPLE_ROWS).astype(np.int64)
-        return self.rows.take(np.union1d(spread, np.arange(len(self.rows))[:TOP_ROWS])).to_pylist()
+        spread = np.linspace(0, len(self) - 1, _SAMPLE_ROWS).astype(np.int64)
+        return self.rows(np.union1d(spread, np.arange(len(self))[:TOP_ROWS]))
 
 
 def is_blank(strings: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -59,21 +79,21 @@ def tabulate(
     path: str, grid: Grid, dialect: str, header: bool | None, wanted: Sequence[str], ragged: bool = False
 ) -> Table:
     """With `ragged`, a file with no header may have further fields in a run of its rows."""
-    if not len(grid.rows):
+    if not len(grid):
         raise InputError(f"{path} is empty. Export it again, or leave it out.")
-    top = grid.rows[:TOP_ROWS].to_pylist()
+    top = grid.rows(np.arange(len(grid))[:TOP_ROWS])
     body = Body(grid.sample())
     position = None if header is False else find_header(top, body, wanted, required=bool(header))
 
     names = [] if position is None else top[position]
     width = len(names) or body.width
-    if width > MAX_COLUMNS:
+    if (widest := max(width, int(np.bincount(grid.widths).argmax()))) > MAX_COLUMNS:
         raise InputError(
-            f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove unused ones."
+            f"{path} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}. Remove unused ones."
         )
     start = 0 if position is None else position + 1
     fits = _fitting_rows(grid, start, width, ragged and position is None)
-    columns = [grid.column(index) for index in range(grid.widths[fits].max(initial=width))]
+    columns = [grid.column(index, fits) for index in range(grid.widths[fits].max(initial=width))]
 
     reasons = {
         row: f"{counted(grid.widths[row], 'field')} where the table has {width}"
@@ -83,12 +103,13 @@ def tabulate(
     notes = []
     if position is not None:
         reasons |= {row: "above the header" for row in range(position) if body.holds(top[row])}
-        reasons |= dict.fromkeys(np.flatnonzero(fits & _repeats(names, columns)), "repeats the header")
+        if (repeats := _repeats(names, columns)).any():
+            reasons |= dict.fromkeys(np.flatnonzero(fits)[repeats], "repeats the header")
+            columns = [column.filter(pa.array(~repeats)) for column in columns]
         if position:
             notes.append(f"{path}: the header is in line {grid.lines[position]}; what is above is not used.")
     fits[list(reasons)] = False
 
-    columns = [column.filter(pa.array(fits)) for column in columns]
     while len(columns) > 1 and not "".join(names[len(columns) - 1 :]).strip() and is_blank(columns[-1]).all():
         columns.pop()
     if len(columns) > width:
@@ -122,7 +143,7 @@ def _fitting_rows(grid: Grid, start: int, width: int, ragged: bool) -> np.ndarra
     rows_alike = rows_by_width[grid.widths]
     usual = rows_alike == rows_by_width.max()
     habit = usual | (rows_alike >= max(_HABIT_ROWS, _HABIT_SHARE * below.sum()))
-    filled = grid.filled_widths()
+    filled = grid.filled_widths
 
     # People leave out empty cells at the end of a row, but a lone field is a piece of a broken one.
     shorter = habit & (grid.widths > 1) & (grid.widths < width)

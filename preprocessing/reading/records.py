@@ -6,6 +6,7 @@ import io
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 from preprocessing.errors import InputError
 from preprocessing.reading.files import check_expansion, decode
 from preprocessing.reading.grids import column_names
-from preprocessing.reading.rows import MAX_COLUMNS, Skipped, Table
+from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table
 
 _DEEPEST_KEY = 4
 _BY_RECORD = "lines count records"
@@ -133,7 +134,7 @@ def _find_records(document: Any) -> list[Any]:
 
 
 def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: str) -> Table:
-    cells: dict[str, list[str]] = {}
+    cells: dict[str, StringBuilder] = defaultdict(StringBuilder)
     lines: list[int] = []
     skipped = []
     for line, record in numbered_records:
@@ -141,15 +142,17 @@ def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: s
             skipped.append(Skipped(path, line, "not a JSON object"))
             continue
         for name, value in _flatten(record).items():
-            column = cells.setdefault(name, [])
-            column += [""] * (len(lines) - len(column)) + [cell_text(value)]
+            cells[name].pad(len(lines))
+            cells[name].append(cell_text(value))
         lines.append(line)
         if len(cells) > MAX_COLUMNS:
             raise InputError(
                 f"{path}, line {line}: the objects have more than {MAX_COLUMNS:,} different keys. Give each "
                 'row the same few, as in {"text": "...", "label": "..."}.'
             )
-    columns = [pa.array(column + [""] * (len(lines) - len(column)), pa.string()) for column in cells.values()]
+    for column in cells.values():
+        column.pad(len(lines))
+    columns = [column.finish() for column in cells.values()]
     table = pa.table(columns, names=column_names([cell_text(name) for name in cells], len(cells)))
     return Table(path, table, np.array(lines, dtype=np.int64), dialect, skipped=skipped)
 

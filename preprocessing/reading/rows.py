@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 # Sparse rows are filled out to whole columns, so without a limit a small file could take all memory.
 MAX_COLUMNS = 5000
+_LARGE_RUN_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,35 @@ class Table:
     digest: str = ""
     # What to try if the rows seem wrong, for formats that can be misread.
     advice: str = ""
+
+
+class StringBuilder:
+    """Collects strings in Arrow's own layout, so that they are never held twice."""
+
+    def __init__(self) -> None:
+        self._bytes, self._ends = bytearray(), array("i", [0])
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def append(self, string: str) -> None:
+        self._bytes += string.encode()
+        self._ends.append(len(self._bytes))
+
+    def pad(self, length: int) -> None:
+        """Appends empty strings until there are `length` strings."""
+        self._ends.extend([len(self._bytes)] * (length - len(self)))
+
+    def finish(self) -> pa.Array:
+        return pa.StringArray.from_buffers(len(self), pa.py_buffer(self._ends), pa.py_buffer(self._bytes))
+
+
+def filter_rows(table: pa.Table, mask: np.ndarray) -> pa.Table:
+    """Returns the selected rows. Where they lie in large runs, the result shares the table's memory."""
+    runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    if 0 < len(runs) < table.nbytes / _LARGE_RUN_BYTES:
+        return pa.concat_tables([table[start:stop] for start, stop in runs.tolist()])
+    return table.filter(pa.array(mask))
 
 
 def table_of(

@@ -28,6 +28,8 @@ OPTIONS: dict[Role, str] = {
 class Source:
     path: str
     role: Role
+    # What was left out when the files of this role were chosen.
+    notes: tuple[str, ...] = ()
 
 
 def find_sources(
@@ -54,14 +56,15 @@ def find_sources(
         # The data folder often holds the test file too.
         taken = {_identity(source.path) for source in sources}
         paths = [path for path in find_files(pattern) if _identity(path) not in taken]
+        notes: list[str] = []
         if role == "data" and settings.window:
-            paths = latest_spans(pattern, paths, settings.window)
+            paths, notes = latest_spans(pattern, paths, settings.window)
         if not paths:
             raise InputError(
                 f"{OPTIONS[role]} {pattern} names only files that are already held out. Give each option its "
                 "own files, or give --data alone to have it split."
             )
-        sources = [Source(path, role) for path in paths] + sources
+        sources = [Source(path, role, tuple(notes)) for path in paths] + sources
 
     if settings.query:
         from preprocessing.reading.bigquery import fetch_query

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from preprocessing.errors import InputError
 from preprocessing.reading.delimited import read_delimited
-from preprocessing.reading.files import decode, read_bytes, split_lines, unpack
+from preprocessing.reading.files import read_bytes, unpack
+from preprocessing.reading.lines import Lines
 from preprocessing.reading.records import read_json, read_parquet, read_tfrecord
 from preprocessing.reading.rows import Table
 from preprocessing.reading.workbooks import read_workbook
@@ -77,7 +78,7 @@ def _parse(
     if re.search(r"\.tfrec\w*$", name) or (content[4:8] == bytes(4) and any(content[:4])):
         return read_tfrecord(path, content, settings.encoding)
 
-    lines = split_lines(path, decode(path, content, settings.encoding))
+    lines = Lines(path, content, settings.encoding)
     if own and (table := own(name, lines)):
         return table
     if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\[?\s*\{\s*"[^"]*"\s*:', lines[0]):

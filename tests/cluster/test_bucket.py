@@ -35,7 +35,7 @@ def push(serving, tmp_path):
 
 
 def folders(bucket):
-    return {"/".join(name.split("/")[1:3]) for name in bucket.objects}
+    return {"/".join(name.split("/")[1:3]) for name in bucket.objects} - {".last-version.json"}
 
 
 def test_versions_are_pushed_rolled_back_and_pruned(serving, push, bucket):
@@ -64,7 +64,10 @@ def test_a_model_in_a_bucket_teaches_a_student(serving, bucket, encoder, tmp_pat
     assert "behind its teacher" in teach().stdout
     [copy] = (cache / "bertline" / "versions" / "default").iterdir()
     assert read_manifest(copy) == serving.manifest(1)
-    assert read_manifest(tmp_path / "small" / "serving" / "1")["teacher"]["name"] == "gs://models/tickets"
+    assert (
+        read_manifest(tmp_path / "small" / "serving" / "1")["teacher"]["name"]
+        == "gs://models/tickets/serving/1"
+    )
 
 
 def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, bucket):
@@ -79,10 +82,11 @@ def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, buck
 
     push("a")
     die()
-    assert serving.live() == 1 and push("b") == 2 and serving.manifest(2)["model_id"] == "b"
+    assert serving.live() == 1 and push("b") == 3 and serving.manifest(3)["model_id"] == "b"
     die()
     serving.prune(5)
-    assert folders(bucket) == {"serving/1", "serving/2"}
+    # A server never retries a number that has failed to load, so none is given out twice.
+    assert folders(bucket) == {"serving/1", "serving/3"} and push("c") == 5
 
 
 def test_of_two_pushes_at_once_only_one_lands(serving, push, bucket):
@@ -91,7 +95,7 @@ def test_of_two_pushes_at_once_only_one_lands(serving, push, bucket):
 
     def another_is_copying(_):
         def finish():
-            bucket.store("tickets/serving/2/saved_model.pb", b"theirs")
+            bucket.store("tickets/serving/9/saved_model.pb", b"theirs")
             del bucket.objects["tickets/.serving.lock"]
 
         bucket.store("tickets/.serving.lock", b"")
@@ -99,8 +103,8 @@ def test_of_two_pushes_at_once_only_one_lands(serving, push, bucket):
 
     with pytest.raises(LiveVersionChanged):
         push("c", check=another_is_copying)
-    assert folders(bucket) == {"serving/1", "serving/2"} and serving.manifest(1)["model_id"] == "b"
-    assert bucket.objects["tickets/serving/2/saved_model.pb"][0] == b"theirs"
+    assert folders(bucket) == {"serving/2", "serving/9"} and serving.manifest(2)["model_id"] == "b"
+    assert bucket.objects["tickets/serving/9/saved_model.pb"][0] == b"theirs"
 
 
 def test_a_bucket_that_cannot_be_listed_is_not_a_first_run(serving, bucket):

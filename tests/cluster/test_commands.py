@@ -172,7 +172,9 @@ def test_waiting_gives_the_exit_status_of_a_local_run(kubeflow, service, bucket)
 
     class Deciding(list):
         def pop(self, _):
-            ServingFolder(JOB["out"]).record({"status": "rejected", "reasons": ["It is worse."]})
+            ServingFolder(JOB["out"]).record(
+                {"status": "rejected", "reasons": ["It is worse."], "digest": "", "run": ""}
+            )
             return state("SUCCEEDED")
 
     service.states = Deciding()

@@ -103,7 +103,7 @@ def test_a_pair_stays_with_its_mirror_image(tmp_path):
     pairs = [(f"first {number}", f"second {number}", number % 2) for number in range(100)]
     content = delimited([("sentence1", "sentence2", "label"), *pairs, *[(b, a, y) for a, b, y in pairs]])
     for split in dataset_of(tmp_path / "a.csv", content).splits.values():
-        assert split.column_names == ["text", "text_pair", "label", "file", "line", "key"]
+        assert split.column_names == ["text", "text_pair", "label", "file", "line", "key", "near_copy_key"]
         assert set(split["text"].to_pylist()) == set(split["text_pair"].to_pylist())
 
 

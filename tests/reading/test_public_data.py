@@ -47,12 +47,12 @@ def test_every_table_has_its_true_rows(name):
 @pytest.mark.parametrize(
     ("files", "read", "skipped", "classes", "text"),
     [
-        ({"data": "banking77/train.csv", "test_data": "banking77/test.csv"}, 13_083, 7, 77, ["text"]),
-        ({"data": "mrpc/train.tsv", "test_data": "mrpc/dev.tsv"}, 4_076, 0, 2, ["#1 String", "#2 String"]),
+        ({"data": "banking77/train.csv", "test_data": "banking77/test.csv"}, 13_083, 31, 77, ["text"]),
+        ({"data": "mrpc/train.tsv", "test_data": "mrpc/dev.tsv"}, 4_076, 2, 2, ["#1 String", "#2 String"]),
         (
             {"data": "sst2", "validation_data": "sst2/dev.tsv", "test_data": "sst2/test.tsv"},
             9_613,
-            3,
+            4,
             2,
             ["1"],
         ),
@@ -72,9 +72,8 @@ def test_rotten_tomatoes_needs_its_group():
     data = str(DATA / "rotten-tomatoes")
     with pytest.raises(InputError, match="--group SentenceId"):
         read_dataset(DataSettings(data=data))
-    assert [
-        row.line for row in read_dataset(DataSettings(data=data, group="SentenceId")).account.skipped
-    ] == [2007]
+    skipped = read_dataset(DataSettings(data=data, group="SentenceId")).account.skipped
+    assert [row.line for row in skipped if "near copy" not in row.reason] == [2007]
 
 
 @pytest.mark.parametrize(

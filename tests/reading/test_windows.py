@@ -1,3 +1,5 @@
+import os
+import time
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,50 @@ def test_slice_columns_reach_the_test_split_and_only_its_file_needs_them(tmp_pat
     assert dataset.splits["test"]["slice:channel"].to_pylist() == ["web"] * 9
     with pytest.raises(InputError, match="no column 'channel' for slices"):
         read_dataset(DataSettings(data=str(data), slices="channel"))
+
+
+def age(folder, days):
+    for path in folder.rglob("*.csv"):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+
+
+def test_what_is_left_out_is_reported(tmp_path):
+    add(tmp_path, "week-1", "week-2", "week-3", "archive", "other")
+    notes = read_dataset(DataSettings(data=str(tmp_path), window=2)).account.notes
+    assert "--window reads 'week-3', 'week-2', and leaves out 'week-1'." in notes
+    assert "--window leaves out 'archive', 'other', since it reads only numbered subfolders." in notes
+
+
+@pytest.mark.parametrize(
+    "spans", [["week-51", "week-52", "week-1"], ["50", "53", "1", "2"], ["m11", "m12", "m1"]]
+)
+def test_numbers_that_start_again_stop_the_run(tmp_path, spans):
+    add(tmp_path, *spans)
+    with pytest.raises(InputError, match="seems to be newer"):
+        window(tmp_path, 2)
+    assert len(window(tmp_path, 4)) == len(spans)
+
+
+def test_a_whole_year_of_weeks_is_told_from_the_next_by_the_files_times(tmp_path):
+    add(tmp_path, *(f"week-{number}" for number in range(1, 53)))
+    age(tmp_path, 7)
+    add(tmp_path, "week-30")
+    assert window(tmp_path, 1) == ["week-52"]
+    add(tmp_path, "week-1")
+    with pytest.raises(InputError, match=r"'week-1'.*newer than 'week-52'"):
+        window(tmp_path, 1)
+
+
+def test_newer_files_outside_the_numbered_subfolders_stop_the_run(tmp_path):
+    add(tmp_path, "week-1", "week-2")
+    (tmp_path / "latest").symlink_to("week-2")
+    assert window(tmp_path, 1) == ["week-2"]
+    (tmp_path / "latest").unlink()
+    add(tmp_path, "latest")
+    with pytest.raises(InputError, match="leave out 'latest'"):
+        window(tmp_path, 1)
+    (tmp_path / "latest").rename(tmp_path / "archive")
+    age(tmp_path, 7)
+    write_csv(tmp_path / "export.csv", messages(30))
+    with pytest.raises(InputError, match=r"leave out 'export\.csv'"):
+        window(tmp_path, 1)

@@ -55,7 +55,8 @@ def test_it_learns_and_passes_the_gate(job):
     assert job.summary["status"] == "pushed" and job.summary["rows"]["skipped"] == 0
     assert job.summary["training"]["epochs"] > 0 and not job.summary["training"]["collapses"]
     overall = job.manifest["gate"]["overall"]["score"]
-    assert overall == pytest.approx(job.summary["metrics"][task_for(job.manifest).headline], abs=0.02)
+    assert overall == pytest.approx(job.summary["metrics"][task_for(job.manifest).headline])
+    assert list(job.summary["metrics"]) == task_for(job.manifest).metric_names()
     assert json.loads(command("check", job.folder / "job.yaml", "--json"))["rows"] == job.summary["rows"]
 
 
@@ -80,6 +81,13 @@ def test_it_explains_itself_or_says_that_it_cannot(job):
     assert strongest["text"] in job.case.telling
 
 
+def test_evaluate_gives_the_run_s_metrics_on_the_rows_that_it_has_not_learnt(job):
+    found = json.loads(command("evaluate", job.model, "--data", job.data, "--against", job.model, "--json"))
+    assert found["rows"]["trained_on"] == job.summary["rows"]["train"] + job.summary["rows"]["validation"]
+    assert found["metrics"] == found["against"]["metrics"] == pytest.approx(job.summary["metrics"], rel=1e-4)
+    assert "<h1>Evaluation</h1>" in Path(found["report"]).read_text()
+
+
 def test_it_answers_for_a_person(job):
     job.case.check(json.loads(command("predict", job.folder / "out", *job.case.texts)))
 
@@ -101,13 +109,12 @@ def test_any_text_gets_an_answer_whatever_its_neighbours(job):
         *[b"my crash"] * 40,
     ]
     together = predictor.predict(job.model, dict.fromkeys(inputs, odd))
-    alone = predictor.joined(
-        [predictor.predict(job.model, {name: [text] for name in inputs}) for text in odd]
-    )
-    for name, values in together.items():
+    alone = predictor.stacked(predictor.predict(job.model, {name: [text] for name in inputs}) for text in odd)
+    for name, values in predictor.stacked([together]).items():
         assert len(values) == len(odd)
-        if values.dtype.kind == "f":
-            np.testing.assert_allclose(values, alone[name], atol=1e-4, rtol=1e-4, equal_nan=False)
+        for row, expected in zip(map(np.asarray, values), alone[name], strict=True):
+            if row.dtype.kind == "f":
+                np.testing.assert_allclose(row, expected, atol=1e-4, rtol=1e-4, equal_nan=False)
     assert len(json.loads(json.dumps(task.answers(together), allow_nan=False))) == len(odd)
     nothing = predictor.predict(job.model, {name: [] for name in inputs})
     assert {len(values) for values in nothing.values()} == {0}

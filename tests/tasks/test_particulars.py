@@ -12,8 +12,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from components.gate import Evidence, Paired, judge
-from components.settings import GateSettings
+from evaluation.gate import Evidence, judge
+from evaluation.paired import Paired
+from evaluation.settings import GateSettings
 from models.bodies import EncoderBody
 from models.checkpoint import open_checkpoint
 from models.hardware import Hardware
@@ -207,7 +208,7 @@ def beats_the_trivial_model(task, predictions, rows):
         score(predictions, rows) * weights / weights.mean()
         for score in (task.row_scores, task.trivial_scores)
     )
-    return not judge(Evidence("", {}, "", Paired.of(*scores)), GateSettings()).faults
+    return not judge(Evidence("score", {"score": 0}, "", Paired.of(*scores)), GateSettings()).faults
 
 
 def test_no_constant_passes_for_a_regression():

@@ -4,52 +4,40 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from preprocessing.classes import label_key
+from evaluation.finding import Finding
+from preprocessing.label_names import LabelMap, label_key
 
 
-@dataclass(frozen=True)
-class Finding:
-    message: str
-    severe: bool = False
-
-
-def drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> list[Finding]:
+def drift(new: Mapping[str, Any], live: Mapping[str, Any], label_map: LabelMap) -> list[Finding]:
     """Both arguments are profiles, as the Profile step writes them and each manifest repeats."""
     findings = []
 
     def measure(value: float, notable: float, severe: float, message: str) -> None:
-        if value > notable:
-            findings.append(Finding(message, value > severe))
-
-    if (new["task"], list(new["inputs"])) != (live["task"], list(live["inputs"])):
-        message = (
-            f"The live model does {live['task']} on {' and '.join(live['inputs'])}, and this data is for "
-            f"{new['task']} on {' and '.join(new['inputs'])}; its clients would break."
-        )
-        return [Finding(message, severe=True)]
-
-    labels = [_by_key(profile["label_counts"]) for profile in (new, live)]
-    for heading, profile, other in (("New classes", new, labels[1]), ("Vanished classes", live, labels[0])):
-        if names := sorted(name for name in profile["label_counts"] if label_key(name) not in other):
-            findings.append(Finding(f"{heading}: {', '.join(names)}."))
-    served = {label_key(name): name for name in live["label_counts"]}
-    for name in new["label_counts"]:
-        if served.get(label_key(name), name) != name:
-            message = (
-                f"The class {served[label_key(name)]!r} is now mostly spelt {name!r}; clients would break."
+        if value > severe:
+            findings.append(
+                Finding(f"{message} Check that these are the right files and columns.", severe=True)
             )
-            findings.append(Finding(message, severe=True))
-    keys = sorted({*labels[0], *labels[1]})
-    moved = _moved_share(*([counts[key] for key in keys] for counts in labels))
-    measure(
-        moved, 0.1, 0.5, f"The mix of labels has changed: {moved:.0%} of the rows would have to move back."
-    )
+        elif value > notable:
+            findings.append(Finding(message))
 
+    # New and missing classes are findings of their own.
+    labels = [_by_key(profile["label_counts"], label_map) for profile in (new, live)]
+    shared = sorted(set(+labels[0]) & set(+labels[1]))
+    if shared:
+        counts = np.array([[one[key] for key in shared] for one in labels])
+        moved, (now, then) = _moved_share(*counts), counts / counts.sum(axis=1, keepdims=True)
+        most = np.argmax(now - then)
+        measure(
+            moved,
+            0.1,
+            0.5,
+            f"The mix of labels has shifted by {moved:.0%} (total variation distance); {shared[most]!r} rose "
+            f"from {then[most]:.0%} to {now[most]:.0%}.",
+        )
     options = [profile.get("task_options", {}) for profile in (new, live)]
     if all("spread" in one for one in options):
         (mean, spread), (old_mean, old_spread) = ((one["mean"], one["spread"]) for one in options)
@@ -62,9 +50,15 @@ def drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> list[Finding]:
         change = max(spread / old_spread, old_spread / spread)
         measure(change, 1.5, 4, f"The labels' standard deviation is {spread:.4g}; it was {old_spread:.4g}.")
 
-    rows, before = new["data"]["rows"]["train"], live["data"]["rows"]["train"]
-    measure(before / rows, 1.25, 5, f"There are {rows:,} training rows, down from {before:,}.")
-
+    # Release 0.3 counted rows only.
+    if "distinct_training_texts" in live["data"]:
+        what, (rows, before) = (
+            "different training texts",
+            (one["data"]["distinct_training_texts"] for one in (new, live)),
+        )
+    else:
+        what, (rows, before) = "training rows", (one["data"]["rows"]["train"] for one in (new, live))
+    measure(before / rows, 1.25, 5, f"There are {rows:,} {what}, down from {before:,}.")
     # Token counts mean something only between runs with one vocabulary.
     if new["encoder"]["digest"] == live["encoder"]["digest"]:
         now, then = new["tokens"], live["tokens"]
@@ -83,14 +77,16 @@ def drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> list[Finding]:
             f"{unknown[0]:.1%} of tokens are unknown, up from {unknown[1]:.1%}.",
         )
         moved = _moved_share(now["vocabulary_counts"], then["vocabulary_counts"])
-        measure(
-            moved, 0.1, 0.3, f"The vocabulary has changed: {moved:.0%} of the tokens would have to move back."
-        )
+        measure(moved, 0.1, 0.3, f"The vocabulary has shifted by {moved:.0%} (total variation distance).")
     return findings
 
 
-def _by_key(label_counts: Mapping[str, int]) -> collections.Counter[str]:
-    return collections.Counter({label_key(name): count for name, count in label_counts.items()})
+def _by_key(label_counts: Mapping[str, int], label_map: LabelMap) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for old, count in label_counts.items():
+        if name := label_map(old):
+            counts[label_key(name)] += count
+    return counts
 
 
 def _moved_share(first: Sequence[int], second: Sequence[int]) -> float:

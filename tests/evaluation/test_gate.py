@@ -3,10 +3,14 @@ import dataclasses
 import numpy as np
 import pytest
 
-from components.drift import drift
-from components.gate import CLASS, Evidence, Paired, judge
-from components.settings import GateSettings
+from evaluation.data_checks import check_gate_settings
+from evaluation.drift import drift
+from evaluation.gate import CLASS, Evidence, judge
+from evaluation.paired import Paired
+from evaluation.settings import GateSettings
 from models.tasks.classification import Classification
+from preprocessing.errors import InputError
+from preprocessing.label_names import LabelMap
 
 ROWS, DISAGREEMENT, TRIALS = 1000, 0.08, 2000
 
@@ -82,6 +86,8 @@ def test_a_first_model_must_beat_the_majority_class():
     assert "does not beat the majority class (95.0%)" in faults(trivial, trivial=trivial)[0]
     assert faults(right(97, 100), trivial=trivial)
     assert not faults(right(100, 100), trivial=trivial)
+    # The majority is that of the test rows, whatever it was in training.
+    assert task.trivial_scores({}, {"label": ["ok"] * 47 + ["spam"] * 53}).mean() == 0.53
 
 
 def test_small_losses_do_not_add_up():
@@ -114,13 +120,67 @@ def test_a_class_that_breaks_is_caught_though_the_total_holds():
 def test_floors():
     candidate, classes = right(900), np.repeat(["a", "b", "c"], [898, 4, 98])
     assert faults(candidate, settings=GateSettings(floors={"accuracy": 0.95})) == [
-        "Its accuracy of 90.0% is under the floor of 95.0%."
+        "Its accuracy of 90.0% is under the floor of 95.0%. Improve the data, try `bertline tune`, or lower "
+        "floors.accuracy."
     ]
     assert not faults(candidate, settings=GateSettings(floors={"accuracy": 0.9}))
-    assert "does not have" in faults(candidate, settings=GateSettings(floors={"f1": 0.1}))[0]
     # Two right out of four is no proof of being under 80%.
     [fault] = faults(candidate, classes=classes, settings=GateSettings(class_floor=0.8))
     assert fault.startswith("On class 'c'")
+
+
+def test_ceilings():
+    found = dataclasses.replace(evidence(right(900)), metrics={"accuracy": 0.9, "ece": 0.08})
+    assert judge(found, GateSettings(ceilings={"ece": 0.05})).faults[0].startswith("Its ece of 0.08 is over")
+    assert not judge(found, GateSettings(ceilings={"ece": 0.08})).faults
+    with pytest.raises(ValueError, match=r"ceilings\.mae"):
+        GateSettings(floors={"mae": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"floors": {"f1": 0.5}}, "f1 needs positive_class"),
+        ({"floors": {"coverage": 0.5}}, "coverage needs target_precision"),
+        ({"ceilings": {"mae": 2}}, "It has accuracy, macro_f1, ece"),
+        ({"positive_class": "d"}, "there is no class 'd'"),
+    ],
+)
+def test_a_limit_that_cannot_be_checked_is_refused(settings, cause):
+    task = Classification(dict.fromkeys("abc", 5))
+    with pytest.raises(InputError, match=cause):
+        check_gate_settings(task, GateSettings(**settings))
+    check_gate_settings(task, GateSettings(floors={"f1": 0.5}, positive_class="B"))
+
+
+def test_new_classes_may_cost_the_old_ones_a_little_but_must_pay_for_it():
+    def judged(candidate, live, restricted):
+        known = Paired.of(restricted, live[: len(restricted)])
+        return judge(dataclasses.replace(evidence(candidate, live), on_known_classes=known), GateSettings())
+
+    # The last 200 rows are of new classes, which take 40 old rows.
+    live = right(700)
+    verdict = judged(right(860, start=-200), live, right(700, 800))
+    assert not verdict.faults and verdict.merits[1].startswith(
+        "Among the classes that both know, it is within"
+    )
+    assert "cost more than they gain" in judged(right(650), live, right(700, 800)).faults[0]
+    assert "is worse" in judged(right(860, start=-200), live, right(660, 800)).faults[0]
+
+
+def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
+    task = Classification({"fraud": 50, "legit": 950})
+    labels = {"label": ["fraud"] * 4 + ["legit"] * 96}
+    predictions = {"label": np.array(["fraud"] * 3 + ["legit"] * 95 + ["fraud"] * 2), "score": np.ones(100)}
+    metrics = task.metrics(predictions, labels)
+    assert (task.positive_class, metrics["positive_precision"], metrics["positive_recall"]) == (
+        "fraud",
+        0.6,
+        0.75,
+    )
+    assert metrics["f1"] == pytest.approx(2 / 3)
+    assert task.with_positive_class("Legit").metrics(predictions, labels)["f1"] == pytest.approx(188 / 191)
+    assert Classification({"no": 5, "yes": 5}).positive_class == "yes"
 
 
 def test_the_interval_is_wilson_s():
@@ -131,14 +191,14 @@ def test_metrics_compare_labels_by_name():
     task = Classification({"no": 5, "yes": 3})
     predictions = {"label": np.array(["Yes", "no", "gone", "yes"]), "score": np.array([0.9, 0.9, 0.5, 0.5])}
     metrics = task.metrics(predictions, {"label": ["yes", "no", "yes", "no"]})
-    assert metrics == pytest.approx({"accuracy": 0.5, "f1": 0.5, "macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
+    halves = dict.fromkeys(("accuracy", "f1", "positive_precision", "positive_recall"), 0.5)
+    assert metrics == pytest.approx(halves | {"macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
 
 
-def profile(labels=None, inputs=("text",), digest="one", **tokens):
+def profile(labels=None, digest="one", **tokens):
     labels = labels or {"a": 500, "b": 500}
     return {
         "task": "classification",
-        "inputs": list(inputs),
         "label_counts": labels,
         "encoder": {"digest": digest},
         "data": {"rows": {"train": sum(labels.values())}},
@@ -149,27 +209,26 @@ def profile(labels=None, inputs=("text",), digest="one", **tokens):
 @pytest.mark.parametrize(
     ("new", "words", "severe"),
     [
-        (profile({"a": 500, "b": 500, "c": 60}), "New classes: c.", False),
-        (profile({"A": 500, "b": 500}), "now mostly spelt 'A'", True),
         (profile({"a": 750, "b": 250}), "mix of labels", False),
-        (profile({"0": 500, "1": 500}), "mix of labels", True),
+        (profile({"a": 9990, "b": 10}), "'a' rose from 50% to 100%", False),
         (profile({"a": 50, "b": 50}), "100 training rows, down from 1,000", True),
         (profile(median_length=20), "median text has 20 tokens", False),
         (profile(median_length=90), "median text has 90 tokens", True),
         (profile(unknown_share=0.08), "8.0% of tokens are unknown", True),
-        (profile(vocabulary_counts=[9500, 500]), "vocabulary has changed", True),
-        (profile(inputs=("text", "text_pair")), "clients would break", True),
+        (profile(vocabulary_counts=[9500, 500]), "vocabulary has shifted", True),
     ],
 )
 def test_drift(new, words, severe):
-    assert [finding.severe for finding in drift(new, profile()) if words in finding.message] == [severe]
+    assert [
+        finding.severe for finding in drift(new, profile(), LabelMap({})) if words in finding.message
+    ] == [severe]
 
 
 def test_sampling_noise_and_another_vocabulary_are_not_drift():
     random = np.random.default_rng(0)
     first, second = (profile(vocabulary_counts=random.multinomial(600, [1 / 128] * 128)) for _ in range(2))
-    assert drift(first, second) == []
-    assert drift(profile(digest="two", vocabulary_counts=[1, 9999]), profile()) == []
+    assert drift(first, second, LabelMap({})) == []
+    assert drift(profile(digest="two", vocabulary_counts=[1, 9999]), profile(), LabelMap({})) == []
 
 
 def test_the_validation_loss_does_not_depend_on_the_outputs_scale():

@@ -1,0 +1,250 @@
+"""Plays good and bad weeks against a live model, and prints how often the gates decide rightly.
+
+    python -m benchmarks.gate DATA [--seeds 20]
+
+The readers, the splits, the head's solver, the decoding and both gates are the pipeline's own. To make a
+thousand runs affordable there is no TFX and no export around them, and the encoder reads each text only once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from benchmarks.common import print_row
+from benchmarks.weeks import BAD_WEEKS, CORPORA, GOOD_WEEKS, Corpus, Row, Week, Weeks
+from evaluation.comparison import Comparison, slice_figures
+from evaluation.data_checks import LabelledRows, check_data
+from evaluation.gate import judge
+from evaluation.judged_model import JudgedModel
+from evaluation.label_agreement import count_confusions
+from evaluation.settings import GateSettings
+from models.bodies import EncoderBody
+from models.frozen import Encoded, solve_head
+from models.hardware import detect_hardware
+from models.head import head_outputs
+from models.learner import Learner
+from models.preparation import Prepared
+from models.served import decoded, filled_up
+from models.settings import TrainingSettings
+from models.split import Split
+from models.tasks.base import Predictions, Rows
+from preprocessing.dataset import read_dataset
+from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY
+from preprocessing.label_names import LabelMap
+from preprocessing.labels.by_task import labelling_for
+from preprocessing.settings import DataSettings
+
+TINY_ENCODER = "google/bert_uncased_L-2_H-128_A-2"
+# The tiny encoder, frozen, finds too few emotions and entities to be worth serving.
+ENCODERS = {"classification": TINY_ENCODER} | dict.fromkeys(
+    ("multilabel", "tagging"), TrainingSettings().encoder
+)
+
+
+class Outcome(NamedTuple):
+    # None if the run was stopped or its candidate rejected.
+    pushed: JudgedModel | None
+    reasons: list[str]
+
+
+def write_rows(path: Path, rows: Sequence[Row]) -> Path:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("text", "label"), *rows])
+    return path
+
+
+class Simulator:
+    def __init__(self, task: str, folder: Path) -> None:
+        self._settings = TrainingSettings(
+            task=task, encoder=ENCODERS[task], max_length=128, freeze_encoder=True
+        )
+        self._folder = folder
+        self._learner: Learner | None = None
+        self._features: dict[str, np.ndarray] = {}
+
+    def run(
+        self,
+        rows: Sequence[Row],
+        live: JudgedModel | None,
+        label_map: dict[str, str | None],
+        force: bool = False,
+    ) -> Outcome:
+        """Does what `bertline run --freeze-encoder` does."""
+        data = DataSettings(data=str(write_rows(self._folder / "rows.csv", rows)), label_map=label_map)
+        prepared = Prepared(read_dataset(data, labelling_for(self._settings.task)), self._settings)
+        tables, profile = prepared.dataset.splits, prepared.profile()
+        live = live and dataclasses.replace(live, label_map=LabelMap(label_map))
+        index = LabelledRows.of(
+            tables, lambda split, numbers: {"text": tables[split]["text"].take(numbers).to_pylist()}
+        )
+        findings, record = check_data(profile, index, live, allow_leaks=False)
+        if (severe := [finding.message for finding in findings if finding.severe]) and not force:
+            return Outcome(None, severe)
+
+        learnt = [
+            tables[split][key].to_numpy() for split in ("train", "validation") for key in (KEY, NEAR_COPY_KEY)
+        ]
+        manifest = profile | {"material": "", "withdrawn": {}}
+        candidate = JudgedModel(manifest, self._train(prepared), np.concatenate(learnt), record)
+        comparison = Comparison.of(candidate, live, tables["test"].to_pydict(), None)
+        assert comparison
+        evidence = comparison.evidence(manifest, live.manifest if live else None)
+        verdict = judge(dataclasses.replace(evidence, slices=comparison.slices()), GateSettings())
+        manifest["confusions"] = count_confusions(
+            comparison.task.calls(comparison.predictions, comparison.rows)
+        )
+        manifest["gate"] = {
+            "overall": comparison.overall.figures(),
+            "shortfall": verdict.shortfall,
+            "slices": slice_figures(comparison.slices()),
+        }
+        return Outcome(candidate if force or not verdict.faults else None, verdict.faults + verdict.merits)
+
+    def _train(self, prepared: Prepared) -> Callable[[Rows, str], Predictions]:
+        task, tables = prepared.task, (prepared.dataset.splits["train"], prepared.validation_table)
+        train, validation = (
+            Encoded(
+                Split(self._encode(prepared, table["text"].to_pylist()), split.targets),
+                np.arange(len(table)),
+                split.rows,
+            )
+            for table, split in zip(tables, prepared.splits, strict=True)
+        )
+        head, _, _ = solve_head(task, {}, train, validation, self._settings)
+        figures = task.validate(head_outputs(head, validation.split.rows).numpy(), validation.split.targets)
+
+        def ask(texts: Rows, signature: str) -> Predictions:
+            outputs = head_outputs(head, self._encode(prepared, texts["text"]))
+            model: Any = SimpleNamespace(
+                layout=prepared.layout,
+                validation=figures,
+                in_chunks=lambda function, own: function(own),
+                pieces=lambda own: prepared.pieces(own.values()),
+                outputs=lambda _: outputs,
+                window_outputs=lambda _: outputs,
+            )
+            return decoded(filled_up(task.serve(model, {"text": tf.constant(texts["text"])})))
+
+        return ask
+
+    def _encode(self, prepared: Prepared, texts: Sequence[str]) -> np.ndarray:
+        if missing := list(dict.fromkeys(text for text in texts if text not in self._features)):
+            learner, task = self._learner or self._new_learner(prepared), prepared.task
+            labels = [prepared.dataset.splits["train"][LABEL][0].as_py()] * len(missing)
+            [pieces] = prepared.pieces([missing])
+            rows = task.examples(prepared.layout, [pieces], labels).rows
+            # A text has one feature vector, or in tagging one for each word.
+            units = (
+                np.ones(len(missing), int)
+                if pieces.opens is None
+                else np.bincount(pieces.ids.value_rowids(), pieces.opens, len(missing)).astype(int)
+            )
+            features = learner.features(rows, np.arange(len(rows))).astype(np.float16)
+            self._features.update(zip(missing, np.split(features, np.cumsum(units)[:-1]), strict=True))
+        return np.concatenate([self._features[text] for text in texts], dtype=np.float32)
+
+    def _new_learner(self, prepared: Prepared) -> Learner:
+        size, task = prepared.checkpoint.architecture, prepared.task
+        body = EncoderBody.of(size, task, self._settings, prepared.layout.max_length)
+        hardware = detect_hardware(self._settings, size.width)
+        self._learner = Learner(body, task, prepared.checkpoint.weights(), hardware, self._settings)
+        return self._learner
+
+
+def as_release_0_3(live: JudgedModel) -> JudgedModel:
+    """Returns the version without the records that release 0.4 added."""
+    manifest = {key: value for key, value in live.manifest.items() if key != "confusions"}
+    return dataclasses.replace(live, manifest=manifest, label_record=None)
+
+
+class Played(NamedTuple):
+    is_right: bool
+    reasons: list[str]
+    # Of a pushed model, its reported score less that on rows which no week has.
+    overstatement: float | None
+
+
+def play(
+    simulator: Simulator, corpus: Corpus, seed: int, kinds: Sequence[str], old_release: bool = False
+) -> dict[str, Played]:
+    weeks = Weeks(corpus, seed)
+
+    @functools.cache
+    def live_model(rows: tuple[Row, ...]) -> JudgedModel | None:
+        live = simulator.run(rows, None, {}, force=True).pushed
+        return as_release_0_3(live) if live and old_release else live
+
+    def result(kind: str, week: Week) -> Played:
+        live = live_model(tuple(week.before)) if week.before else None
+        model, reasons = simulator.run(week.rows, live, week.label_map)
+        if kind in BAD_WEEKS:
+            return Played(
+                not model and all(repr(name) in " ".join(reasons) for name in week.culprits), reasons, None
+            )
+        if not model:
+            return Played(False, reasons, None)
+        unused = dict(
+            zip(("text", LABEL), zip(*corpus.renamed(weeks.unused, week.label_map), strict=True), strict=True)
+        )
+        true_score = model.task.row_scores(model.predict(unused), unused).mean()
+        return Played(True, reasons, model.manifest["gate"]["overall"]["score"] - float(true_score))
+
+    return {kind: result(kind, weeks.play((BAD_WEEKS | GOOD_WEEKS)[kind])) for kind in kinds}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", type=Path, help="the folder that holds banking77/ and the others")
+    parser.add_argument("--sets", nargs="+", choices=CORPORA, default=list(CORPORA))
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="play only the weeks whose name has these words")
+    parser.add_argument(
+        "--old-release", action="store_true", help="give the live version only what 0.3 stored"
+    )
+    arguments = parser.parse_args()
+    kinds = [kind for kind in BAD_WEEKS | GOOD_WEEKS if arguments.only in kind]
+    results: dict[str, list[dict[str, Played]]] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.sets:
+            corpus = CORPORA[name](arguments.data)
+            # Encoding six times the texts with the larger encoder would take hours.
+            own = [kind for kind in kinds if corpus.task == "classification" or "six" not in kind]
+            simulator, results[name] = Simulator(corpus.task, Path(folder)), []
+            for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
+                results[name].append(played := play(simulator, corpus, seed, own, arguments.old_release))
+                for kind in (kind for kind in own if not played[kind].is_right):
+                    print(f"Wrong: {name}, seed {seed}, {kind}: {' '.join(played[kind].reasons)}", flush=True)
+    print_row(f"Right decisions in {arguments.seeds} seeds", *results, heading=True)
+    for kind in kinds:
+        print_row(
+            kind,
+            *(
+                sum(one[kind].is_right for one in seeds) if kind in seeds[0] else ""
+                for seeds in results.values()
+            ),
+        )
+    print_row("Reported score less true score, in points", *results, heading=True)
+    for kind in (kind for kind in kinds if kind in GOOD_WEEKS):
+        gaps = (
+            [gap for one in seeds if kind in one and (gap := one[kind].overstatement) is not None]
+            for seeds in results.values()
+        )
+        print_row(kind, *(f"{100 * np.mean(own):+.1f}" if own else "" for own in gaps))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+"""The result of a check on a week's data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    message: str
+    # A severe finding stops the run before training. Its message ends with what to do about it.
+    severe: bool = False

@@ -1,0 +1,28 @@
+"""Keeps the folders that hold users' texts private to their owner."""
+
+from __future__ import annotations
+
+import stat
+from pathlib import Path
+
+from preprocessing.places import place
+from preprocessing.progress import log
+
+RUN_FOLDERS = ("runs", "pipeline", "checkpoints")
+TEXT_FOLDERS = (*RUN_FOLDERS, "tuning", "evaluations")
+
+
+def make_private(out: str | Path, create: tuple[str, ...], others: bool = True) -> None:
+    """Creates private folders, and with `others` closes the rest too. A bucket has its own access rules."""
+    root = place(out)
+    if not isinstance(root, Path):
+        return
+    for name in TEXT_FOLDERS if others else create:
+        folder = root / name
+        if name in create:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.is_dir() and folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            try:
+                folder.chmod(0o700)
+            except OSError as error:
+                log.warning("%s holds texts, and cannot be made private: %s.", folder, error.strerror)

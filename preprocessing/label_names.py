@@ -1,0 +1,44 @@
+"""When two labels name the same class: by their spelling, or because `label_map` declares it."""
+
+from __future__ import annotations
+
+import functools
+import unicodedata
+from collections.abc import Mapping
+
+
+@functools.lru_cache(maxsize=2**14)
+def label_key(label: str) -> str:
+    """The same for all spellings of one class."""
+    return tidy_label(label).casefold()
+
+
+def tidy_label(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", label).strip("\ufeff\u200b").split())
+
+
+class LabelMap:
+    """Gives each class its current name, or None if it was removed.
+
+    Chains are followed, so `{a: b, b: c}` maps both to `c`. Applying the map twice therefore changes nothing,
+    and it can stay in the settings after the data and the live version have caught up.
+    """
+
+    def __init__(self, declared: Mapping[str, str | None]) -> None:
+        steps = {label_key(old): new for old, new in declared.items()}
+        self._names: dict[str, str | None] = {}
+        for start in steps:
+            visited, name = [start], steps[start]
+            # A step that only changes the spelling, such as `{bug: Bug}`, ends a chain.
+            while name is not None and (key := label_key(name)) in steps and key != visited[-1]:
+                if key in visited:
+                    raise ValueError(f"{name!r} is mapped back to itself. Correct swapped labels in the data")
+                visited.append(key)
+                name = steps[key]
+            self._names[start] = name
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def __call__(self, name: str) -> str | None:
+        return self._names.get(label_key(name), name)
