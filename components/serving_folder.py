@@ -83,16 +83,7 @@ class ServingFolder:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             for name, content in (files or {}).items():
                 (staged / name).write_bytes(content)
-            # The model card is the user's to edit.
-            checksums = {
-                name: one
-                for name, one in integrity.folder_checksums(staged).items()
-                if name not in (MANIFEST, MODEL_CARD)
-            }
-            pushed = datetime.now(timezone.utc).isoformat(timespec="seconds")
-            integrity.write_json(
-                staged / MANIFEST, manifest | {"version": version, "pushed": pushed, "files": checksums}
-            )
+            _seal(staged, manifest | {"version": version})
             if check:
                 check(staged)
 
@@ -169,3 +160,14 @@ class ServingFolder:
                 f"The live version changed from {expected or 'none'} to {self.live() or 'none'} meanwhile, "
                 "so nothing was pushed. Run the command again."
             )
+
+
+def _seal(staged: Path, manifest: Manifest) -> None:
+    """Writes the manifest, with the checksums of the other files. The model card is the user's to edit."""
+    files = {
+        name: one
+        for name, one in integrity.folder_checksums(staged).items()
+        if name not in (MANIFEST, MODEL_CARD)
+    }
+    pushed = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    integrity.write_json(staged / MANIFEST, manifest | {"pushed": pushed, "files": files})

@@ -169,11 +169,11 @@ class AgreementCheck:
             usual = float(np.median([value for other, value in growth.items() if other != name]))
             expected = usual * self._counts[name]
             # A renamed class has about the same rows as its successor, unlike a new class that resembles it.
-            successor = labelled[instead] if instead else 0
+            rows = max(expected, labelled[instead] if instead else 0)
+            least = max(rows * self._record.recall(name), 0 if instead else found[name])
             if (
                 labelled[name] < _ABSENT * expected
-                and count
-                >= _STILL_FOUND * max(max(expected, successor) * self._record.recall(name), found[name])
+                and count >= _STILL_FOUND * least
                 and scipy.stats.poisson.cdf(labelled[name], expected) < self._level
             ):
                 yield name, instead, count

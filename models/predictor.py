@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_text  # noqa: F401 - registers the tokenizer's op
 
+from models.long_texts import SEGMENT_CHARACTERS, tag_in_segments
 from models.served import decoded
 from models.tasks.base import Predictions
 from models.versions import DamagedVersion
@@ -19,7 +20,7 @@ from models.versions import DamagedVersion
 _TIMED_CALLS = 51
 # Outputs such as entities are padded to a call's fullest row, so its memory is its rows times its longest
 # text.
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**21
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**20
 
 
 # Keeping one model at a time bounds the memory of a worker that scores several in turn.
@@ -38,10 +39,17 @@ def load(folder: str) -> tf.Module:
 def predict(
     folder: str, texts: Mapping[str, Sequence[str | bytes]], signature: str = "serving_default"
 ) -> Predictions:
-    outputs = load(folder).signatures[signature](
-        **{name: tf.constant(column, tf.string) for name, column in texts.items()}
-    )
-    return decoded(outputs)
+    function = load(folder).signatures[signature]
+
+    def call(**columns: Sequence[str | bytes]) -> Predictions:
+        return decoded(function(**{name: tf.constant(column, tf.string) for name, column in columns.items()}))
+
+    if "entities" in function.structured_outputs and len(texts["text"]) == 1:
+        [text] = texts["text"]
+        if len(text) > SEGMENT_CHARACTERS:
+            whole = text if isinstance(text, str) else text.decode(errors="replace")
+            return tag_in_segments(lambda segment: call(text=[segment]), whole)
+    return call(**texts)
 
 
 def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Sequence[Any]], int]]:

@@ -33,7 +33,7 @@ from tests import commands, toys
 _PUSH_STAGES = {
     "before the copy": ("shutil", "copytree", 1),
     "during the copy": ("shutil", "copyfile", 5),
-    "before the manifest": ("components.serving_folder", "write_atomically", 1),
+    "before the manifest": ("components.serving_folder", "_seal", 1),
     "before the check": ("components.pusher", "check_in_fresh_process", 1),
     "before the rename": ("components.serving_folder", "ServingFolder.require_live", 3),
     "after the rename": ("components.serving_folder", "ServingFolder.record", 1),

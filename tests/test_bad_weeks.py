@@ -1,5 +1,6 @@
 """Bad and good weeks through the real pipeline, and the commands that look after an output folder."""
 
+import csv
 import json
 import shutil
 import stat
@@ -32,8 +33,11 @@ def relabelled(rows, names):
 @pytest.fixture(scope="module")
 def first(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("first")
-    # Every fortieth label is wrong, so that the report and the suspects quote some rows.
-    rows = [(text, "bug" if row % 40 == 0 else label) for row, (text, label) in enumerate(ROWS)]
+    # A few labels are wrong, so that the report and the suspects quote some rows.
+    rows = [
+        (text, ROWS[row + 1 + row % 3][1] if row % 25 == 0 else label)
+        for row, (text, label) in enumerate(ROWS)
+    ]
     run(
         "--data",
         write_csv(folder / "data.csv", rows),
@@ -177,7 +181,7 @@ def test_purge_removes_what_has_left_the_data_and_names_the_versions(week, first
     week(first.rows + MORE)
     assert json.loads(command("purge", out, "--json").stdout)["versions"] == []
     suspects = (Path(command("report", out, "--no-open").stdout.strip())).with_name("suspect-labels.csv")
-    listed = [text for text, _ in first.rows if text in suspects.read_text()]
+    listed = [row["text"] for row in csv.DictReader(suspects.read_text().splitlines())]
     assert len(listed) > 5
 
     week(first.rows + MORE, "--set=floors.accuracy=0.5")

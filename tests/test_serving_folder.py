@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from components.serving_folder import LiveVersionChanged, ServingFolder
+from models import predictor
 from models.checkpoint import open_checkpoint
 from models.versions import find_version
 from preprocessing.errors import InputError
@@ -106,3 +107,14 @@ def test_a_stored_tagger_of_format_1_answers_and_can_be_an_encoder(tmp_path):
     assert (entity["text"], entity["type"], entity["start"]) == ("parcel", "delivery", 10)
     checkpoint = open_checkpoint(str(tmp_path / "tagging"))
     assert checkpoint.vocabulary.model == "unigram" and checkpoint.weights()["positions"].shape == (62, 32)
+
+
+def test_a_long_text_is_tagged_in_segments_and_widens_no_other_row(tmp_path):
+    shutil.unpack_archive(STORED.with_name("format-1-tagging.tar.xz"), tmp_path)
+    model, sentence = str(find_version(str(tmp_path / "tagging"))), "why is my parcel so é "
+    texts = [sentence] * 300 + [sentence * 30_000] + [sentence] * 300
+    assert [len(chunk["text"]) for chunk, _ in predictor.in_chunks({"text": texts})] == [300, 1, 300]
+    found = predictor.predict_many(model, {"text": texts})
+    assert {len(starts) for starts in found["starts"][:300]} == {1}
+    starts = found["starts"][300][found["entities"][300] == "parcel"]
+    assert starts.tolist() == list(range(10, len(texts[300]), len(sentence)))
