@@ -1,13 +1,16 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
+INSTALLED := $(VENV)/.installed$(if $(CUDA),-cuda)
+# Asked outside this folder, where .python-version would stop a pyenv that lacks 3.13.
+PYTHON ?= $(shell cd / && python3 -c 'import sys; print(sys.executable)')
 
 .PHONY: install demo flink test test-long lint pins
 
+# CUDA=1 adds the CUDA libraries on a machine that has no NVIDIA driver.
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml scripts/install.py $(wildcard requirements/*.txt)
-	@python3 scripts/install.py $(VENV)
+	@"$(PYTHON)" scripts/install.py $(VENV) $(if $(CUDA),--cuda)
 	@touch $@
 
 demo: install
@@ -38,11 +41,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the exact pins after a change to the dependencies in pyproject.toml.
-COMPILE := .tools/bin/uv pip compile --quiet pyproject.toml --extra test --group no-compiler --no-header --no-annotate
+# Rewrites the exact pins, at the latest releases that fit. The other files hold only what they add.
+COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --group pipeline \
+	--python-version 3.13 --python-platform x86_64-manylinux_2_39
 pins:
-	$(COMPILE) --python-version 3.10 --python-platform x86_64-manylinux_2_31 -o requirements/python-3.10.txt
-	for python in 3.11 3.12 3.13; do \
-		$(COMPILE) --python-version $$python --python-platform x86_64-manylinux_2_39 \
-			-o requirements/python-$$python.txt || exit; \
+	$(COMPILE) --upgrade --output-file requirements/pipeline.txt
+	for group in cuda test; do \
+		$(COMPILE) --group $$group --constraint requirements/pipeline.txt \
+			| grep -vxFf requirements/pipeline.txt > requirements/$$group.txt || exit; \
 	done

@@ -6,12 +6,12 @@ import os
 import platform
 from pathlib import Path
 
-from pipeline.cli import ENVIRONMENT
+from pipeline import environment
 
 
 def main() -> None:
     # Before TensorFlow is imported.
-    os.environ.update(ENVIRONMENT, TF_CPP_MIN_LOG_LEVEL="3", PYTHONWARNINGS="ignore")
+    os.environ.update(environment.DEFAULTS, TF_CPP_MIN_LOG_LEVEL="3", PYTHONWARNINGS="ignore")
     import onnxruntime
     import tensorflow as tf
 

@@ -65,7 +65,7 @@ def stepper(model: Any, rate: float, precision: str, steps: int = 0) -> Callable
     schedule = steps and transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
     def step(loss: Callable[[], Any]) -> None:
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=precision == "bfloat16"):
             value = loss()
         value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -21,11 +21,11 @@ def onnx_runtime(path: Path, tokenizer_file: Path, apart: bool = False) -> Calla
     # Or its idle threads would spin on while the next contestant runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options)
-    tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_file))
+    tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file).compile()
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
     def encode(texts: Sequence[Any]) -> Any:
-        encodings = tokenizer.encode_batch_fast(texts)
+        encodings = tokenizer.encode_batch(texts)
         return session.run(
             None, {name: np.array([getattr(one, key) for one in encodings]) for name, key in fields.items()}
         )

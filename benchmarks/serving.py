@@ -77,8 +77,10 @@ def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Pat
             ask_peer(python, "to_onnx", case.checkpoint.folder, path=(plain := str(model.with_stem("plain"))))
         optimize_model(plain, opt_level=0).save_model_to_file(str(model))
     tokenizer = tokenizers.Tokenizer.from_file(str(case.checkpoint.folder / "tokenizer.json"))
-    tokenizer.enable_truncation(case.layout.max_length)
-    tokenizer.enable_padding()
+    tokenizer.truncation, tokenizer.padding = (
+        tokenizers.Truncation(case.layout.max_length),
+        tokenizers.Padding(),
+    )
     tokenizer.save(str(rules))
     return model, rules
 

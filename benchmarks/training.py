@@ -99,7 +99,9 @@ def _stepper(
     cache = LayerCache(body, weights, hardware, settings) if body.frozen_layers else None
     learner = Learner(cache.body if cache else body, body.task, weights, hardware, settings)
     data = cache.fill(split) if cache else split
-    return lambda rows: (cache and cache.fill(split)) if rows is None else learner.step(data, rows, 5e-5, 0)
+    return lambda rows: (
+        (cache and cache.fill(split)) if rows is None else float(learner.step(data, rows, 5e-5, 0))
+    )
 
 
 def _halves(rows: TokenRows) -> TokenRows:

@@ -5,18 +5,15 @@ from __future__ import annotations
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 
 from preprocessing.errors import InputError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def map_on_beam(
+def map_on_beam[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], beam_args: Sequence[str], scratch: str
 ) -> Iterator[Result]:
     """Yields the results in order. `function` must be importable, and `scratch` reachable by the workers.

@@ -9,7 +9,7 @@ import contextlib
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class LiveVersionChanged(RunFailed):
 
 
 def new_run_id() -> str:
-    return datetime.now(timezone.utc).strftime("%Y%m%dT%H%M%S.%fZ")
+    return datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
 
 
 class ServingFolder:
@@ -169,5 +169,5 @@ def _seal(staged: Path, manifest: Manifest) -> None:
         for name, one in integrity.folder_checksums(staged).items()
         if name not in (MANIFEST, MODEL_CARD)
     }
-    pushed = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    pushed = datetime.now(UTC).isoformat(timespec="seconds")
     integrity.write_json(staged / MANIFEST, manifest | {"pushed": pushed, "files": files})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -17,10 +16,16 @@ from models.layers import Dropout, Weights
 from models.pooling import halves
 from models.settings import TrainingSettings
 from models.tasks.base import Task
-from preprocessing.packing import PackedBatch, StaticShapes, TokenRows, batch_signature, filled, members
+from preprocessing.packing import (
+    MOST_STATIC_FILL,
+    PackedBatch,
+    StaticShapes,
+    TokenRows,
+    batch_signature,
+    filled,
+    members,
+)
 
-# A batch whose activations would pass this is computed in several parts, with the same result.
-_ACTIVATION_BYTES = 4 * 2**30
 # Upper layers must unlearn their pretraining task, and lower ones have only to keep what they know.
 _BOTTOM_RATE, _TOP_RATE = 0.3, 2.0
 
@@ -44,8 +49,8 @@ class Body(Protocol):
     def size(self, batch: Any) -> int:
         """The feature vectors that a batch gives, filler included."""
 
-    def parts(self, lengths: np.ndarray) -> int:
-        """Into how many parts a batch must be cut to fit in memory."""
+    def activation_bytes(self, lengths: np.ndarray, static: bool) -> float:
+        """Estimates the memory of a training step on rows of these lengths."""
 
     def rate_factor(self, weight: str) -> float:
         """By how much the learning rate is multiplied for this weight. At zero it gets no gradient."""
@@ -63,7 +68,6 @@ class EncoderBody:
     task: Task
     pooling: str
     max_length: int
-    activation_bytes: int = _ACTIVATION_BYTES
     # The lowest layers, which are left as they are, and the embeddings with them.
     frozen_layers: int = 0
 
@@ -96,11 +100,11 @@ class EncoderBody:
     def size(self, batch: PackedBatch) -> int:
         return len(batch.wanted)
 
-    def parts(self, lengths: np.ndarray) -> int:
-        size = self.architecture
+    def activation_bytes(self, lengths: np.ndarray, static: bool) -> float:
+        size, longest = self.architecture, self.max_length if static else int(lengths.max())
         # Roughly the floats that one layer keeps for each token until the backward pass.
-        floats = 16 * size.width + 4 * size.inner_width + 4 * size.heads * int(lengths.max())
-        return math.ceil(4 * floats * size.layers * int(lengths.sum()) / self.activation_bytes)
+        floats = 16 * size.width + 4 * size.inner_width + 4 * size.heads * longest
+        return 4 * floats * size.layers * int(lengths.sum()) * (MOST_STATIC_FILL if static else 1)
 
     def rate_factor(self, weight: str) -> float:
         layer, layers = weight.partition("/")[0], self.architecture.layers
@@ -166,7 +170,7 @@ class CachedBody:
     def size(self, batch: np.ndarray) -> int:
         return len(batch)
 
-    def parts(self, lengths: np.ndarray) -> int:
+    def activation_bytes(self, lengths: np.ndarray, static: bool) -> float:
         return 1
 
     def rate_factor(self, weight: str) -> float:

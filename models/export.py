@@ -12,7 +12,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from models.bodies import EncoderBody
 from models.loop import Candidate
-from models.served import Results, Served, Texts, filled_up
+from models.served import Results, Served, Texts, filled_up, on_cpu
 from models.serving_check import WARMUP_FILE
 from preprocessing.features import TEXTS
 from preprocessing.sequences import Layout, Pieces
@@ -50,15 +50,18 @@ def export(
 
     @tf.function(input_signature=[specs], autograph=False)
     def predict(texts: Texts) -> dict[str, tf.Tensor]:
+        return answer(texts)
+
+    @on_cpu
+    def answer(texts: Texts) -> dict[str, tf.Tensor]:
         counts = [tf.size(column) for column in texts.values()]
         same = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must be equally many")
         with tf.control_dependencies([same]):
             return filled_up(task.serve(served, texts))
 
     def serving_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
-        return predict(
-            tf.io.parse_example(examples, dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string)))
-        )
+        features = dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string))
+        return predict(on_cpu(tf.io.parse_example)(examples, features))
 
     def tokenize(texts: Texts) -> dict[str, tf.Tensor]:
         sequences = layout.cut(served.pieces(texts))
@@ -80,16 +83,20 @@ def export(
         "serving_examples": tf.function(serving_examples, autograph=False).get_concrete_function(
             tf.TensorSpec([None], tf.string, "examples")
         ),
-        "tokenize": signature(tokenize, inputs),
-        "embed": signature(served.embed, TEXTS[:1]),
-        **{name: signature(function, inputs) for name, function in task.more_signatures(served).items()},
+        "tokenize": signature(on_cpu(tokenize), inputs),
+        "embed": signature(on_cpu(served.embed), TEXTS[:1]),
+        **{
+            name: signature(on_cpu(function), inputs)
+            for name, function in task.more_signatures(served).items()
+        },
     }
     module = tf.Module()
     module.weights, module.rounded, module.transform = weights, rounded, transform
     tf.saved_model.save(
         module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     )
-    _write_warmup(os.path.join(folder, WARMUP_FILE), predict, inputs)
+    # The check before a push runs on the CPU, and a GPU rounds differently.
+    on_cpu(_write_warmup)(os.path.join(folder, WARMUP_FILE), predict, inputs)
 
 
 def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence[str]) -> None:

@@ -8,16 +8,21 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.client import device_lib
 
+from models import cuda
 from models.settings import TrainingSettings
-
-Value = TypeVar("Value")
+from preprocessing.errors import RunFailed
 
 _MESSAGE_WORDS = 2**22
+_CPU_ACTIVATION_BYTES = 4 * 2**30
+# Each weight comes with two moments, a gradient, a sum of gradients and a 16-bit copy.
+_BYTES_PER_WEIGHT = 22
+# The rest of a GPU's free memory is left for fragmentation and the compiler's scratch space.
+_ACTIVATION_SHARE = 0.7
 # In a narrower encoder the casts cost a CPU more than the products save.
 _LEAST_BFLOAT16_WIDTH = 256
 
@@ -28,6 +33,14 @@ class Hardware:
     dtype: tf.DType
     xla: bool
     devices: str
+    # The bytes that TensorFlow may use on the smallest GPU, or None on a CPU.
+    gpu_memory: int | None = None
+
+    def activation_budget(self, weights: int) -> float:
+        """Returns the bytes that one device may spend on activations, beside this many weights."""
+        if self.gpu_memory is None:
+            return _CPU_ACTIVATION_BYTES
+        return max(self.gpu_memory - _BYTES_PER_WEIGHT * weights, 1) * _ACTIVATION_SHARE
 
     def __str__(self) -> str:
         return f"{self.devices}, {self.dtype.name}{', XLA' if self.xla else ''}"
@@ -42,6 +55,8 @@ def detect_hardware(
         for gpu in tf.config.get_visible_devices("GPU")
     ]
     gpus = len(capabilities)
+    if not gpus and cuda.has_visible_device():
+        raise RunFailed(cuda.why_unusable())
     devices = {0: "CPU", 1: "1 GPU"}.get(gpus, f"{gpus} GPUs")
     if strategy:
         devices += f" on each of {strategy.num_replicas_in_sync // max(gpus, 1)} machines"
@@ -51,11 +66,17 @@ def detect_hardware(
     xla = bool(gpus) if settings.xla is None else settings.xla
     on_cpu = not (gpus or xla) and width >= _LEAST_BFLOAT16_WIDTH and _cpu_multiplies_bfloat16()
     best = "bfloat16" if on_cpu else best_precision(capabilities)
-    precision = from_chief(strategy, lambda: settings.precision or best)
-    return Hardware(strategy, tf.as_dtype(precision), xla, devices)
+    precision, memory = from_chief(
+        strategy, lambda: (settings.precision or best, _gpu_memory() if gpus else None)
+    )
+    return Hardware(strategy, tf.as_dtype(precision), xla, devices, memory)
 
 
-def from_chief(strategy: tf.distribute.Strategy, compute: Callable[[], Value]) -> Value:
+def _gpu_memory() -> int:
+    return min(one.memory_limit for one in device_lib.list_local_devices() if one.device_type == "GPU")
+
+
+def from_chief[Value](strategy: tf.distribute.Strategy, compute: Callable[[], Value]) -> Value:
     """Computed on the chief alone, and known to every machine. All must call this at the same point.
 
     Processors round differently, and machines that each worked out when to stop would not stay in step.

@@ -14,7 +14,7 @@ from models.bodies import Body
 from models.hardware import Hardware, from_chief
 from models.head import is_head, is_learnt
 from models.layers import Dropout
-from models.optimizer import AdamW
+from models.optimizer import AdamW, assign_on_replica
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Task
@@ -29,6 +29,9 @@ _ENCODING_TOKENS = 1536
 _IMITATION = 10.0
 # Validation holds the features of this many rows, and the outputs of this many units, at a time.
 _BLOCK_ROWS, _BLOCK_UNITS = 1024, 1024
+
+# A batch, cut into parts that fit in memory. Each part has the step's arguments for each replica.
+Parts = list[list[list[Any]]]
 
 
 class Learner:
@@ -51,11 +54,12 @@ class Learner:
             for name, variable in self._variables.items()
             if is_learnt(name) and body.rate_factor(name)
         }
+        self._activation_budget = hardware.activation_budget(sum(value.size for value in weights.values()))
 
-        self._features = self._on_each_replica(self._replica_features, [body.signature()], gather=True)
-        self._gradients: Callable[[list[Any]], Any] | None = None
-        self._add = _function(lambda *terms: self._strategy.run(_add_structures, terms))
-        self._apply = _function(self._combine_and_apply)
+        self._programs: dict[Callable[..., Any], Any] = {}
+        self._features = self._on_each_replica(self._compiled(self._replica_features), [body.signature()])
+        self._imitation: float | None = None
+        self._step_functions: dict[Callable[..., Any], Any] = {}
 
     def weights(self) -> dict[str, np.ndarray]:
         return {name: variable.numpy() for name, variable in self._variables.items()}
@@ -67,12 +71,15 @@ class Learner:
         for name, value in weights.items():
             self._variables[name].assign(value)
 
+    def variables(self) -> list[tf.Variable]:
+        """Returns all that the next step depends on."""
+        return [*self._variables.values(), *self.optimizer.state()]
+
     def state(self) -> list[np.ndarray]:
-        """All that the next step depends on."""
-        return [variable.numpy() for variable in (*self._variables.values(), *self.optimizer.state())]
+        return [variable.numpy() for variable in self.variables()]
 
     def restore(self, state: list[np.ndarray]) -> None:
-        for variable, value in zip((*self._variables.values(), *self.optimizer.state()), state, strict=True):
+        for variable, value in zip(self.variables(), state, strict=True):
             variable.assign(value)
 
     @functools.cached_property
@@ -85,28 +92,23 @@ class Learner:
                 weight_decay=self._settings.weight_decay,
                 clip_norm=self._settings.clip_norm,
                 scale_loss=self._hardware.dtype == tf.float16,
+                may_branch=not (self._hardware.xla or self._hardware.gpu_memory),
             )
 
-    def step(self, split: Split, indices: np.ndarray, rate: float, number: int) -> float:
-        """One update from the mean loss of the given rows, which it returns. `number` seeds the dropout."""
+    def step(self, split: Split, indices: np.ndarray, rate: float, number: int) -> tf.Tensor:
+        return self.update(self.prepare(split, indices, rate, number))
+
+    def prepare(self, split: Split, indices: np.ndarray, rate: float, number: int) -> Parts:
+        """Does the host's share of a step, which may run ahead. `number` seeds the dropout."""
         lessons = np.zeros((len(split.targets), 0), np.float32) if split.lessons is None else split.lessons
-        if not self._gradients:
-            self.optimizer  # noqa: B018 - its variables must exist before tracing
-            given = [tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in (split.targets, lessons)]
-            signature = [
-                self.body.signature(),
-                *given,
-                tf.TensorSpec([None, 2]),
-                tf.TensorSpec([2], tf.int64),
-            ]
-            self._gradients = self._on_each_replica(self._replica_gradients, signature)
+        if self._imitation is None:
             self._imitation = _IMITATION / (float(lessons.var(axis=0).sum()) or 1.0)
         totals = np.maximum(self._unit_weights(split, indices).sum(axis=0), 1e-30)
-        parts = self.body.parts(self.body.lengths(split.rows, indices))
-        parts = min(math.ceil(parts / self._replicas), len(indices))
-        total = None
-        for part, rows in enumerate(np.array_split(indices, parts)):
-            shards = []
+        needed = self.body.activation_bytes(self.body.lengths(split.rows, indices), self._hardware.xla)
+        count = min(math.ceil(needed / self._activation_budget / self._replicas), len(indices))
+        parts: Parts = []
+        for part, rows in enumerate(np.array_split(indices, count)):
+            parts.append([])
             for replica, own in enumerate(np.array_split(rows, self._replicas)):
                 batch = self.body.batch(split.rows, own, self._static_rows)
                 units, size = self.body.units(split.rows, own), self.body.size(batch)
@@ -115,12 +117,42 @@ class Learner:
                 seed = np.array(
                     [self._settings.seed, (number << 24) + part * self._replicas + replica], np.int64
                 )
-                shards.append(
-                    [batch, filled(split.targets[units], size), filled(lessons[units], size), shares, seed]
-                )
-            result = self._gradients(shards)
-            total = result if total is None else self._add(total, result)
-        return float(self._apply(total, np.array(rate, np.float32)))
+                given = filled(split.targets[units], size), filled(lessons[units], size)
+                parts[-1].append([batch, *given, shares, seed, np.array(rate, np.float32)])
+        return tf.nest.map_structure(tf.constant, parts)
+
+    def update(self, parts: Parts) -> tf.Tensor:
+        """Makes one update from a batch's mean loss. That loss is returned without waiting for the device."""
+        if len(parts) == 1:
+            return self.step_function(parts[0])(parts[0])
+        for shards in parts[:-1]:
+            self._traced(self._replica_accumulate, shards)(shards)
+        return self._traced(self._replica_finish, parts[-1])(parts[-1])
+
+    def step_function(self, shards: list[list[Any]]) -> Any:
+        """Returns the tf.function that makes a whole step from a batch of one part, for inspection too."""
+        return self._traced(self._replica_step, shards)
+
+    def programs(self) -> tuple[Any, Any]:
+        """Returns the two XLA functions of a step that has run: for the gradients, and for the update."""
+        return self._programs[self._replica_gradients], self._programs[self.optimizer.apply]
+
+    @functools.cached_property
+    def _sums(self) -> tuple[tf.Variable, dict[str, tf.Variable]]:
+        """The loss and the gradients of a batch's earlier parts, which each replica adds up on its own."""
+        with self._strategy.scope():
+            return tf.Variable(0.0), {
+                name: tf.Variable(tf.zeros(one.shape)) for name, one in self._learnt.items()
+            }
+
+    def _traced(self, function: Callable[..., Any], shards: list[list[Any]]) -> Any:
+        if function not in self._step_functions:
+            # Variables must exist before tracing.
+            _ = self.optimizer, function != self._replica_step and self._sums
+            given = [tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in shards[0][1:4]]
+            signature = [self.body.signature(), *given, tf.TensorSpec([2], tf.int64), tf.TensorSpec([])]
+            self._step_functions[function] = self._on_each_replica(function, signature)
+        return self._step_functions[function]
 
     def features(self, rows: Any, indices: np.ndarray, activity: str | None = None) -> np.ndarray:
         """Feature vectors without dropout. Rows of like length share a batch."""
@@ -167,25 +199,26 @@ class Learner:
         weights = weights * np.repeat(labelled, self.body.unit_counts(split.rows, indices))
         return np.column_stack([weights, np.ones(len(weights))])
 
-    def _on_each_replica(
-        self, function: Callable[..., Any], signature: list[Any], gather: bool = False
-    ) -> Callable[[list[Any]], Any]:
-        """Wraps `function` to take a list of arguments for each replica. `gather` joins their results."""
-        compiled = self._compiled(function)
+    def _on_each_replica(self, function: Callable[..., Any], signature: list[Any]) -> Any:
+        """Wraps `function` to take a list of arguments for each replica.
+
+        The replicas' vectors are joined. A scalar must be the same on all of them.
+        """
 
         def run(shards: list[Any]) -> Any:
             arguments = self._strategy.experimental_distribute_values_from_function(
                 lambda context: shards[context.replica_id_in_sync_group]
             )
-            results = self._strategy.run(compiled, arguments)
-            return self._strategy.gather(results, axis=0) if gather else results
+            results = self._strategy.run(function, arguments)
+            first = self._strategy.experimental_local_results(results)[0]
+            return self._strategy.gather(results, axis=0) if first.shape.rank != 0 else first
 
         return _function(run, input_signature=[[signature] * self._replicas])
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self._hardware.xla:
             return function
-        compiled = _function(function, jit_compile=True)
+        compiled = self._programs.setdefault(function, _function(function, jit_compile=True))
         # Given a tf.function itself, MirroredStrategy would wrap the whole `run` in XLA.
         return lambda *arguments: compiled(*arguments)
 
@@ -206,18 +239,26 @@ class Learner:
         gradients = tape.gradient(scaled, self._learnt)
         return loss, {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}
 
-    def _combine_and_apply(self, result: Any, rate: tf.Tensor) -> tf.Tensor:
-        apply = self._compiled(self.optimizer.apply)
+    def _replica_step(self, *arguments: Any) -> tf.Tensor:
+        *inputs, rate = arguments
+        return self._reduce_and_apply(self._compiled(self._replica_gradients)(*inputs), rate)
 
-        def on_replica(own: Any) -> tf.Tensor:
-            # A function's argument has no device, and across machines `all_reduce` needs one.
-            own = tf.nest.map_structure(tf.identity, own)
-            loss, gradients = tf.distribute.get_replica_context().all_reduce("SUM", own)
-            apply(gradients, rate)
-            return loss
+    def _replica_accumulate(self, *arguments: Any) -> tf.Tensor:
+        sums = self._with_earlier_parts(*arguments[:-1])
+        tf.nest.map_structure(assign_on_replica, self._sums, sums)
+        return tf.zeros([])
 
-        return self._strategy.experimental_local_results(self._strategy.run(on_replica, (result,)))[0]
+    def _replica_finish(self, *arguments: Any) -> tf.Tensor:
+        sums = self._with_earlier_parts(*arguments[:-1])
+        tf.nest.map_structure(lambda one: assign_on_replica(one, tf.zeros(one.shape)), self._sums)
+        return self._reduce_and_apply(sums, arguments[-1])
 
+    def _with_earlier_parts(self, *inputs: Any) -> Any:
+        return tf.nest.map_structure(tf.add, self._compiled(self._replica_gradients)(*inputs), self._sums)
 
-def _add_structures(first: Any, second: Any) -> Any:
-    return tf.nest.map_structure(tf.add, first, second)
+    def _reduce_and_apply(self, sums: Any, rate: tf.Tensor) -> tf.Tensor:
+        # A compiled function's result has no device, and across machines `all_reduce` needs one.
+        sums = tf.nest.map_structure(tf.identity, sums)
+        loss, gradients = tf.distribute.get_replica_context().all_reduce("SUM", sums)
+        self._compiled(self.optimizer.apply)(gradients, rate)
+        return loss

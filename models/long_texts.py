@@ -1,4 +1,4 @@
-"""Tags a very long text in overlapping segments, since the tokenizer holds some 200 bytes for each character."""
+"""Tags a very long text in overlapping segments, since tokenizing takes 200 bytes a character."""
 
 from __future__ import annotations
 

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from models.learner import Learner
+from models.learner import Learner, Parts
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Figures
 from preprocessing.progress import log, progress
+
+# Reading a loss makes the host wait for the device, so losses are read together, at each logged step.
+_LOGGED_STEPS = 20
+# Where steps are slow, the progress bar and the checkpoints must not wait for that many.
+_LOGGED_SECONDS = 2.0
+_PREFETCHED_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -66,34 +74,58 @@ def train(
     validation: Split,
     attempt: Attempt,
     settings: TrainingSettings,
-    after_step: Callable[[], None] = lambda: None,
+    after_logged_step: Callable[[], None] = lambda: None,
 ) -> None:
     """Carries `attempt` on to its end, writing scalars to the default summary writer."""
     size, first_step = settings.batch_size, attempt.step
     per_epoch = math.ceil(len(data.rows) / size)
     steps = attempt.schedule.epochs * per_epoch
-    while not attempt.finished:
+
+    def rate(step: int) -> float:
+        return learning_rate(attempt.schedule.peak_rate, step, steps, settings.warmup)
+
+    def epoch_batches(epoch: int, start: int) -> Iterator[tuple[Parts, int]]:
         # Order and dropout follow from the seed and the step alone, so that a resumed run repeats them.
-        random = np.random.default_rng([settings.seed, attempt.epochs])
+        random = np.random.default_rng([settings.seed, epoch])
         order = random.permutation(len(data.rows))
         drawn = data.redraw(random) if data.redraw else data
-        for start in range(attempt.step % per_epoch * size, len(order), size):
-            indices = order[start : start + size]
-            rate = learning_rate(attempt.schedule.peak_rate, attempt.step, steps, settings.warmup)
-            started = time.perf_counter()
-            loss = learner.step(drawn, indices, rate, attempt.step)
+        for step in range(start, (epoch + 1) * per_epoch):
+            indices = order[step % per_epoch * size :][:size]
+            yield learner.prepare(drawn, indices, rate(step), step), len(indices)
+
+    while not attempt.finished:
+        unread, examples, started = [], 0, time.perf_counter()
+        for parts, rows in _prefetched(epoch_batches(attempt.epochs, attempt.step)):
+            unread.append(learner.update(parts))
+            examples, step = examples + rows, attempt.step + len(unread)
+            is_due = step == first_step + 1 or step % _LOGGED_STEPS == 0 or step % per_epoch == 0
+            if not is_due and time.perf_counter() - started < _LOGGED_SECONDS:
+                continue
+            attempt.losses += tf.stack(unread).numpy().tolist()
             if attempt.step > first_step:  # the first step is mostly tracing
-                attempt.timed_examples += len(indices)
+                attempt.timed_examples += examples
                 attempt.timed_seconds += time.perf_counter() - started
-            if attempt.step % 10 == 0:
-                tf.summary.scalar(f"{attempt.name}/loss", loss, attempt.step)
-                tf.summary.scalar(f"{attempt.name}/learning_rate", rate, attempt.step)
-            attempt.step += 1
-            attempt.losses.append(loss)
-            if attempt.step % per_epoch == 0:
+            attempt.step = step
+            tf.summary.scalar(f"{attempt.name}/loss", np.mean(attempt.losses[-len(unread) :]), step)
+            tf.summary.scalar(f"{attempt.name}/learning_rate", rate(step - 1), step)
+            if step % per_epoch == 0:
                 _end_epoch(learner, validation, attempt)
-            after_step()
-            progress(attempt.name, attempt.step, steps)
+            after_logged_step()
+            progress(attempt.name, step, steps)
+            unread, examples, started = [], 0, time.perf_counter()
+
+
+def _prefetched[Item](items: Iterable[Item]) -> Iterator[Item]:
+    """Makes the next few items in another thread, while the caller works on this one."""
+    source = iter(items)
+    with ThreadPoolExecutor(1) as thread:
+        ahead: collections.deque[Future[Item | None]] = collections.deque()
+        while True:
+            while len(ahead) < _PREFETCHED_BATCHES:
+                ahead.append(thread.submit(next, source, None))
+            if (item := ahead.popleft().result()) is None:
+                return
+            yield item
 
 
 def write_figures(stage: str, figures: Figures, step: int) -> None:

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Literal
 
+from models.cuda import preload_cusolver
 from preprocessing.errors import InputError, RunFailed
 from preprocessing.progress import log
 
@@ -112,6 +113,7 @@ def _work(parent: Connection) -> None:
     log.addHandler(_Forwarder(parent))  # type: ignore[arg-type]
     log.propagate = False
     own_job, records = parent.recv()
+    preload_cusolver()
 
     import tensorflow as tf
 

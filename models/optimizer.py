@@ -24,7 +24,10 @@ class AdamW:
         weight_decay: float,
         clip_norm: float,
         scale_loss: bool,
+        may_branch: bool = True,
     ) -> None:
+        """A GPU may not branch, since the host would have to wait for the condition's value."""
+        self._may_branch = may_branch
         self._variables, self._rate_factors = variables, rate_factors
         self._weight_decay, self._clip_norm, self._scale_loss = weight_decay, clip_norm, scale_loss
         self._moments = {
@@ -46,31 +49,33 @@ class AdamW:
         scale = tf.identity(self.loss_scale)
         norm = tf.linalg.global_norm(list(gradients.values())) / scale
         factor = self._clip_norm / tf.maximum(norm, self._clip_norm) / scale
+        # float16 overflows now and then: such a step changes nothing but the scale, which is halved.
+        finite = tf.math.is_finite(norm) if self._scale_loss else tf.constant(True)
         if self._scale_loss:
-            # float16 overflows now and then: such a step is skipped, and the scale halved.
-            finite = tf.math.is_finite(norm)
-            tf.cond(finite, lambda: self._update(gradients, factor, rate), lambda: None)
-            _assign(self.loss_scale, scale * tf.where(finite, _LOSS_SCALE_GROWTH, 0.5))
-        else:
-            self._update(gradients, factor, rate)
-
-    def _update(self, gradients: Mapping[str, tf.Tensor], factor: tf.Tensor, rate: tf.Tensor) -> None:
-        updates = self.updates + 1.0
-        _assign(self.updates, updates)
+            assign_on_replica(self.loss_scale, scale * tf.where(finite, _LOSS_SCALE_GROWTH, 0.5))
+        updates, rate = self.updates + tf.cast(finite, tf.float32), tf.where(finite, rate, 0.0)
+        assign_on_replica(self.updates, updates)
         if self._weight_decay:
-            tf.cond(tf.equal(updates % _DECAY_STEPS, 0), lambda: self._decay(rate), lambda: None)
+            due = tf.equal(updates % _DECAY_STEPS, 0)
+            if self._may_branch:
+                tf.cond(due, lambda: self._decay(rate), lambda: None)
+            else:
+                self._decay(tf.where(due, rate, 0.0))
+        betas = [tf.where(finite, beta, 1.0) for beta in (_BETA_1, _BETA_2)]
+        powers = [beta ** tf.maximum(updates, 1.0) for beta in (_BETA_1, _BETA_2)]
         for name, variable in self._variables.items():
+            gradient = gradients[name] * factor
             tf.raw_ops.ResourceApplyAdam(
                 var=variable.handle,
                 m=self._moments[name][0].handle,
                 v=self._moments[name][1].handle,
-                beta1_power=_BETA_1**updates,
-                beta2_power=_BETA_2**updates,
+                beta1_power=powers[0],
+                beta2_power=powers[1],
                 lr=rate * self._rate_factors.get(name, 1.0),
-                beta1=_BETA_1,
-                beta2=_BETA_2,
+                beta1=betas[0],
+                beta2=betas[1],
                 epsilon=_EPSILON,
-                grad=gradients[name] * factor,
+                grad=tf.where(finite, gradient, 0.0) if self._scale_loss else gradient,
             )
 
     def _decay(self, rate: tf.Tensor) -> None:
@@ -83,6 +88,6 @@ class AdamW:
                 )
 
 
-def _assign(variable: tf.Variable, value: tf.Tensor) -> None:
+def assign_on_replica(variable: tf.Variable, value: tf.Tensor) -> None:
     # Inside a replica, `handle` is that replica's copy, where `assign` would ask to combine them all.
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)

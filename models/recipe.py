@@ -53,7 +53,7 @@ def fit(
 
     A head that comes with `encoder` is a trained one, and is kept. With `fresh_head`, fine-tuning does not
     start from the head that was fitted to the frozen encoder. Fits that differ only in their schedule may
-    share that head through `start_file`. `watch` is called after each step.
+    share that head through `start_file`. `watch` is called after each logged step.
     """
     inherited, began = any(map(is_head, encoder)), time.perf_counter()
     initial, seen, (data, validation) = compact(body, encoder, splits, settings)
@@ -78,7 +78,7 @@ def fit(
 
     head = {} if fresh_head else start.model.weights
 
-    def after_step() -> None:
+    def after_logged_step() -> None:
         snapshots.offer(lambda: (start, attempts, learner.state()))
         watch(attempts[-1])
 
@@ -86,7 +86,7 @@ def fit(
         if attempt.step == 0:
             learner.assign(initial | head)
             learner.optimizer.reset()
-        train(learner, data, validation, attempt, settings, after_step)
+        train(learner, data, validation, attempt, settings, after_logged_step)
         snapshots.save((start, attempts, None))
         if attempt.best:
             _announce(body.task, attempt.best)

@@ -26,6 +26,21 @@ Texts = Mapping[str, tf.Tensor]
 Results = dict[str, Any]
 
 
+def on_cpu[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Text, packing and decoding belong on the CPU. A GPU lacks kernels for them, and gains nothing."""
+
+    def placed(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with tf.device("CPU:0"):
+            return function(*arguments, **options)
+
+    return placed
+
+
+def any_device() -> Any:
+    """Leaves the choice to the server. Ops inherit the device of their call, so calls need this too."""
+    return tf.device(None)
+
+
 def filled_up(results: Results) -> dict[str, tf.Tensor]:
     return {
         name: one.to_tensor() if isinstance(one, tf.RaggedTensor) else one for name, one in results.items()
@@ -57,7 +72,7 @@ class Served:
         self.layout, self.validation, self._body, self._weights = layout, validation, body, weights
         self._chunk_rows = max(min(body.task.chunk_tokens // body.max_length, _MOST_CHUNK_ROWS), 1)
         # As functions, the tokenizer and the encoder are stored once, however many signatures call them.
-        self._transform = tf.function(transform, autograph=False, reduce_retracing=True)
+        self._transform = tf.function(on_cpu(transform), autograph=False, reduce_retracing=True)
         self._encode = tf.function(
             lambda batch: encode(body.architecture, weights, batch, wanted=batch.wanted, dtype=dtype),
             input_signature=[batch_signature()],
@@ -70,12 +85,14 @@ class Served:
     def outputs(self, sequences: Sequences) -> tf.Tensor:
         """The head's output for each unit, given one sequence for each row of a chunk."""
         batch = pack_in_graph(sequences.token_ids, sequences.segment_ids, sequences.wanted)
-        features = self._body.task.features(self._body.pooling, batch, self._encode_tokens)
-        return self._body.outputs(self._weights, features)
+        with any_device():
+            features = self._body.task.features(self._body.pooling, batch, self._encode_tokens)
+            return self._body.outputs(self._weights, features)
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
         batch = pack_in_graph(sequences.token_ids, sequences.segment_ids)
-        return tf.math.l2_normalize(pool(self._body.pooling, batch, self._encode_tokens), 1)
+        with any_device():
+            return tf.math.l2_normalize(pool(self._body.pooling, batch, self._encode_tokens), 1)
 
     def window_outputs(self, sequences: Sequences, reduce: Callable[..., Any] | None = None) -> tf.Tensor:
         """The same for any number of sequences. `reduce` shrinks each chunk's outputs, given its units."""
@@ -100,7 +117,10 @@ class Served:
         return self.in_chunks(chunk, texts)
 
     def in_chunks(self, function: Callable[[Texts], Results], texts: Texts) -> Results:
-        """Applies `function` to one chunk of rows at a time, grouping texts of like length."""
+        """Applies `function` to one chunk of rows at a time, grouping texts of like length.
+
+        It must return no strings, since a GPU cannot hold the lists in which a loop collects them.
+        """
         order = tf.argsort(tf.add_n([tf.strings.length(column) for column in texts.values()]))
         ragged: dict[str, bool] = {}
 
@@ -128,11 +148,16 @@ class Served:
         self, function: Callable[[tf.Tensor], Sequence[tf.Tensor]], rows: tf.Tensor
     ) -> list[tf.Tensor]:
         size = self._chunk_rows
-        traced = tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.int32))
+        traced = tf.function(on_cpu(function), autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.int32)
+        )
         chunks = (tf.size(rows) + size - 1) // size
 
+        @on_cpu
         def step(index: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
-            values = traced(rows[index * size : (index + 1) * size])
+            own = rows[index * size : (index + 1) * size]
+            with any_device():
+                values = traced(own)
             return index + 1, [array.write(index, value) for array, value in zip(arrays, values, strict=True)]
 
         shapes = [(one.dtype, one.shape.as_list()[1:]) for one in traced.structured_outputs]
@@ -140,7 +165,9 @@ class Served:
             tf.TensorArray(dtype, chunks, element_shape=[None, *shape], infer_shape=False)
             for dtype, shape in shapes
         ]
-        _, arrays = tf.while_loop(lambda index, _: index < chunks, step, (0, arrays), parallel_iterations=1)
+        unfinished = on_cpu(lambda index, _: index < chunks)
+        with any_device():
+            _, arrays = tf.while_loop(unfinished, step, (0, arrays), parallel_iterations=1)
         return [
             tf.reshape(array.concat(), [-1, *shape]) for array, (_, shape) in zip(arrays, shapes, strict=True)
         ]

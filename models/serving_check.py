@@ -23,7 +23,7 @@ TEXT_OPS = frozenset(
     {"FastWordpieceTokenizeWithOffsets", "SentencepieceOp", "SentencepieceTokenizeWithOffsetsOp"}
 )
 _PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-# A GPU that multiplies in TF32 wrote the expected answers, and a CPU may be checking them.
+# One kind of CPU wrote the expected answers, and another may be checking them.
 _TOLERANCE = 1e-2
 # bfloat16's errors are larger and grow with the outputs, so this is a share of the largest, or of 1.
 _BFLOAT16_SHARE = 0.1

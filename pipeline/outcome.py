@@ -11,6 +11,7 @@ from typing import Any
 
 from components.serving_folder import DECISION_KEYS, FIGURES, ServingFolder
 from evaluation.metric_names import describe_metrics
+from pipeline.environment import user_environment
 from pipeline.inputs import Inputs
 from pipeline.report.page import PAGE, is_whole_page, write_report
 from pipeline.settings import Settings
@@ -119,6 +120,7 @@ def notify(settings: Settings, summary: Summary, status: int, folder: Path | Non
         subprocess.run(
             shlex.split(settings.notify),
             cwd=folder,
+            env=user_environment(),
             input=json.dumps(summary | {"exit_status": status, "out": settings.out}),
             text=True,
             check=True,

@@ -7,17 +7,25 @@ import os
 import re
 import shlex
 import subprocess
-import sysconfig
 from pathlib import Path
 
 from components.digests import digest_of
 from pipeline.console import Console
 from pipeline.cron import Cron
+from pipeline.environment import launcher_command
 from pipeline.settings import Settings, load_settings
 from preprocessing.errors import InputError, RunFailed
 
-# A scheduler starts with a bare environment. These say where the encoder's files are, and hold no secret.
-_CARRIED = ("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
+# A scheduler starts with a bare environment. These say where the runtime and the encoder's files are and
+# which GPUs to use, and hold no secret.
+_CARRIED = (
+    "BERTLINE_CACHE",
+    "XDG_CACHE_HOME",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_HUB_OFFLINE",
+    "CUDA_VISIBLE_DEVICES",
+)
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
@@ -30,7 +38,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     command = [
         *("/usr/bin/env", *(f"{key}={os.environ[key]}" for key in _CARRIED if key in os.environ)),
         # `out` is spelt out because its default depends on the working directory.
-        *(str(Path(sysconfig.get_path("scripts")) / "bertline"), "run", str(config), "--out", settings.out),
+        *(*launcher_command(), "run", str(config), "--out", settings.out),
     ]
     if odd := [word for word in command if re.search(r"[\x00-\x1f\\]", word)]:
         raise InputError(

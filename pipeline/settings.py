@@ -7,7 +7,7 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 import yaml
@@ -19,8 +19,6 @@ from pipeline.beam import BeamSettings
 from pipeline.kubeflow.settings import KubeflowSettings
 from preprocessing.errors import InputError
 from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, Section
-
-Part = TypeVar("Part", bound=Section)
 
 _PATHS = ("data", "validation_data", "test_data", "unlabelled_data", "teacher", "must_pass", "out", "scratch")
 
@@ -36,7 +34,7 @@ class EvaluateSettings(ColumnSettings):
 class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings, KubeflowSettings):
     notify: str | None = None
 
-    def section(self, kind: type[Part]) -> Part:
+    def section[Part: Section](self, kind: type[Part]) -> Part:
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
     def with_teacher_version(self, path_inside: str) -> Settings:
@@ -86,7 +84,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def validated(kind: type[Part], values: Mapping[str, Any]) -> Part:
+def validated[Part: Section](kind: type[Part], values: Mapping[str, Any]) -> Part:
     try:
         return kind(**values)
     except pydantic.ValidationError as error:

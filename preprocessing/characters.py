@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import base64
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 PAGE = 256
 SPACE = ord(" ")
@@ -53,7 +54,8 @@ def wordpiece_table(
     *, lower_case: bool, strip_accents: bool, split_ideographs: bool, clean_text: bool
 ) -> CharacterTable:
     normalizer = normalizers.BertNormalizer(clean_text, split_ideographs, strip_accents, lower_case)
-    return _tabulate(normalizer, _word_breaks([one for one in _characters() if ord(one) <= _LAST_BREAK]))
+    breaking = [one for one in _characters() if ord(one) <= _LAST_BREAK]
+    return _tabulate(normalizer, _word_breaks(pre_tokenizers.BertPreTokenizer(), breaking))
 
 
 @functools.cache
@@ -61,11 +63,11 @@ def sentencepiece_table(steps: tuple[str, ...], character_map: str) -> Character
     """The steps that come before SentencePiece's own map, and the white space that survives the map."""
     spaces = [chr(point) for point in range(0x3001) if chr(point).isspace()]
     if character_map:
-        mapped = normalizers.Precompiled(base64.b64decode(character_map)).normalize_str
-        spaces = [space for space in spaces if mapped(space).isspace()]
-    breaks = {
-        ord(space): " " for space in spaces if not pre_tokenizers.WhitespaceSplit().pre_tokenize_str(space)
-    }
+        mapped = _normalized(normalizers.Precompiled(base64.b64decode(character_map)), _MARK.join(spaces))
+        spaces = [
+            space for space, result in zip(spaces, mapped.split(_MARK), strict=True) if result.isspace()
+        ]
+    breaks = _word_breaks(pre_tokenizers.WhitespaceSplit(), spaces)
     normalizer = normalizers.Sequence([getattr(normalizers, step)() for step in steps])
     # TensorFlow would write U+FFFD for a non-character, so one for private use, as unknown, stands in.
     ends = (plane + last for plane in range(0, _CODE_POINTS, 0x10000) for last in (0xFFFE, 0xFFFF))
@@ -77,19 +79,17 @@ def sentencepiece_table(steps: tuple[str, ...], character_map: str) -> Character
 def kind_table() -> tuple[np.ndarray, np.ndarray]:
     """Pages, and each character's kind, by which byte-level BPE splits a text."""
     kinds = np.full(_CODE_POINTS, OTHER, np.int32)
-    for span in _ASKED[:2]:
-        text = "".join(map(chr, span))
-        for kind, pattern in ((LETTER, r"\P{L}+"), (NUMBER, r"\P{N}+"), (WHITE_SPACE, r"\S+")):
-            for _, (start, end) in pre_tokenizers.Split(Regex(pattern), "removed").pre_tokenize_str(text):
-                kinds[span.start + start : span.start + end] = kind
+    text = "".join(chr(point) for span in _ASKED[:2] for point in span)
+    for kind, others in ((LETTER, r"\P{L}+"), (NUMBER, r"\P{N}+"), (WHITE_SPACE, r"\S+")):
+        kinds[list(map(ord, _normalized(normalizers.Replace(Regex(others), ""), text)))] = kind
     return _paged(kinds)
 
 
 def byte_characters() -> list[int]:
     """The character that stands for each byte in a byte-level vocabulary."""
-    alphabet = sorted(map(ord, pre_tokenizers.ByteLevel.alphabet()))
-    stand_ins = iter(point for point in alphabet if point >= 256)
-    return [byte if byte in alphabet else next(stand_ins) for byte in range(256)]
+    visible = [chr(byte).isprintable() and chr(byte) != " " for byte in range(256)]
+    stand_ins = itertools.count(256)
+    return [byte if visible[byte] else next(stand_ins) for byte in range(256)]
 
 
 def _characters() -> list[str]:
@@ -103,7 +103,7 @@ def _paged(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _tabulate(normalizer: Any, breaks: Mapping[int, str]) -> CharacterTable:
     characters = _characters()
-    results = normalizer.normalize_str(_MARK.join(characters)).translate(breaks).split(_MARK)
+    results = _normalized(normalizer, _MARK.join(characters)).translate(breaks).split(_MARK)
     numbers: dict[tuple[int | None, ...], int] = {(0,): 0}
     rule_of = np.zeros(_CODE_POINTS, np.int32)
     for character, result in zip(characters, results, strict=True):
@@ -123,10 +123,23 @@ def _tabulate(normalizer: Any, breaks: Mapping[int, str]) -> CharacterTable:
     )
 
 
-def _word_breaks(characters: list[str]) -> dict[int, str]:
+def _normalized(normalizer: Any, text: str) -> str:
+    """`tokenizers` runs a normalizer only inside a tokenizer, so this one has a token for each byte."""
+    tokenizer = Tokenizer(
+        models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizer
+    return bytes(tokenizer.compile().encode(text).ids).decode()
+
+
+def _word_breaks(pre_tokenizer: Any, characters: Sequence[str]) -> dict[int, str]:
     """Maps white space to a space, and each punctuation mark to itself between two spaces."""
-    # With a mark on both sides, white space vanishes and punctuation comes out as a word of its own.
-    text = _MARK + _MARK.join(characters) + _MARK
-    words = [word for word, _ in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text)]
-    breaks = {ord(character): " " for character in set(characters).difference(*words)}
-    return breaks | {ord(word): f" {word} " for word in words if _MARK not in word}
+    tokenizer = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
+    tokenizer.pre_tokenizer = pre_tokenizer
+    # Between two marks, white space leaves two words, and punctuation is a third.
+    words = map(len, tokenizer.compile().encode_batch([_MARK + one + _MARK for one in characters]))
+    return {
+        ord(character): " " if count == 2 else f" {character} "
+        for character, count in zip(characters, words, strict=True)
+        if count > 1
+    }

@@ -20,8 +20,10 @@ import tensorflow as tf
 
 from preprocessing.sequences import Sequences
 
-# The shares of a full batch to which tokens are rounded up when shapes must be static.
-_STATIC_SHARES = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
+# Static shapes have 1, 2, 3, 4, 6, 8, 12, ... lines, so rounding up adds less than a half.
+MOST_STATIC_FILL = 1.5
+# A GPU is no quicker on fewer tokens than this, so smaller shapes would only add compilations.
+_LEAST_STATIC_TOKENS = 512
 # oneDNN generates code for each shape that it meets, so even free sizes are rounded up.
 _TOKEN_STEP, _WIDTH_STEP = 16, 8
 
@@ -52,8 +54,9 @@ class StaticShapes:
     width: int
 
     def lines_for(self, lines: int) -> int:
-        sizes = (math.ceil(self.rows * share) for share in _STATIC_SHARES)
-        return next(size for size in sizes if size >= lines)
+        lines = max(lines, _LEAST_STATIC_TOKENS // self.width, 1)
+        step = 2 ** max(lines.bit_length() - 2, 0)
+        return min(_rounded_up(lines, step), self.rows)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from preprocessing.errors import InputError
+from preprocessing.tokenizer_file import Description, in_version_1, token_ids
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
 # Each role's usual spellings: BERT's, then RoBERTa's.
@@ -21,8 +22,6 @@ _SPECIAL_TOKENS = {
 }
 _TOKENIZER_CLASSES = ("Bert", "DistilBert", "Electra", "Albert", "Roberta", "XLMRoberta", "PreTrained")
 _CHARACTER_NORMALIZERS = ("NFD", "NFKD", "StripAccents", "Lowercase")
-
-Description = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def read_vocabulary(folder: Path, listing: Path | None = None) -> Vocabulary:
     As in transformers, tokenizer_config.json has the last word over tokenizer.json.
     """
     config = _read_json(folder / "tokenizer_config.json")
-    description = _read_json(folder / "tokenizer.json")
+    description = in_version_1(_read_json(folder / "tokenizer.json"))
     ids = _read_ids(folder, description, listing or folder / "vocab.txt")
     tokens = [""] * (max(ids.values()) + 1)
     for token, index in ids.items():
@@ -107,8 +106,7 @@ class _Unsupported(Exception):
 
 def _read_ids(folder: Path, description: Description, listing: Path) -> dict[str, int]:
     if description:
-        stored = description["model"].get("vocab", {})
-        ids = dict(stored) if isinstance(stored, dict) else {token: n for n, (token, _) in enumerate(stored)}
+        ids = token_ids(description["model"])
     elif listing.exists():
         lines = listing.read_bytes().decode().removesuffix("\n").split("\n")
         ids = {line.rstrip(): index for index, line in enumerate(lines)}

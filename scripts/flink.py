@@ -18,12 +18,10 @@ import sys
 import sysconfig
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline import worker_pool
-from pipeline.cli import ENVIRONMENT
+from pipeline import environment, worker_pool
 
 _FLINK = "1.20"
 _JOB_PORT = 8099
@@ -78,7 +76,7 @@ def _answers(port: int) -> bool:
 def _inside(server: list[str], arguments: list[str]) -> int:
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
-    os.environ.update(ENVIRONMENT, HF_HUB_OFFLINE="1")
+    os.environ.update(environment.DEFAULTS, HF_HUB_OFFLINE="1")
     pool = [sys.executable, "-m", "pipeline.worker_pool"]
     settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{worker_pool.PORT}"]
     with (
@@ -93,15 +91,13 @@ def main(arguments: list[str]) -> None:
     if arguments[0] == _INSIDE:
         middle = arguments.index(_INSIDE, 1)
         sys.exit(_inside(arguments[1:middle], arguments[middle + 1 :]))
-    # Google's clients warn about Python 3.10 when Beam imports them.
-    warnings.simplefilter("ignore", FutureWarning)
     try:
         jar = job_server_jar()
     except RuntimeError as error:
         sys.exit(f"Beam's Flink job server could not be fetched; FLINK_JOB_SERVER may name a copy. {error}")
     if arguments[0] == "run":
         from models.checkpoint import open_checkpoint
-        from pipeline.cli import build_parser
+        from pipeline.arguments import build_parser
         from pipeline.settings import settings_from
 
         # Fetched now, while there is a network.

@@ -12,11 +12,11 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from pipeline import cli
+from pipeline import cli, environment
 
 EXECUTABLE = str(Path(sysconfig.get_path("scripts")) / "bertline")
 # Google's clients must never look for a metadata server.
-os.environ.update(cli.ENVIRONMENT, NO_GCE_CHECK="true")
+os.environ.update(environment.DEFAULTS, NO_GCE_CHECK="true")
 # Tests run side by side, and on toys more threads only wait for each other.
 os.environ.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 FORKS = multiprocessing.get_context("forkserver")

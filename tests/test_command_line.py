@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 
 from models.tasks import TASKS
-from pipeline.cli import parse
+from pipeline.arguments import parse
 from pipeline.settings import Settings, load_settings
 from preprocessing.errors import InputError
-from scripts.install import choose_stack
 from tests.commands import Started, bertline
 from tests.toys import messages, write_csv
 
@@ -135,11 +134,3 @@ def test_light_commands_and_the_look_for_news_never_import_tensorflow():
         f"import sys, {modules}; print(sorted({{'tensorflow', 'apache_beam', 'tfx'}} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
-
-
-def test_the_stack_follows_the_system():
-    assert choose_stack("Linux", "x86_64", "glibc 2.36") == "1.16"
-    assert choose_stack("Linux", "x86_64", "glibc 2.39") == "1.21"
-    for system in (("Linux", "aarch64", "glibc 2.41"), ("Linux", "x86_64", ""), ("Windows", "AMD64", "")):
-        with pytest.raises(SystemExit, match="Bertline needs TFX"):
-            choose_stack(*system)

@@ -99,7 +99,10 @@ def test_a_bfloat16_export_needs_no_new_training_and_stays_a_whole_version(teach
 def test_an_onnx_export_works_with_nothing_but_its_own_files(teacher, tmp_path):
     assert Started("export", teacher / "out", "--output", tmp_path / "onnx").wait().returncode == 0
     texts = ["Refund my INVOICE", "", "crash " * 99, "why is the parcel so very late again"]
-    encodings = tokenizers.Tokenizer.from_file(str(tmp_path / "onnx" / "tokenizer.json")).encode_batch(texts)
+    rules = (tmp_path / "onnx" / "tokenizer.json").read_text()
+    # transformers 5 and transformers.js read only this version of the format.
+    assert json.loads(rules)["version"] == "1.0"
+    encodings = tokenizers.Tokenizer.from_str(rules).compile().encode_batch(texts)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     [logits] = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx").run(
         ["logits"],

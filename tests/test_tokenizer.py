@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import BertWordPieceTokenizer
 from tokenizers import Tokenizer as Reference
+from tokenizers import Truncation, models, normalizers, pre_tokenizers, processors
 
 from models.checkpoint import open_checkpoint
 from preprocessing.errors import InputError
@@ -87,24 +87,32 @@ def both(request, spelling_vocabulary):
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"do_lower_case": lower_case, "strip_accents": strip_accents})
     )
-    made = BertWordPieceTokenizer(
-        str(folder / "vocab.txt"), lowercase=lower_case, strip_accents=strip_accents
+    made = Reference(
+        models.WordPiece({token: number for number, token in enumerate(tokens)}, max_input_chars_per_word=100)
     )
-    return Tokenizer(read_vocabulary(folder)), as_plain_text(Reference.from_str(made.to_str()))
+    made.normalizer = normalizers.BertNormalizer(lowercase=lower_case, strip_accents=strip_accents)
+    made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    start, end = ({"ids": [tokens.index(token)]} for token in ("[CLS]", "[SEP]"))
+    single = [start, {"seq": "A"}, end]
+    made.post_processor = processors.TemplateProcessing(
+        single, [*single, {"seq": "B", "type_id": 1}, end | {"type_id": 1}]
+    )
+    return Tokenizer(read_vocabulary(folder)), as_plain_text(made)
 
 
 def as_plain_text(reference):
-    reference.encode_special_tokens = True
-    reference.no_padding()
-    return reference
+    return functools.partial(reference.compile().encode_batch, encode_special_tokens=True, padding=None)
 
 
 def assert_same(ours, reference, columns, max_length=512):
-    reference.enable_truncation(max_length)
     rows = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
     token_ids, segment_ids = ours.encode([tf.constant(column) for column in columns], max_length)
     results = zip(
-        rows, token_ids.to_list(), segment_ids.to_list(), reference.encode_batch_fast(rows), strict=True
+        rows,
+        token_ids.to_list(),
+        segment_ids.to_list(),
+        reference(rows, truncation=Truncation(max_length)),
+        strict=True,
     )
     for row, ids, segments, expected in results:
         assert (ids, segments) == (expected.ids, expected.type_ids), ascii(row)
@@ -215,6 +223,15 @@ def test_any_unicode_with_the_other_models(trained, texts):
     assert_same(*trained, [texts, texts[::-1]], 13)
 
 
+@pytest.mark.parametrize("kind", ["bpe", "bpe with a space first", "unigram"])
+def test_both_versions_of_tokenizer_json_give_the_same_vocabulary(tmp_path, kind):
+    file = write_tokenizer(tmp_path, kind) / "tokenizer.json"
+    expected = read_vocabulary(tmp_path)
+    Reference.from_file(file).save(file)
+    assert json.loads(file.read_text())["version"] == "2.0"
+    assert read_vocabulary(tmp_path) == expected
+
+
 def test_offsets_with_the_other_models(trained):
     text = "my  Café's 😀 ''refund'', please"
     pieces = trained[0].pieces(tf.constant(["", text]), offsets=True)
@@ -247,14 +264,13 @@ def test_every_line_of_the_public_data(public_data, name):
     ours, vocabulary = Tokenizer(checkpoint.vocabulary), checkpoint.vocabulary
     reference = as_plain_text(Reference.from_file(str(checkpoint.folder / "tokenizer.json")))
     assert_same(ours, reference, [["a short one", "x " * 30], ["and its partner", "y " * 9]], 20)
-    reference.no_truncation()
     differing = []
     for start in range(0, len(lines), 20_000):
         part = lines[start : start + 20_000]
         results = zip(
             part,
             ours.encode([tf.constant(part)], 4096)[0].to_list(),
-            reference.encode_batch_fast(part),
+            reference(part, truncation=None),
             strict=True,
         )
         differing += [(line, ids, expected.ids) for line, ids, expected in results if ids != expected.ids]

@@ -97,10 +97,12 @@ def test_two_devices_give_one_device_s_update(job, plain_update, two_devices, xl
     assert_same_update(*job.learner(Hardware(two_devices, tf.float32, xla, "2 CPUs")), plain_update)
 
 
-def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update):
-    small = dataclasses.replace(job.body, activation_bytes=500_000)
-    assert small.parts(job.splits[0].rows.lengths(np.arange(32))) > 2
-    assert_same_update(*job.learner(body=small), plain_update)
+@pytest.mark.parametrize(("devices", "xla"), [(1, False), (1, True), (2, False), (2, True)])
+def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update, two_devices, devices, xla):
+    strategy = two_devices if devices == 2 else tf.distribute.get_strategy()
+    learner, splits = job.learner(Hardware(strategy, tf.float32, xla, "", gpu_memory=800_000))
+    assert len(learner.prepare(splits[0], np.arange(32), 1e-3, 0)) > 2
+    assert_same_update(learner, splits, plain_update)
 
 
 def train_compiled(encoder, precision):
@@ -253,7 +255,7 @@ def test_training_stops_when_validation_stops_improving(job):
 class StoppingSnapshots(Snapshots):
     def offer(self, state):
         self.save(state())
-        if state()[1][-1].step == 10:
+        if state()[1][-1].step == 14:
             raise KeyboardInterrupt
 
 
@@ -263,7 +265,7 @@ def test_a_stopped_run_reaches_the_uninterrupted_weights_and_the_seed_matters(tm
     with pytest.raises(KeyboardInterrupt):
         job.fit(StoppingSnapshots(str(tmp_path / "state")), **options)
     resumed, whole = job.fit(Snapshots(str(tmp_path / "state"), 1e9), **options), job.fit(**options)
-    assert (resumed.summary["resumed_from_step"], whole.summary["resumed_from_step"]) == (10, 0)
+    assert (resumed.summary["resumed_from_step"], whole.summary["resumed_from_step"]) == (14, 0)
     assert whole.best.origin in ("fine-tuning, epoch 2", "fine-tuning, epoch 3")  # after the stop
     for name, value in whole.best.weights.items():
         np.testing.assert_array_equal(resumed.best.weights[name], value)

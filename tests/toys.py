@@ -1,6 +1,8 @@
 """A generated BERT checkpoint and generated data, small enough to train on in seconds."""
 
+import collections
 import csv
+import itertools
 import json
 import random
 import string
@@ -88,38 +90,63 @@ def write_encoder(folder, weights=None, **config):
     return folder
 
 
+def byte_pair_model(special):
+    """Merges the most frequent pair until each toy word is one token."""
+    from preprocessing.characters import byte_characters
+
+    alphabet = list(map(chr, byte_characters()))
+    toy_words = [*FILLER, *(word for words in TOPICS.values() for word in words)]
+    texts = [
+        *toy_words,
+        *(f" {word}" for word in toy_words),
+        "'s",
+        "'re",
+        "'ll",
+        " 42",
+        "!!",
+        "   \n\n",
+        " café",
+    ]
+    words, merges = [[alphabet[byte] for byte in text.encode()] for text in texts], []
+    while pairs := collections.Counter(pair for word in words for pair in itertools.pairwise(word)):
+        merges.append(best := pairs.most_common(1)[0][0])
+        for word in words:
+            for place in range(len(word)):
+                if tuple(word[place : place + 2]) == best:
+                    word[place : place + 2] = ["".join(best)]
+    tokens = dict.fromkeys([*special, *sorted(alphabet), *map("".join, merges)])
+    return {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
+
+
 def write_tokenizer(folder, kind):
     """RoBERTa's kind of tokenizer ("bpe") or ALBERT's ("unigram"), for the toy words."""
-    import tokenizers
-    from tokenizers import normalizers, pre_tokenizers, processors
-
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     if kind == "unigram":
         words = [
             f"\u2581{word}" for word in (*FILLER, *(word for words in TOPICS.values() for word in words))
         ]
         pieces = dict.fromkeys([*words, "\u2581", *LETTERS, *string.punctuation, "re", "fund", "caf"])
-        scores = [(piece, -3 - 0.0173 * number**1.1) for number, piece in enumerate(pieces)]
-        made = tokenizers.Tokenizer(tokenizers.models.Unigram([*((one, 0.0) for one in special), *scores], 3))
-        quotes = [normalizers.Replace(pair, '"') for pair in ("``", "''")]
-        made.normalizer = normalizers.Sequence(
-            [*quotes, normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase()]
-        )
-        made.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-        )
-        made.add_special_tokens(special)
+        scores = [(piece, round(-3 - 0.0173 * number**1.1, 6)) for number, piece in enumerate(pieces)]
+        model = {"type": "Unigram", "unk_id": 3, "vocab": [*((one, 0.0) for one in special), *scores]}
+        steps = [{"type": "Replace", "pattern": {"String": pair}, "content": '"'} for pair in ("``", "''")]
+        steps += [{"type": name} for name in ("NFKD", "StripAccents", "Lowercase")]
+        normalizer = {"type": "Sequence", "normalizers": steps}
+        marker = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always"}
+        splitter = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, marker]}
     else:
-        made = tokenizers.Tokenizer(tokenizers.models.BPE())
-        made.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=kind != "bpe")
-        trainer = tokenizers.trainers.BpeTrainer(
-            special_tokens=special, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
-        )
-        texts = [text for text, _ in messages(200, topics=list(TOPICS))]
-        made.train_from_iterator([*texts, "it's we're I'll  42!!   \n\n café"], trainer)
-    made.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+        model, normalizer = byte_pair_model(special), None
+        splitter = {"type": "ByteLevel", "add_prefix_space": kind != "bpe", "trim_offsets": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    description = {
+        "version": "1.0",
+        "added_tokens": [{"id": number, "content": token} | flags for number, token in enumerate(special)],
+        "normalizer": normalizer,
+        "pre_tokenizer": splitter,
+        "post_processor": {"type": "RobertaProcessing", "sep": ["</s>", 2], "cls": ["<s>", 0]},
+        "model": model,
+    }
     folder.mkdir(parents=True, exist_ok=True)
-    made.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(description))
     return folder
 
 

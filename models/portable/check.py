@@ -72,12 +72,15 @@ def largest_difference(first: Predictions, second: Predictions) -> float:
 
 
 def share_tokenized_alike(version: str, tokenizer: Path, texts: Rows) -> float:
-    theirs = tokenizers.Tokenizer.from_file(str(tokenizer))
-    theirs.no_padding()
-    theirs.encode_special_tokens = True
     columns: list[Any] = list(texts.values())
-    encodings = theirs.encode_batch_fast(
-        columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    encodings = (
+        tokenizers.Tokenizer.from_file(tokenizer)
+        .compile()
+        .encode_batch(
+            columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)),
+            padding=None,
+            encode_special_tokens=True,
+        )
     )
     ours = predictor.predict(version, texts, "tokenize")
     rows = zip(encodings, ours["token_ids"], ours["length"], strict=True)

@@ -9,6 +9,8 @@ from typing import Any
 import tokenizers
 
 from models.portable.model import Portable
+from preprocessing.tokenizer_file import in_version_1
+from preprocessing.vocabulary import Vocabulary
 
 
 def write_tokenizer(model: Portable, folder: Path) -> None:
@@ -20,34 +22,16 @@ def write_tokenizer(model: Portable, folder: Path) -> None:
         f"{role}_token": vocabulary.tokens[number] for role, number in numbers.items() if number is not None
     }
     if vocabulary.model == "wordpiece":
-        ids = {token: number for number, token in enumerate(vocabulary.tokens) if token}
-        made = tokenizers.Tokenizer(
-            tokenizers.models.WordPiece(
-                ids,
-                unk_token=special["unk_token"],
-                continuing_subword_prefix=vocabulary.continuation_prefix,
-                max_input_chars_per_word=vocabulary.longest_word,
-            )
-        )
-        made.normalizer = tokenizers.normalizers.BertNormalizer(
-            vocabulary.clean_text,
-            vocabulary.split_ideographs,
-            vocabulary.strip_accents,
-            vocabulary.lower_case,
-        )
-        made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-        made.post_processor = tokenizers.processors.BertProcessing(
-            (special["sep_token"], vocabulary.separator_id), (special["cls_token"], vocabulary.start_id)
-        )
-        made.decoder = tokenizers.decoders.WordPiece(vocabulary.continuation_prefix)
-        made.add_special_tokens(list(special.values()))
+        made = _wordpiece(vocabulary, special)
     else:
-        made = tokenizers.Tokenizer.from_file(str(stored))
+        made = tokenizers.Tokenizer.from_file(stored)
         if vocabulary.model == "bpe":
-            made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=vocabulary.prefix_space)
-    made.enable_truncation(model.max_length)
-    made.enable_padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
-    made.save(str(folder / "tokenizer.json"))
+            made.piece_normalizer = (
+                tokenizers.piece_normalizers.PrefixSpace() if vocabulary.prefix_space else None
+            )
+    made.truncation = tokenizers.Truncation(model.max_length)
+    made.padding = tokenizers.Padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
+    write_json(folder / "tokenizer.json", in_version_1(json.loads(made.to_str())))
     segments = ["token_type_ids"] * (model.source.architecture.segments > 1)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -56,6 +40,31 @@ def write_tokenizer(model: Portable, folder: Path) -> None:
         "add_prefix_space": vocabulary.prefix_space,
     }
     write_json(folder / "tokenizer_config.json", config | special)
+
+
+def _wordpiece(vocabulary: Vocabulary, special: dict[str, str]) -> tokenizers.Tokenizer:
+    made = tokenizers.Tokenizer(
+        tokenizers.models.WordPiece(
+            {token: number for number, token in enumerate(vocabulary.tokens) if token},
+            unk_token=special["unk_token"],
+            continuing_subword_prefix=vocabulary.continuation_prefix,
+            max_input_chars_per_word=vocabulary.longest_word,
+        )
+    )
+    made.normalizer = tokenizers.normalizers.BertNormalizer(
+        vocabulary.clean_text, vocabulary.split_ideographs, vocabulary.strip_accents, vocabulary.lower_case
+    )
+    made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    single: list[dict[str, Any]] = [
+        {"ids": [vocabulary.start_id]},
+        {"seq": "A"},
+        {"ids": [vocabulary.separator_id]},
+    ]
+    second = [{"seq": "B", "type_id": 1}, {"ids": [vocabulary.separator_id], "type_id": 1}]
+    made.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, *second])
+    made.decoder = tokenizers.decoders.WordPiece(vocabulary.continuation_prefix)
+    made.add_special_tokens(list(special.values()))
+    return made
 
 
 def write_json(path: Path, value: Any) -> None:

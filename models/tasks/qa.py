@@ -134,14 +134,15 @@ class QuestionAnswering(Task):
                 for offsets, unit in ((parts[1].starts, first), (parts[1].ends, tf.gather(ends, first)))
             )
             results = {
-                "answer": excerpts(own["text_pair"], tf.range(tf.size(start, tf.int64)), start, end),
                 "start": start,
                 "end": tf.maximum(start, end),
                 "score": tf.exp(tf.where(answered, best, nothing) * model.validation.get("score_power", 1.0)),
             }
             return {name: tf.reshape(values, [-1]) for name, values in results.items()}
 
-        return model.in_chunks(chunk, texts)
+        found = model.in_chunks(chunk, texts)
+        rows = tf.range(tf.size(found["start"], tf.int64))
+        return found | {"answer": excerpts(texts["text_pair"], rows, found["start"], found["end"])}
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         fields = {name: predictions[name].tolist() for name in ("answer", "start", "end")}

@@ -90,13 +90,7 @@ class Tagging(Task):
             found = _entities(tf.nn.softmax(outputs / model.validation["temperature"]), firsts)
             rows, starts = tf.gather(rows, found.first_words), tf.gather(starts, found.first_words)
             ends = tf.gather(ends, found.last_words)
-            fields = {
-                "entities": excerpts(own["text"], rows, starts, ends),
-                "types": tf.gather(self.labels, found.types),
-                "starts": starts,
-                "ends": ends,
-                "scores": found.scores,
-            }
+            fields = {"types": found.types, "starts": starts, "ends": ends, "scores": found.scores}
             count = tf.size(own["text"], tf.int64)
             return {
                 name: tf.RaggedTensor.from_value_rowids(tf.reshape(values, [-1]), rows, count, validate=False)
@@ -104,7 +98,13 @@ class Tagging(Task):
             }
 
         results = model.in_chunks(chunk, texts)
-        return results | {"count": results["starts"].row_lengths()}
+        starts, ends = results["starts"], results["ends"]
+        entities = excerpts(texts["text"], starts.value_rowids(), starts.values, ends.values)
+        return results | {
+            "entities": starts.with_values(entities),
+            "types": starts.with_values(tf.gather(self.labels, results["types"].values)),
+            "count": starts.row_lengths(),
+        }
 
     def transformers_config(self, validation: Figures) -> dict[str, Any]:
         return numbered(["O", *(f"{place}-{kind}" for kind in self.labels for place in "BI")])

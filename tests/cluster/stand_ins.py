@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 import threading
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -111,7 +111,7 @@ class Storage(StandIn):
         }
 
     def store(self, name, content):
-        self.objects[name] = content, datetime.now(timezone.utc)
+        self.objects[name] = content, datetime.now(UTC)
         self.written.append(name)
         return 200, self.describe(name)
 

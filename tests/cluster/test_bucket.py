@@ -2,7 +2,7 @@ import functools
 import json
 import os
 import threading
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -78,7 +78,7 @@ def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, buck
             ".serving.lock",
         ):
             bucket.store(f"tickets/{name}", b"{}")
-            bucket.objects[f"tickets/{name}"] = b"{}", datetime.now(timezone.utc) - timedelta(hours=2)
+            bucket.objects[f"tickets/{name}"] = b"{}", datetime.now(UTC) - timedelta(hours=2)
 
     push("a")
     die()

@@ -1,0 +1,72 @@
+"""A tiny generated job for each task, with which `bertline doctor` checks a device without any download."""
+
+import dataclasses
+import json
+import string
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from models.bodies import EncoderBody
+from models.families import FAMILIES, Architecture
+from models.hardware import Hardware
+from models.learner import Learner
+from models.settings import TrainingSettings
+from models.split import Split
+from models.tasks import TASKS
+from preprocessing.sequences import Layout
+from preprocessing.tokenizer import Tokenizer
+from preprocessing.vocabulary import Vocabulary
+
+_ROWS, _STEPS, _RATE = 16, 5, 1e-3
+_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase)
+_LAYOUT = Layout(Vocabulary(_TOKENS, unknown_id=1, start_id=2, separator_id=3, padding_id=0, mask_id=4), 32)
+# Devices draw different random numbers, so there is no dropout.
+_SIZE = Architecture(2, 2, 64, 128, len(_TOKENS), positions=32, dropout=0, attention_dropout=0)
+_SETTINGS = TrainingSettings(batch_size=_ROWS)
+_CLASSES = {"a": _ROWS // 2, "b": _ROWS // 2}
+_OPTIONS = {"regression": {"mean": 0.5, "spread": 0.5}, "qa": {"may_abstain": False}}
+
+
+@dataclass(frozen=True)
+class Miniature:
+    body: EncoderBody
+    weights: dict[str, np.ndarray]
+    split: Split
+    layout: Layout = _LAYOUT
+
+    @classmethod
+    def of(cls, name: str, dropout: float = 0) -> "Miniature":
+        random, task = np.random.default_rng(0), TASKS[name](_CLASSES, _OPTIONS.get(name, {}))
+        firsts = list(_CLASSES) * (_ROWS // 2)
+        texts = [" ".join([first, *random.choice(_TOKENS[5:], random.integers(3, 12))]) for first in firsts]
+        columns = [texts] * (2 if name in ("qa", "embedding") else 1)
+        parts = task.pieces(Tokenizer(_LAYOUT.vocabulary), map(tf.constant, columns))
+        split = task.examples(_LAYOUT, parts, [_label(name, first) for first in firsts])
+        weights = {
+            weight: random.normal(weight.endswith("/scale"), 0.05, shape).astype(np.float32)
+            for weight, _, shape in FAMILIES["bert"].layout(_SIZE)
+        }
+        size = dataclasses.replace(_SIZE, dropout=dropout, attention_dropout=dropout)
+        body = EncoderBody.of(size, task, _SETTINGS, _LAYOUT.max_length)
+        return cls(body, weights | task.new_head(size, split, _SETTINGS), split)
+
+    def learner(self, hardware: Hardware) -> Learner:
+        return Learner(self.body, self.body.task, self.weights, hardware, _SETTINGS)
+
+    def losses(self, hardware: Hardware) -> list[float]:
+        """Trains for a few steps on the same rows."""
+        learner, rows = self.learner(hardware), np.arange(_ROWS)
+        return [float(learner.step(self.split, rows, _RATE, step)) for step in range(_STEPS)]
+
+
+def _label(task: str, first_word: str) -> str:
+    """Each label follows from the text's first word."""
+    return {
+        "classification": first_word,
+        "multilabel": json.dumps([first_word]),
+        "regression": str(int(first_word == "a")),
+        "tagging": json.dumps({"spans": [[0, 1, first_word]], "words": False}),
+        "qa": json.dumps([[0, first_word]]),
+    }.get(task, "")

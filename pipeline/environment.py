@@ -1,0 +1,41 @@
+"""The environment variables of the pipeline's processes, and of the user's own programs that they start."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+DEFAULTS = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    # float32 then means float32 on a GPU too, so that what the gate measures is what a CPU serves.
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+_LAUNCHER, _REPLACED = "BERTLINE_LAUNCHER", "BERTLINE_REPLACED_VARIABLES"
+_IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", "PYTHONHOME")
+
+
+def pipeline_environment(code: Path, in_place: bool) -> dict[str, str]:
+    """Makes every Python process, Beam's workers included, import our `models` and never the user's."""
+    environment = user_environment()
+    replaced = {name: environment.pop(name) for name in _IMPORT_VARIABLES if name in environment}
+    # A path that was meant for another Python would break the private runtime.
+    kept = replaced if in_place else {}
+    paths = filter(None, [str(code), *kept.get("PYTHONPATH", "").split(os.pathsep)])
+    ours = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+    return environment | kept | ours | {_LAUNCHER: sys.executable, _REPLACED: json.dumps(replaced)}
+
+
+def user_environment() -> dict[str, str]:
+    """Returns the variables as they were before `pipeline_environment`."""
+    if _REPLACED not in os.environ:
+        return dict(os.environ)
+    ours = (*_IMPORT_VARIABLES, _LAUNCHER, _REPLACED)
+    kept = {name: value for name, value in os.environ.items() if name not in ours}
+    return kept | json.loads(os.environ[_REPLACED])
+
+
+def launcher_command() -> list[str]:
+    """Returns a command for the user's own install, which outlasts a runtime that an upgrade replaces."""
+    return [os.environ.get(_LAUNCHER, sys.executable), "-P", "-m", "bertline"]
