@@ -47,7 +47,8 @@ def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: 
         return [variables[id(one)] for one in function.get_concrete_function(*arguments).captured_inputs]
 
     programs: dict[str, list[int]] = {}
-    names, arrays = [], {}
+    arrays: dict[str, Any] = {}
+    names = []
     for step, (*inputs, _) in enumerate(batches):
         names.append(name := "gradients-{}x{}".format(*inputs[0].grid.shape))
         if name not in programs:
@@ -81,7 +82,7 @@ def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: 
     }
     (folder / "step.json").write_text(json.dumps(description))
     np.savez_compressed(folder / "batches.npz", **arrays)
-    np.savez_compressed(folder / "rows.npz", batches=rows, **for_peer(split.rows))
+    np.savez_compressed(folder / "rows.npz", allow_pickle=False, batches=rows, **for_peer(split.rows))
     for script in ("gpu_timing.py", "peer.py"):
         shutil.copy(Path(__file__).with_name(script), folder.parent)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from preprocessing.features import TEXTS
 
-Rows = Sequence[tuple[str, ...]]
+type Rows = Sequence[tuple[str, ...]]
 
 
 def onnx_runtime(path: Path, tokenizer_file: Path, apart: bool = False) -> Callable[[Rows], Any]:

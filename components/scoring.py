@@ -9,7 +9,7 @@ from models import predictor
 from models.tasks.base import Predictions
 from preprocessing.progress import progress
 
-Texts = Mapping[str, Sequence[str]]
+type Texts = Mapping[str, Sequence[str]]
 
 
 def score_on_beam(

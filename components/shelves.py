@@ -20,7 +20,7 @@ _HIDDEN, _LAST_NUMBER = ".staging-", ".last-version.json"
 _LOCK_SECONDS, _UPLOAD_SECONDS = 120, 3600
 
 # Writes a whole version, of the given number, to a folder that does not exist yet.
-Build = Callable[[Path, int], None]
+type Build = Callable[[Path, int], None]
 
 
 def _highest_number(serving: Place) -> int:

@@ -19,7 +19,7 @@ def write_rows(file: TextIO, rows: Iterable[Iterable[object]], separator: str = 
 
 def _as_text(cell: object) -> object:
     if isinstance(cell, str):
-        cell = cell.replace("\0", "\ufffd")  # which Python 3.10's csv module refuses
+        cell = cell.replace("\0", "\ufffd")  # many programs take NUL for the end of a text
     if isinstance(cell, list):
         return json.dumps(cell, ensure_ascii=False)
     return (

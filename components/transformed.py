@@ -18,7 +18,7 @@ from preprocessing.features import KEY, LABEL, ROW
 from preprocessing.sequences import Layout
 from preprocessing.transform import pieces_in
 
-Digests = tuple[list[str], list[str]]
+type Digests = tuple[list[str], list[str]]
 
 
 @dataclass(frozen=True)

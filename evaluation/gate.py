@@ -80,7 +80,7 @@ class Verdict:
     shortfall: float
 
 
-Rule = Callable[[Evidence, GateSettings], Iterator[Result]]
+type Rule = Callable[[Evidence, GateSettings], Iterator[Result]]
 
 
 def judge(evidence: Evidence, settings: GateSettings) -> Verdict:

@@ -38,7 +38,7 @@ _CONFIDENCE = 0.85
 # the other classes' growth, although the model finds at least this fraction.
 _ABSENT, _STILL_FOUND = 0.2, 0.5
 
-Pair = tuple[str | None, str | None]  # a label and an answer, as `label_key` spells them
+type Pair = tuple[str | None, str | None]  # a label and an answer, as `label_key` spells them
 
 
 def count_confusions(calls: Sequence[Call]) -> list[tuple[str | None, str | None, int]]:

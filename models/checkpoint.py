@@ -33,7 +33,7 @@ _SMALL_FILES = ("config.json", *vocabulary.FILES)
 _MODULES_FILE = "modules.json"
 _MOST_SMALL_FILE_BYTES = 20 * 2**20
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 def open_checkpoint(name: str) -> Checkpoint:

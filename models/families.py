@@ -9,7 +9,7 @@ from typing import Any
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 
 # A weight's own name, the checkpoint's names for its parts, and its shape.
-Entry = tuple[str, list[str], tuple[int, ...]]
+type Entry = tuple[str, list[str], tuple[int, ...]]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _LOG_LIKELIHOOD_DROP = 1.92
 LIKELY_WRONG = 0.6
 
 # Given a temperature, returns the likelihood of each row's label if it is right, and if it is wrong.
-Likelihoods = Callable[[float], tuple[np.ndarray, np.ndarray]]
+type Likelihoods = Callable[[float], tuple[np.ndarray, np.ndarray]]
 
 
 def probability_wrong(likelihoods: Likelihoods) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 # Variables or tensors by name.
-Weights = Mapping[str, Any]
+type Weights = Mapping[str, Any]
 
 # The uses of one dropout mask begin this far apart: no multiple of a layer's width, but aligned in memory, so
 # that a slice copies nothing.

@@ -31,7 +31,7 @@ _IMITATION = 10.0
 _BLOCK_ROWS, _BLOCK_UNITS = 1024, 1024
 
 # A batch, cut into parts that fit in memory. Each part has the step's arguments for each replica.
-Parts = list[list[list[Any]]]
+type Parts = list[list[list[Any]]]
 
 
 class Learner:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import string
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +27,10 @@ _LAYOUT = Layout(Vocabulary(_TOKENS, unknown_id=1, start_id=2, separator_id=3, p
 _SIZE = Architecture(2, 2, 64, 128, len(_TOKENS), positions=32, dropout=0, attention_dropout=0)
 _SETTINGS = TrainingSettings(batch_size=_ROWS)
 _CLASSES = {"a": _ROWS // 2, "b": _ROWS // 2}
-_OPTIONS = {"regression": {"mean": 0.5, "spread": 0.5}, "qa": {"may_abstain": False}}
+_OPTIONS: dict[str, dict[str, float]] = {
+    "regression": {"mean": 0.5, "spread": 0.5},
+    "qa": {"may_abstain": False},
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Miniature:
     layout: Layout = _LAYOUT
 
     @classmethod
-    def of(cls, name: str, dropout: float = 0) -> "Miniature":
+    def of(cls, name: str, dropout: float = 0) -> Self:
         random, task = np.random.default_rng(0), TASKS[name](_CLASSES, _OPTIONS.get(name, {}))
         firsts = list(_CLASSES) * (_ROWS // 2)
         texts = [" ".join([first, *random.choice(_TOKENS[5:], random.integers(3, 12))]) for first in firsts]

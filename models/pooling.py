@@ -9,7 +9,7 @@ import tensorflow as tf
 from preprocessing.packing import PackedBatch
 
 # `encoder.encode` with all but the batch and `wanted` filled in.
-EncodeTokens = Callable[..., tf.Tensor]
+type EncodeTokens = Callable[..., tf.Tensor]
 
 
 def pool(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:

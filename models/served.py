@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 # Sequences go through the encoder in chunks, so that a call's size does not set its memory.
 _MOST_CHUNK_ROWS = 32
 
-Texts = Mapping[str, tf.Tensor]
+type Texts = Mapping[str, tf.Tensor]
 # Tensors or ragged tensors, with a row for each text.
-Results = dict[str, Any]
+type Results = dict[str, Any]
 
 
 def on_cpu[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

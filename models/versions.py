@@ -26,7 +26,7 @@ SUSPECTS = "assets.extra/suspects.json"
 # What a server loads.
 MODEL_FILES = (GRAPH, "variables/")
 
-Manifest = dict[str, Any]
+type Manifest = dict[str, Any]
 
 
 class DamagedVersion(Damaged):

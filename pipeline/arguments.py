@@ -2,6 +2,7 @@
 
 import argparse
 
+WORKER_POOL_PORT = 50000
 _SIDES = ("invocation", "inputs_spec")
 
 
@@ -105,6 +106,9 @@ def build_parser() -> argparse.ArgumentParser:
         "--install", action="store_true", help="install it for this user instead of printing it"
     )
     _add_kubeflow_actions(command("kubeflow", "compile, run or schedule the pipeline for KFP or Vertex"))
+
+    pool = command("worker-pool", "run Beam's workers beside one of Flink's task managers")
+    pool.add_argument("port", metavar="PORT", type=int, nargs="?", default=WORKER_POOL_PORT)
 
     setup = command("setup", "build the runtime now, instead of at the first command")
     setup.add_argument("--cuda", action="store_true", help="add CUDA even if there is no NVIDIA driver")

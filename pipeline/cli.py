@@ -30,6 +30,7 @@ _MODULES = {
     "export": "pipeline.export",
     "schedule": "pipeline.schedule",
     "kubeflow": "pipeline.kubeflow.command",
+    "worker-pool": "pipeline.worker_pool",
     "step": "pipeline.kubeflow.step",
 }
 

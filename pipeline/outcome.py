@@ -27,7 +27,7 @@ _KEPT_RUNS = 100
 # Only what bears our own names is ever removed: --out may be a folder with other things in it.
 _CHECKPOINT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.[0-9a-f]{8}\.partial")
 
-Summary = dict[str, Any]
+type Summary = dict[str, Any]
 
 
 def nothing_new(settings: Settings, inputs: Inputs) -> Summary | None:

@@ -26,7 +26,7 @@ from pipeline.inputs import Inputs
 from pipeline.settings import Settings
 from preprocessing.settings import DataSettings
 
-Steps = list[BaseComponent]
+type Steps = list[BaseComponent]
 
 
 def create_pipeline(

@@ -63,7 +63,7 @@ def _answer(
     from models.tasks import task_for
 
     task, inputs = task_for(manifest), manifest["inputs"]
-    while batch := list(itertools.islice(rows, _BATCH_LINES)):
+    for batch in itertools.batched(rows, _BATCH_LINES, strict=False):
         chunks = in_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
         answers = (answer for chunk, _ in chunks for answer in task.answers(predict(str(version), chunk)))
         for row, answer in zip(batch, answers, strict=True):

@@ -1,21 +1,27 @@
-"""A pool of Beam workers, to run beside each of Flink's task managers.
-
-python -m pipeline.worker_pool [PORT]
+"""`bertline worker-pool`: a pool of Beam workers, to run beside each of Flink's task managers.
 
 Beam's own program starts a process for each job, and each would spend ten seconds on imports.
 """
 
+import argparse
 import sys
 
+from pipeline import cli
 from pipeline.beam import listen_on_loopback_only
+from pipeline.console import Console
 
-PORT = 50000
 
-if __name__ == "__main__":
+def main(arguments: argparse.Namespace, console: Console) -> int:
     # A pool ignores `--beam_plugin`, and Transform's graph needs these ops.
     import tensorflow_text  # noqa: F401
     from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
 
     listen_on_loopback_only()
-    _, server = BeamFnExternalWorkerPoolServicer.start(port=int(sys.argv[1]) if sys.argv[1:] else PORT)
+    address, server = BeamFnExternalWorkerPoolServicer.start(port=arguments.port)
+    console.say(f"Beam's workers are waiting at {address}.")
     server.wait_for_termination()
+    return 0
+
+
+if __name__ == "__main__":
+    cli.main(["worker-pool", *sys.argv[1:]])

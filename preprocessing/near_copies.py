@@ -33,7 +33,7 @@ _POSSIBLE_SHARE, _SURE_SHARE = 0.1, 0.6
 # If this many near copies disagree on the label, their numbers carry meaning and they are different texts.
 _VARIANTS, _AGREEMENT = 10, 0.8
 
-Words = tuple[str, ...]
+type Words = tuple[str, ...]
 # Runs of words with a number in them, read from the edge of a text inwards, and whether each is sure.
 Boilerplate = dict[Words, bool]
 

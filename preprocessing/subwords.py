@@ -23,7 +23,7 @@ _WORD_MARK = "\u2581"
 _SCORE_STEP = 2.0**-16
 
 # From words and their lengths in letters to each word's ids, and each piece's first byte and end in its word.
-Splitter = Callable[[tf.Tensor, tf.Tensor], tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]]
+type Splitter = Callable[[tf.Tensor, tf.Tensor], tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]]
 
 
 # Transform traces its graph several times, and building a model takes most of a second.
@@ -82,7 +82,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Splitter:
 
 def _sentencepiece(vocabulary: Vocabulary) -> Splitter:
     """Its BPE merges the neighbours whose union scores highest, so it serves for byte-level BPE as well."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model, unigram = ModelProto(), vocabulary.model == "unigram"
     model.trainer_spec.model_type = model.trainer_spec.UNIGRAM if unigram else model.trainer_spec.BPE

@@ -5,7 +5,7 @@
 
 from typing import Any
 
-Description = dict[str, Any]
+type Description = dict[str, Any]
 
 _BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -37,17 +37,18 @@ def _without(mapping: Description, *names: str) -> Description:
     return {name: value for name, value in mapping.items() if name not in names}
 
 
-def _normalizer(step: Description | None) -> Description | None:
+def _normalizer(step: Any) -> Any:
     match step:
         case {"normalizers": steps}:
-            return step | {"normalizers": list(map(_normalizer, steps))}
+            return {**step, "normalizers": list(map(_normalizer, steps))}
         case {"pattern": {"Regex": {"pattern": pattern}}}:
-            return step | {"pattern": {"Regex": pattern}}
+            return {**step, "pattern": {"Regex": pattern}}
     return step
 
 
 def _pre_tokenizer(description: Description) -> Description | None:
-    match description.get("piece_normalizer"), description["pre_tokenizer"]:
+    before: Any = description.get("piece_normalizer")
+    match before, description["pre_tokenizer"]:
         case None | {"type": "PrefixSpace"} as prefix, {"pattern": {"Regex": {"pattern": pattern}}} if (
             pattern == _BYTE_LEVEL_PATTERN and description["model"].get("byte_level")
         ):
@@ -60,7 +61,7 @@ def _pre_tokenizer(description: Description) -> Description | None:
             return {"type": "Sequence", "pretokenizers": steps}
         case None, step:
             return step
-    return description["piece_normalizer"]
+    return before
 
 
 def _template(processor: Description | None, tokens: dict[int, str]) -> Description | None:

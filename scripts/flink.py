@@ -11,6 +11,8 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import re
+import shutil
 import socket
 import struct
 import subprocess
@@ -21,9 +23,29 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pipeline import environment, worker_pool
+from pipeline import environment
+from pipeline.arguments import WORKER_POOL_PORT, build_parser
 
-_FLINK = "1.20"
+_LEAST_JAVA = 17
+# Flink and its serializers reach into these packages, which Java closes to reflection from release 16.
+_OPENED = (
+    *(
+        "java.io",
+        "java.lang",
+        "java.lang.reflect",
+        "java.net",
+        "java.nio",
+        "java.text",
+        "java.time",
+        "java.util",
+    ),
+    *("java.util.concurrent", "java.util.concurrent.atomic", "java.util.concurrent.locks", "sun.nio.ch"),
+)
+JAVA_OPTIONS = (
+    "-Xmx2g",
+    "--add-exports=java.base/sun.net.util=ALL-UNNAMED",
+    *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED),
+)
 _JOB_PORT = 8099
 _START_SECONDS = 120
 _INSIDE = "--inside"
@@ -32,18 +54,27 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def job_server_jar() -> str:
-    """The one that FLINK_JOB_SERVER names, or else Maven Central's for the installed Beam."""
+    """The one that FLINK_JOB_SERVER names, or else Maven Central's for Beam's newest Flink."""
+    from apache_beam.options.pipeline_options import FlinkRunnerOptions
     from apache_beam.utils.subprocess_server import JavaJarServer
 
     address = os.environ.get("FLINK_JOB_SERVER") or JavaJarServer.path_to_beam_jar(
-        f":runners:flink:{_FLINK}:job-server:shadowJar"
+        f":runners:flink:{FlinkRunnerOptions.PUBLISHED_FLINK_VERSIONS[-1]}:job-server:shadowJar"
     )
     return JavaJarServer.local_jar(address)
 
 
+def java_release() -> int:
+    """Returns 0 if there is no Java on the PATH, or one from before `--version` existed."""
+    if not shutil.which("java"):
+        return 0
+    found = re.search(r"\d+", subprocess.run(["java", "--version"], capture_output=True, text=True).stdout)
+    return int(found[0]) if found else 0
+
+
 def flink_server(jar: str) -> list[str]:
     ports = [f"--job-port={_JOB_PORT}", "--artifact-port=0", "--expansion-port=0"]
-    return ["java", "-Xmx2g", "-jar", jar, *ports, "--artifacts-dir=artifacts", "--flink-master=[local]"]
+    return ["java", *JAVA_OPTIONS, "-jar", jar, *ports, "--artifacts-dir=artifacts", "--flink-master=[local]"]
 
 
 def isolated(server: list[str], arguments: list[str]) -> list[str]:
@@ -77,12 +108,12 @@ def _inside(server: list[str], arguments: list[str]) -> int:
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
     os.environ.update(environment.DEFAULTS, HF_HUB_OFFLINE="1")
-    pool = [sys.executable, "-m", "pipeline.worker_pool"]
-    settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{worker_pool.PORT}"]
+    pool = [f"{_SCRIPTS}/bertline", "worker-pool"]
+    settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{WORKER_POOL_PORT}"]
     with (
         tempfile.TemporaryDirectory() as folder,
         _serving(server, _JOB_PORT, folder),
-        _serving(pool, worker_pool.PORT, folder),
+        _serving(pool, WORKER_POOL_PORT, folder),
     ):
         return subprocess.call([f"{_SCRIPTS}/bertline", *arguments, *(f"--set={one}" for one in settings)])
 
@@ -91,13 +122,14 @@ def main(arguments: list[str]) -> None:
     if arguments[0] == _INSIDE:
         middle = arguments.index(_INSIDE, 1)
         sys.exit(_inside(arguments[1:middle], arguments[middle + 1 :]))
+    if java_release() < _LEAST_JAVA:
+        sys.exit(f"Flink needs Java {_LEAST_JAVA} or later on the PATH. These options were tried on Java 25.")
     try:
         jar = job_server_jar()
     except RuntimeError as error:
         sys.exit(f"Beam's Flink job server could not be fetched; FLINK_JOB_SERVER may name a copy. {error}")
     if arguments[0] == "run":
         from models.checkpoint import open_checkpoint
-        from pipeline.arguments import build_parser
         from pipeline.settings import settings_from
 
         # Fetched now, while there is a network.

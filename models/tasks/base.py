@@ -29,10 +29,10 @@ from preprocessing.sequences import Layout, Pieces
 from preprocessing.tokenizer import Tokenizer
 
 # What a signature returns, as arrays with strings decoded. Rows are the first dimension.
-Predictions = Mapping[str, np.ndarray]
+type Predictions = Mapping[str, np.ndarray]
 # Calls a signature of the model that is being judged.
-Ask = Callable[[Rows, str], Predictions]
-Figures = dict[str, Any]
+type Ask = Callable[[Rows, str], Predictions]
+type Figures = dict[str, Any]
 
 
 class Call(NamedTuple):

@@ -20,7 +20,7 @@ from pipeline.pipeline import create_pipeline
 from pipeline.settings import Settings
 from preprocessing.places import replacing
 
-Document = dict[str, Any]
+type Document = dict[str, Any]
 
 
 def compile_job(settings: Settings) -> Document:

@@ -19,7 +19,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from preprocessing.features import LENGTH_NAMES
 
-Record = Mapping[str, Any]
+type Record = Mapping[str, Any]
 
 _OURS, _OTHER, _FAINT = "#1f63b5", "#d9822b", "#8a94a0"
 _STYLE: Any = {

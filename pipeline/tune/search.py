@@ -39,7 +39,7 @@ _MOST_DEATHS = 3
 # Each task's validation figures have one of these.
 _SCORES = ("accuracy", "row_f1", "closeness", "f1", "exact_windows", "recall")
 
-Changes = dict[str, Any]
+type Changes = dict[str, Any]
 
 
 class Search:

@@ -21,11 +21,11 @@ from preprocessing.settings import FormatSettings
 from preprocessing.splits import encode
 
 # For each reason to skip rows, those to which it applies.
-Faults = dict[str, np.ndarray]
+type Faults = dict[str, np.ndarray]
 # Gives a class its new name, or None to remove it.
-Rename = Callable[[str], str | None]
+type Rename = Callable[[str], str | None]
 # Rows by column, such as the texts and the stored label. A column is a list or an array.
-Rows = Mapping[str, Any]
+type Rows = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from preprocessing.reading.rows import Skipped, Table, table_of
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
 
-Span = tuple[int, int, str]
+type Span = tuple[int, int, str]
 
 _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
 _SAMPLE_LINES, _FEWEST_LINES = 200, 3

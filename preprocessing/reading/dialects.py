@@ -73,8 +73,7 @@ class Dialect:
             stop = start + 1 if start + 1 < broken_at else len(lines)
             reader = csv.reader(
                 (lines[index] + "\n" for index in range(start, stop)),
-                # Python 3.10 refuses NUL as a delimiter; U+FFFF is no character, and as absent from text.
-                delimiter=self.separator.replace(_NO_SEPARATOR, "\uffff"),
+                delimiter=self.separator,
                 skipinitialspace=self.space_after_separator,
                 strict=True,
                 **_QUOTING[self.quoting],

@@ -97,7 +97,7 @@ def tabulate(
 
     reasons = {
         row: f"{counted(grid.widths[row], 'field')} where the table has {width}"
-        for row in np.flatnonzero(~fits)
+        for row in np.flatnonzero(~fits).tolist()
         if row >= start
     }
     notes = []

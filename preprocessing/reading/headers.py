@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from preprocessing.reading.names import header_evidence
 
-Row = Sequence[str]
+type Row = Sequence[str]
 
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)*\s*")
 _NAME = re.compile(r"(\S{1,30}( \S{1,30}){0,2}(?<![.!?]))?")

@@ -50,7 +50,7 @@ class Lines(Sequence[str]):
         if isinstance(index, slice):
             return [self[line] for line in range(len(self))[index]]
         line = self._content[self._ends[index] + 1 : self._ends[index + 1]].decode()
-        # Python 3.10's csv module refuses NUL, and tokenizers delete it.
+        # NUL is the separator of a file with one column, and tokenizers delete it anyway.
         return line.rstrip("\r").replace("\r", " ").replace("\0", "")
 
 

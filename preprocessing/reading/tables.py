@@ -22,7 +22,7 @@ from preprocessing.settings import FormatSettings
 __all__ = ["Table", "read_table"]
 
 # A task's own format: given a text file's name and lines, it returns their table, or None if it is another.
-OwnFormat = Callable[[str, Sequence[str]], Table | None]
+type OwnFormat = Callable[[str, Sequence[str]], Table | None]
 
 # A long novel has some 3 million.
 MAX_FIELD_CHARACTERS = 5_000_000

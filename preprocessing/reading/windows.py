@@ -27,7 +27,7 @@ _NAMED_OLD = re.compile(r"(?<![a-z])(archived?|archives|old|older|backups?)(?![a
 _SAME_TIME_SECONDS = 600
 _WEEKS, _MONTHS = 53, 12
 
-Spans = Mapping[str, list[str]]
+type Spans = Mapping[str, list[str]]
 
 
 def latest_spans(folder: str, paths: Sequence[str], window: int) -> tuple[list[str], list[str]]:
