@@ -91,18 +91,26 @@ class Comparison:
         return Paired.of(self.scores, self.reference_scores)
 
     def on_known_classes(self) -> Paired | None:
-        """Returns the comparison with the model held to the other's classes, if it has more."""
+        """Returns the comparison with the labels and the model held to the other's classes, if it has more.
+
+        A row of a new class is left out if it must have a class. Otherwise it stays, with fewer labels,
+        because the thresholds have risen on its account and only its gain shows why.
+        """
         known = self.other.class_keys if self.other else set()
-        if not self.other or known.issuperset(map(label_key, self.task.labels)):
+        own = set(map(label_key, self.task.labels))
+        if self.other_predictions is None or own <= known or own.isdisjoint(known):
             return None
-        names, predictions = self.task.labelling.names, self.predictions
-        kept = np.array([known.issuperset(map(label_key, names(label))) for label in self.rows[LABEL]])
-        if not kept.any() or known.isdisjoint(map(label_key, self.task.labels)):
+
+        def if_known(name: str) -> str | None:
+            return name if label_key(name) in known else None
+
+        labels = [self.task.labelling.renamed(label, if_known) for label in self.rows[LABEL]]
+        kept = np.flatnonzero([label is not None for label in labels])
+        if not len(kept):
             return None
-        restricted = self.task.with_classes(
-            predictions, lambda name: name if label_key(name) in known else None
-        )
-        return Paired.of(self.task.row_scores(restricted, self.rows)[kept], self.reference_scores[kept])
+        rows = take({**self.rows, LABEL: labels}, kept)
+        both = self.task.with_classes(self.predictions, if_known), self.other_predictions
+        return Paired.of(*(self.task.row_scores(take(one, kept), rows) for one in both))
 
     def slice_values(self) -> dict[str, list[tuple[str, ...]]]:
         """Returns, for each way of slicing, the slices that each row is in."""
@@ -138,6 +146,9 @@ class Comparison:
         """Returns what these rows and the two manifests show. The caller adds the slices and the rest."""
         weights = self.task.row_weights(self.rows)
         weights = weights / weights.mean()
+        on_known_classes = self.on_known_classes()
+        # The live model's own test had no rows of new classes, so its score there is no guide to those.
+        has_record = self.other and not (on_known_classes and on_known_classes.rows == len(self.scores))
         answered = (
             self.scores[~self.predictions["abstain"]] if "abstain" in self.predictions else self.scores[:0]
         )
@@ -149,9 +160,9 @@ class Comparison:
             weighted=bool(np.ptp(weights)),
             positive_class=self.task.positive_class,
             against_live=self.overall if self.other else None,
-            on_known_classes=self.on_known_classes(),
+            on_known_classes=on_known_classes,
             shortfall=live["gate"]["shortfall"] if live else 0.0,
-            live_record=self._live_record(live) if live and self.other else None,
+            live_record=self._live_record(live) if live and has_record else None,
             was_rolled_back=bool(live and manifest["material"] in live["withdrawn"].values()),
             target_precision=self.task.options.get("target_precision"),
             answered=Paired.of(answered, answered) if len(answered) else None,

@@ -43,6 +43,7 @@ _OPENED = (
 )
 JAVA_OPTIONS = (
     "-Xmx2g",
+    "--enable-native-access=ALL-UNNAMED",
     "--add-exports=java.base/sun.net.util=ALL-UNNAMED",
     *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED),
 )
