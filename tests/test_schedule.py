@@ -1,13 +1,14 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from pipeline.cron import Cron
 from pipeline.schedule import crontab_line, systemd_units
 from preprocessing.errors import InputError
-from tests.commands import EXECUTABLE, bertline
+from tests.commands import bertline
 
 AWKWARD = """it's 100% "fine" $HOME `id`; #"""
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
@@ -80,7 +81,7 @@ def test_installing_replaces_our_line_and_keeps_the_others(tmp_path, machine):
     assert other == "@daily backup"
     assert (
         ours.startswith("0 4 * * 2 ")
-        and f"{EXECUTABLE} run {tmp_path}/job.yaml --out {tmp_path}/out #" in ours
+        and f"{sys.executable} -P -m bertline run {tmp_path}/job.yaml --out {tmp_path}/out #" in ours
     )
 
 
