@@ -26,12 +26,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds bbc-news/ and wnut17/")
     data, chance = parser.parse_args().data, random.Random(0)
     with next((data / "bbc-news").glob("*.csv")).open(newline="", encoding="utf-8") as file:
-        words = [word for row in csv.DictReader(file) for word in row["Text"].title().split()]
+        news = " ".join(row["Text"].title() for row in csv.DictReader(file))
+    repeated = news * (3 + 10 * _LONG_ROW_CHARACTERS // len(news))
 
     def prose(characters: int) -> str:
-        count = characters // 4
-        start = chance.randrange(max(len(words) - count, 1))
-        return " ".join((words * (1 + count // len(words)))[start : start + count])[:characters]
+        start = chance.randrange(len(news))
+        return repeated[start : start + characters]
 
     def peak(*command: object) -> str:
         finished = measure([BERTLINE, *command])

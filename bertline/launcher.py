@@ -6,7 +6,6 @@ Since no process stays in between, signals, the exit status and the standard str
 import importlib.util
 import json
 import os
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -23,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     from pipeline.arguments import parse
     from pipeline.environment import pipeline_environment
 
+    if cache := os.environ.get("BERTLINE_CACHE"):
+        # A schedule passes it on to commands that start in another folder.
+        os.environ["BERTLINE_CACHE"] = os.path.abspath(cache)
     # Help and mistyped options are answered before anything is downloaded.
     arguments, in_place = parse(list(argv)), is_installed_here("pipeline")
     try:
@@ -38,18 +40,19 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def is_installed_here(group: str) -> bool:
-    """Returns whether this environment has our release of TFX, and every library of the group."""
-    tfx = importlib.util.find_spec("tfx")
-    if not (tfx and tfx.origin):
+    """Returns whether this environment was built as a runtime is, or else has exactly the group's pins."""
+    if Runtime(Path(sys.prefix)).has([group]):
+        return True
+    if not importlib.util.find_spec("tfx"):
         return False
-    # Reading the folders' names is a hundred times quicker than reading their metadata.
-    installed = dict(
-        path.stem.lower().split("-", 1) for path in Path(tfx.origin).parents[1].glob("*.dist-info")
-    )
-    names = (re.sub(r"[-.]", "_", pin.partition("==")[0]) for pin in pins(group))
-    return f"tfx=={installed.get('tfx')}" in pins("pipeline") and set(names) <= {
-        name.replace(".", "_") for name in installed
-    }
+    from importlib import metadata
+
+    try:
+        return all(
+            metadata.version(name) == version for name, version in (pin.split("==") for pin in pins(group))
+        )
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def _private_runtime(cuda: bool = False, rebuild: bool = False) -> Runtime:

@@ -21,8 +21,8 @@ _PACKAGE = Path(__file__).resolve().parent
 # clone.
 CODE = _PACKAGE / "_code" if (_PACKAGE / "_code").is_dir() else _PACKAGE.parent
 _CONTENTS = {
-    "pipeline": "TFX, TensorFlow and Beam from PyPI: about 1.1 GB to download, and 4 GB on disk",
-    "cuda": "NVIDIA's CUDA libraries from PyPI: about 2.9 GB to download, and 4.5 GB on disk",
+    "pipeline": "TFX, TensorFlow and Beam from PyPI: about 1 GB to download, and 4 GB on disk",
+    "cuda": "NVIDIA's CUDA libraries from PyPI: about 2.8 GB to download, and 4.5 GB on disk",
     "test": "the tools for tests from PyPI: about 0.2 GB to download",
 }
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
@@ -33,8 +33,10 @@ def pins(group: str) -> list[str]:
 
 
 def groups_for_this_machine(cuda: bool = False) -> list[str]:
-    """Includes CUDA on request, and wherever there is an NVIDIA driver."""
-    return ["pipeline", "cuda"] if cuda or any(map(os.path.exists, _DRIVER_FILES)) else ["pipeline"]
+    """Includes CUDA on request, and wherever there is an NVIDIA driver whose GPUs are not switched off."""
+    switched_off = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_driver = any(map(os.path.exists, _DRIVER_FILES))
+    return ["pipeline", "cuda"] if cuda or (has_driver and not switched_off) else ["pipeline"]
 
 
 class Runtime:
@@ -42,6 +44,8 @@ class Runtime:
         self.folder, self.python = folder, folder / "bin" / "python"
         # A part's marker is written when the part is whole, so what a kill interrupts is done again.
         self._markers = folder / "complete"
+        # Downloads outlast only a failed build, so that deleting the runtime frees all of its space.
+        self._downloads = folder / "downloads"
 
     @classmethod
     def in_cache(cls) -> Runtime:
@@ -67,9 +71,9 @@ class Runtime:
             for group in groups:
                 if not self._marker(group).exists():
                     _say(f"Fetching {_CONTENTS[group]}.")
-                    self._install(lock, *pins(group))
                     for outdated in self._markers.glob(f"{group}-*"):
                         outdated.unlink()
+                    self._install(lock, *pins(group))
                     self._marker(group).touch()
 
     def add(self, *requirements: str) -> None:
@@ -116,6 +120,7 @@ class Runtime:
         # Without bytecode, importing TFX takes twice as long. `--reinstall` mends half-installed packages.
         options = ["--no-deps", "--reinstall", "--compile-bytecode", "--python", str(self.python)]
         self._uv(lock, "pip", "install", *options, *requirements)
+        shutil.rmtree(self._downloads, ignore_errors=True)
 
     def _uv(self, lock: int, *arguments: str) -> None:
         from uv import find_uv_bin
@@ -124,7 +129,8 @@ class Runtime:
             [find_uv_bin(), "--quiet", *arguments],
             # The settings of a project in the working directory are not meant for this environment.
             cwd="/",
-            env={name: value for name, value in os.environ.items() if not name.startswith("PYTHON")},
+            env={"UV_CACHE_DIR": str(self._downloads)}
+            | {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")},
             stdin=subprocess.DEVNULL,
             stdout=2,
             # If this process is killed, uv holds the lock until it has stopped writing.

@@ -17,13 +17,13 @@ from models.pooling import halves
 from models.settings import TrainingSettings
 from models.tasks.base import Task
 from preprocessing.packing import (
-    MOST_STATIC_FILL,
     PackedBatch,
     StaticShapes,
     TokenRows,
     batch_signature,
     filled,
     members,
+    most_static_tokens,
 )
 
 # Upper layers must unlearn their pretraining task, and lower ones have only to keep what they know.
@@ -104,7 +104,8 @@ class EncoderBody:
         size, longest = self.architecture, self.max_length if static else int(lengths.max())
         # Roughly the floats that one layer keeps for each token until the backward pass.
         floats = 16 * size.width + 4 * size.inner_width + 4 * size.heads * longest
-        return 4 * floats * size.layers * int(lengths.sum()) * (MOST_STATIC_FILL if static else 1)
+        tokens = most_static_tokens(lengths, longest) if static else int(lengths.sum())
+        return 4 * floats * size.layers * tokens
 
     def rate_factor(self, weight: str) -> float:
         layer, layers = weight.partition("/")[0], self.architecture.layers

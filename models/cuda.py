@@ -55,8 +55,8 @@ def why_unusable() -> str:
     """Returns the message for a machine that has an NVIDIA device, where TensorFlow lists no GPU."""
     if missing := missing_libraries():
         cause = (
-            f"it cannot load {', '.join(missing)}. Install them with `bertline setup --cuda`, with `make "
-            "install CUDA=1` in a clone, or with `--build-arg EXTRAS=[gpu]` for the image"
+            f"it cannot load {', '.join(missing)}. Install them with `bertline setup --cuda --rebuild`, with "
+            "`make install CUDA=1` in a clone, or with `--build-arg EXTRAS=[gpu]` for the image"
         )
     else:
         cause = _driver_fault()
@@ -78,4 +78,6 @@ def _driver_fault() -> str:
     driver.cuDriverGetVersion(ctypes.byref(version))
     if version.value < 12_000:
         return "the driver is too old for CUDA 12, which needs release 525 or later"
-    return "TensorFlow passed over it, as it does a GPU that is too old or too small; the log has its reason"
+    return (
+        "TensorFlow passed over it, as it does a GPU that is too old or too small; a run's log has its reason"
+    )

@@ -66,8 +66,11 @@ def detect_hardware(
     xla = bool(gpus) if settings.xla is None else settings.xla
     on_cpu = not (gpus or xla) and width >= _LEAST_BFLOAT16_WIDTH and _cpu_multiplies_bfloat16()
     best = "bfloat16" if on_cpu else best_precision(capabilities)
-    precision, memory = from_chief(
-        strategy, lambda: (settings.precision or best, _gpu_memory() if gpus else None)
+    # XLA would otherwise round the inputs of float32 products to 10 bits.
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    # All machines must cut and pad a batch alike.
+    precision, xla, memory = from_chief(
+        strategy, lambda: (settings.precision or best, xla, _gpu_memory() if gpus else None)
     )
     return Hardware(strategy, tf.as_dtype(precision), xla, devices, memory)
 

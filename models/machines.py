@@ -88,6 +88,8 @@ def _take_part(job: Job | None, records: Records | None, seconds: float | None =
             message = ours.recv()
             if isinstance(message, logging.LogRecord):
                 log.handle(message)
+            elif isinstance(message, RunFailed):
+                raise message
             else:
                 process.join(_PARTING_SECONDS)
                 return message
@@ -121,7 +123,11 @@ def _work(parent: Connection) -> None:
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     job = from_chief(strategy, lambda: own_job)
-    trained = job and job.run(records, strategy)
+    try:
+        trained = job and job.run(records, strategy)
+    except RunFailed as error:
+        parent.send(error)
+        raise
     parent.send(trained if records else bool(job))
     # Nobody leaves until the chief has handed its result over.
     with contextlib.suppress(tf.errors.OpError):

@@ -20,7 +20,7 @@ from preprocessing.sequences import Layout
 from preprocessing.tokenizer import Tokenizer
 from preprocessing.vocabulary import Vocabulary
 
-_ROWS, _STEPS, _RATE = 16, 5, 1e-3
+_ROWS, _UPDATES, _MOST_STEPS, _RATE = 16, 5, 20, 1e-3
 _TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase)
 _LAYOUT = Layout(Vocabulary(_TOKENS, unknown_id=1, start_id=2, separator_id=3, padding_id=0, mask_id=4), 32)
 # Devices draw different random numbers, so there is no dropout.
@@ -60,9 +60,15 @@ class Miniature:
         return Learner(self.body, self.body.task, self.weights, hardware, _SETTINGS)
 
     def losses(self, hardware: Hardware) -> list[float]:
-        """Trains for a few steps on the same rows."""
+        """Returns the loss before each of a few updates on the same rows, or 0 if it was never made."""
         learner, rows = self.learner(hardware), np.arange(_ROWS)
-        return [float(learner.step(self.split, rows, _RATE, step)) for step in range(_STEPS)]
+        losses: dict[int, float] = {}
+        for step in range(_MOST_STEPS):
+            # float16 skips steps until its loss scale has settled.
+            updates = int(learner.optimizer.updates)
+            if updates < _UPDATES:
+                losses[updates] = float(learner.step(self.split, rows, _RATE, step))
+        return [losses.get(updates, 0.0) for updates in range(_UPDATES)]
 
 
 def _label(task: str, first_word: str) -> str:

@@ -43,6 +43,7 @@ class AdamW:
     def reset(self) -> None:
         for variable in self.state()[1:]:
             variable.assign(tf.zeros(variable.shape))
+        self.loss_scale.assign(_FIRST_LOSS_SCALE if self._scale_loss else 1.0)
 
     def apply(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> None:
         """Takes the gradients of the loss times `loss_scale`."""
@@ -52,7 +53,9 @@ class AdamW:
         # float16 overflows now and then: such a step changes nothing but the scale, which is halved.
         finite = tf.math.is_finite(norm) if self._scale_loss else tf.constant(True)
         if self._scale_loss:
-            assign_on_replica(self.loss_scale, scale * tf.where(finite, _LOSS_SCALE_GROWTH, 0.5))
+            assign_on_replica(
+                self.loss_scale, tf.maximum(scale * tf.where(finite, _LOSS_SCALE_GROWTH, 0.5), 1.0)
+            )
         updates, rate = self.updates + tf.cast(finite, tf.float32), tf.where(finite, rate, 0.0)
         assign_on_replica(self.updates, updates)
         if self._weight_decay:

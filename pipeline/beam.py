@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+import sys
 from typing import Annotated, Literal
 
 import pydantic
@@ -70,7 +72,8 @@ class BeamSettings(Section):
     def process_options(self, data_bytes: int) -> list[str]:
         """More options for the steps whose work is Python on every row."""
         workers = self.workers or (min(os.cpu_count() or 1, 8) if data_bytes > _PARALLEL_BYTES else 1)
-        if workers == 1 or self.beam != "local":
+        # Beam gives the interpreter's path to a shell without quoting it.
+        if workers == 1 or self.beam != "local" or shlex.quote(sys.executable) != sys.executable:
             return []
         return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
 

@@ -11,6 +11,7 @@ from typing import Any
 from models import cuda
 from pipeline.console import Console
 from preprocessing.errors import RunFailed
+from preprocessing.progress import progress
 
 _LIBRARIES = ("tfx", "tensorflow", "tensorflow-text", "apache-beam")
 # Of the first loss. 16-bit products change a loss by well under this, and a missed update by more.
@@ -30,6 +31,7 @@ def _examine(train: bool) -> dict[str, Any]:
 
     from models.hardware import detect_hardware
     from models.settings import TrainingSettings
+    from models.tasks import TASKS
 
     gpus = tf.config.get_visible_devices("GPU")
     found: dict[str, Any] = {
@@ -49,7 +51,9 @@ def _examine(train: bool) -> dict[str, Any]:
     found["training"] = {"devices": hardware.devices, "precision": hardware.dtype.name, "xla": hardware.xla}
     if gpus or train:
         tried = hardware if gpus else dataclasses.replace(hardware, dtype=tf.bfloat16, xla=True)
-        found["tasks"] = _compare_with_cpu(tried)
+        for done, name in enumerate(TASKS, 1):
+            found["tasks"][name] = agrees_with_cpu(name, tried)
+            progress("training each task", done, len(TASKS))
         found["faults"] = [
             f"The losses of {name} on {tried} differ from the CPU's. Try precision=float32 or xla=false."
             for name, one in found["tasks"].items()
@@ -58,25 +62,20 @@ def _examine(train: bool) -> dict[str, Any]:
     return found
 
 
-def _compare_with_cpu(hardware: Any) -> dict[str, dict[str, Any]]:
+def agrees_with_cpu(task: str, hardware: Any) -> dict[str, Any]:
+    """Trains the task's miniature on `hardware`, and in float32 on the CPU."""
     import numpy as np
     import tensorflow as tf
 
     from models.hardware import Hardware
     from models.miniatures import Miniature
-    from models.tasks import TASKS
-    from preprocessing.progress import progress
 
-    results = {}
-    for done, name in enumerate(TASKS, 1):
-        with tf.device("CPU:0"):
-            miniature = Miniature.of(name)
-            expected = miniature.losses(Hardware(tf.distribute.get_strategy(), tf.float32, False, "CPU"))
-        losses = miniature.losses(hardware)
-        agrees = np.allclose(losses, expected, rtol=0, atol=_TOLERANCE * expected[0])
-        results[name] = {"losses": losses, "cpu_losses": expected, "agrees": bool(agrees)}
-        progress("training each task", done, len(TASKS))
-    return results
+    with tf.device("CPU:0"):
+        miniature = Miniature.of(task)
+        expected = miniature.losses(Hardware(tf.distribute.get_strategy(), tf.float32, False, "CPU"))
+    losses = miniature.losses(hardware)
+    agrees = np.allclose(losses, expected, rtol=0, atol=_TOLERANCE * expected[0])
+    return {"losses": losses, "cpu_losses": expected, "agrees": bool(agrees)}
 
 
 def _describe(found: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ import tensorflow as tf
 from preprocessing.sequences import Sequences
 
 # Static shapes have 1, 2, 3, 4, 6, 8, 12, ... lines, so rounding up adds less than a half.
-MOST_STATIC_FILL = 1.5
+_MOST_STATIC_FILL = 1.5
 # A GPU is no quicker on fewer tokens than this, so smaller shapes would only add compilations.
 _LEAST_STATIC_TOKENS = 512
 # oneDNN generates code for each shape that it meets, so even free sizes are rounded up.
@@ -144,6 +144,11 @@ class TokenRows:
             starts=starts,
             wanted=wanted,
         )
+
+
+def most_static_tokens(lengths: np.ndarray, width: int) -> float:
+    """Returns how many tokens these rows may be padded to under static shapes."""
+    return _share_lines(lengths, width)[1] * width * _MOST_STATIC_FILL
 
 
 def members(splits: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -16,24 +16,27 @@ TOOLS = ROOT / ".tools" / "python{}.{}".format(*sys.version_info)
 _INSTALL_TOOLS = ["-m", "pip", "install", "--quiet", "--upgrade", "--target", str(TOOLS), "py-rattler", "uv"]
 
 
-def _succeeds(*command: str) -> bool:
-    return subprocess.call(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
-
-
 def _fetch_tools() -> None:
     """Debian's Python has no pip of its own, but makes virtual environments that do."""
     done, helper = TOOLS / "complete", ROOT / ".tools" / "pip"
+    errors = []
+
+    def succeeds(*command: str) -> bool:
+        result = subprocess.run(command, capture_output=True, text=True)
+        errors.append(result.stderr)
+        return result.returncode == 0
+
     if not (
         done.exists()
-        or _succeeds(sys.executable, *_INSTALL_TOOLS)
+        or succeeds(sys.executable, *_INSTALL_TOOLS)
         or (
-            _succeeds(sys.executable, "-m", "venv", str(helper))
-            and _succeeds(str(helper / "bin" / "python"), *_INSTALL_TOOLS)
+            succeeds(sys.executable, "-m", "venv", str(helper))
+            and succeeds(str(helper / "bin" / "python"), *_INSTALL_TOOLS)
         )
     ):
         sys.exit(
-            "uv and py-rattler could not be installed. Check the network, and that this Python has pip or "
-            "venv (on Debian and Ubuntu, `apt install python3-venv`)."
+            f"{''.join(errors)}uv and py-rattler could not be installed. Check the network, and that this "
+            "Python has pip or venv (on Debian and Ubuntu, `apt install python3-venv`)."
         )
     done.touch()
     sys.path.insert(0, str(TOOLS))
@@ -50,6 +53,8 @@ def main() -> None:
     from bertline.runtime import Runtime, groups_for_this_machine
 
     runtime, groups = Runtime(ROOT / arguments.venv), groups_for_this_machine(arguments.cuda)
+    if arguments.image and not arguments.cuda:
+        groups = ["pipeline"]  # whatever the machine that builds the image has
     try:
         check_platform()
         _fetch_tools()

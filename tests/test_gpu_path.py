@@ -20,6 +20,7 @@ from models.hardware import Hardware, detect_hardware
 from models.miniatures import Miniature
 from models.settings import TrainingSettings
 from models.tasks import TASKS
+from pipeline.doctor import agrees_with_cpu
 from preprocessing.errors import RunFailed
 from preprocessing.features import TEXTS
 from preprocessing.packing import StaticShapes
@@ -192,6 +193,12 @@ def test_a_gpu_that_tensorflow_cannot_use_stops_training(monkeypatch, tmp_path):
         detect_hardware(TrainingSettings(), 32)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     assert detect_hardware(TrainingSettings(), 32).devices == "CPU"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["classification", "embedding"])
+def test_doctor_s_check_passes_in_float16_as_on_older_gpus(name):
+    assert agrees_with_cpu(name, gpu(tf.float16))["agrees"]
 
 
 @pytest.mark.long

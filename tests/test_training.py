@@ -156,6 +156,10 @@ def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
     scale = float(optimizer.loss_scale)
     optimizer.apply({"bias": tf.constant([np.inf])}, tf.constant(0.1))
     assert (float(variable[0]), float(optimizer.loss_scale)) == (1.0, scale / 2)
+    for _ in range(200):
+        optimizer.apply({"bias": tf.constant([np.nan])}, tf.constant(0.1))
+    optimizer.apply({"bias": tf.constant([1.0])}, tf.constant(0.1))
+    assert float(variable[0]) == pytest.approx(0.9, abs=1e-4)
 
 
 @pytest.mark.parametrize(

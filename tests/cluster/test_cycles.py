@@ -1,7 +1,6 @@
 """The compiled spec, run step by step in each dialect."""
 
 import json
-import random
 
 import numpy as np
 import pytest
@@ -69,7 +68,9 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
             str(tmp_path / "out"),
             {"volumes": {"work": str(tmp_path)}},
         )
-    spec = compiled(write_job(tmp_path, encoder, out=out, notify=str(hook), **extra), target)
+    must_pass = write_csv(tmp_path / "must-pass.csv", [("refund my invoice charge", "billing")])
+    job = write_job(tmp_path, encoder, out=out, notify=str(hook), must_pass=str(must_pass), **extra)
+    spec = compiled(job, target)
 
     summary = succeeded(cluster.run(spec))["summary"]
     assert summary["metrics"]["type"]["schemaTitle"] == "system.Metrics"
@@ -82,12 +83,10 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
     second = succeeded(cluster.run(spec))
     assert list(second) == ["survey"] and second["survey"]["survey"]["metadata"]["status"] == "unchanged"
 
-    # A new week, found by the same spec, whose labels are mostly wrong.
+    # A new week, found by the same spec, whose model fails a new must-pass example.
     rows = messages(600, seed=1)
-    labels = random.Random(0).sample([label for _, label in rows], len(rows))
-    write_csv(
-        tmp_path / "weeks" / "week-2" / "rows.csv", zip([text for text, _ in rows], labels, strict=True)
-    )
+    write_csv(tmp_path / "weeks" / "week-2" / "rows.csv", rows)
+    write_csv(must_pass, [("refund my invoice charge", "bug")])
     third = succeeded(cluster.run(spec))["summary"]
     assert "<h1>Rejected</h1>" in cluster.path(third["report"]).read_text()
     report = ServingFolder(out).decision()
@@ -95,7 +94,7 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
     assert [file["path"].split("/")[-2] for file in report["data"]["files"]] == ["week-2"]
     assert list(cluster.run(spec)) == ["survey"]
 
-    # Severe drift stops the run at the data gate, once.
+    # Renamed classes stop the run at the data gate, once.
     write_csv(tmp_path / "weeks" / "week-3" / "rows.csv", [(text, f"new {label}") for text, label in rows])
     stopped = cluster.run(spec)
     assert stopped["data-gate"].returncode == 3 and "transform" not in stopped
