@@ -11,8 +11,8 @@ from models.fitness import examine_texts, job_profile
 from models.settings import ModelSettings
 from models.tasks import task_named
 from preprocessing.features import NEAR_COPY_KEY, TEXTS
-from preprocessing.profile import sample_for_profile
 from preprocessing.progress import log
+from preprocessing.sampling import sample_for_profile
 
 
 @component

@@ -18,7 +18,7 @@ from models.second_opinions import MOST_BASELINE_ROWS, has_baseline, tfidf_predi
 from models.tasks.base import Task
 from models.versions import SUSPECTS, Manifest
 from preprocessing.features import KEY, LABEL, TEXTS
-from preprocessing.profile import sample_rows
+from preprocessing.sampling import sample_rows
 
 
 def write_review(

@@ -18,20 +18,20 @@ from models.tasks import task_named
 from preprocessing.dataset import Dataset
 from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
 from preprocessing.near_copies import distinct_rows
-from preprocessing.profile import sample_for_profile
 from preprocessing.sequences import Layout, Pieces
-from preprocessing.splits import batches_by_size, iterate, text_bytes
+from preprocessing.splits import batches_by_size, text_bytes
 from preprocessing.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 2**18
 
 
 class Prepared:
-    def __init__(self, dataset: Dataset, settings: TrainingSettings) -> None:
+    def __init__(
+        self, dataset: Dataset, settings: TrainingSettings, texts: list[list[str]] | None = None
+    ) -> None:
+        """`texts` are the data set's `sample_texts`, for a caller that has not kept its splits."""
         self.dataset, self.settings, self.checkpoint = dataset, settings, open_checkpoint(settings.encoder)
-        train, kind = dataset.splits["train"], task_named(settings.task)
-        sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), dataset.account.training_bytes)
-        texts = [list(iterate(train[name], sample)) for name in TEXTS if name in train.column_names]
+        kind, texts = task_named(settings.task), texts or dataset.sample_texts()
         self.task = kind.of(
             dataset.label_counts, dataset.label_statistics, settings, self.checkpoint, len(texts)
         )

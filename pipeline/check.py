@@ -25,17 +25,21 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _examine(settings: Settings) -> dict[str, Any]:
+    import pyarrow
+
     from preprocessing.dataset import read_dataset
     from preprocessing.features import LENGTH_NAMES
     from preprocessing.labels.by_task import labelling_for
 
     data, labelling = settings.section(DataSettings), labelling_for(settings.task)
     dataset = read_dataset(data, labelling, settings.beam_options(), hash_for_splits(settings))
-    # Imported only now, so that TensorFlow's memory does not come on top of the reader's.
+    texts, dataset = dataset.sample_texts(), dataclasses.replace(dataset, splits={})
+    pyarrow.default_memory_pool().release_unused()
+    # Imported only now, so that TensorFlow's memory does not come on top of the data's.
     from evaluation.data_checks import check_gate_settings
     from models.preparation import Prepared
 
-    prepared = Prepared(dataset, settings)
+    prepared = Prepared(dataset, settings, texts)
     check_gate_settings(prepared.task, settings)
     tokens = prepared.tokens
     return dataset.account.to_json() | {

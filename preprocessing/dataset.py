@@ -24,6 +24,7 @@ from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import Skipped, counted, listed
 from preprocessing.reading.sources import Source, find_files, find_sources
+from preprocessing.sampling import sample_for_profile
 from preprocessing.settings import DataSettings
 from preprocessing.sheets import Sheet, read_source
 from preprocessing.splits import LEFT_OUT, SPLITS, TRAIN, encode, iterate, text_bytes
@@ -41,6 +42,12 @@ class Dataset:
     # Of the training split.
     label_counts: dict[str, int]
     label_statistics: dict[str, Any]
+
+    def sample_texts(self) -> list[list[str]]:
+        """Returns each text column of the training rows that the token profile is made from."""
+        train = self.splits["train"]
+        sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), self.account.training_bytes)
+        return [list(iterate(train[name], sample)) for name in TEXTS if name in train.column_names]
 
 
 def read_dataset(

@@ -13,7 +13,6 @@ from preprocessing.features import LENGTH_EDGES
 from preprocessing.splits import batches_by_size
 from preprocessing.tokenizer import Tokenizer
 
-_MOST_ROWS, _MOST_BYTES, _FEWEST_ROWS = 20_000, 2**25, 20
 _WHOLE_SHARE = 0.99
 _LEAST_MAX_LENGTH = 64
 _VOCABULARY_BUCKETS = 128
@@ -33,17 +32,6 @@ class TokenProfile:
     unreadable_share: float  # of rows that are at least one third unknown tokens
     length_counts: list[int]  # rows up to each of LENGTH_EDGES, then the rest
     vocabulary_counts: list[int]  # tokens by their id modulo a fixed number
-
-
-def sample_rows(count: int, most: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:most])
-
-
-def sample_for_profile(near_copy_keys: np.ndarray, text_bytes: int) -> np.ndarray:
-    """Returns a sample of the training rows that is bounded in rows and in bytes, with each text once."""
-    rows = np.sort(np.unique(near_copy_keys, return_index=True)[1])
-    affordable = len(near_copy_keys) * _MOST_BYTES // text_bytes
-    return rows[sample_rows(len(rows), min(max(affordable, _FEWEST_ROWS), _MOST_ROWS))]
 
 
 def profile_tokens(

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorflow.python.framework import kernels, op_def_registry
 from tensorflow.python.tools import saved_model_utils
+from uv import find_uv_bin
 
 from benchmarks.gpu import pack
 from models import cuda, loop
@@ -205,6 +206,18 @@ def test_doctor_s_check_passes_in_float16_as_on_older_gpus(name):
 def test_the_packed_step_gives_tensorflow_s_losses_through_jax(tmp_path):
     miniature = Miniature.of("classification", dropout=0.1)
     pack(miniature.learner(gpu()), miniature.split, {}, tmp_path / "tiny", steps=4, batch_size=8)
-    command = [sys.executable, tmp_path / "gpu_timing.py", "--only", "xla", "--rounds", "1"]
+    # TensorFlow imports JAX wherever it finds it, so JAX gets an environment of its own.
+    python = [
+        find_uv_bin(),
+        "run",
+        "--isolated",
+        "--no-project",
+        "--python",
+        sys.executable,
+        "--with",
+        "jax",
+        "python",
+    ]
+    command = [*python, tmp_path / "gpu_timing.py", "--only", "xla", "--rounds", "1"]
     shown = subprocess.check_output(command, text=True, cwd=tmp_path)
     assert "and in TensorFlow" in shown and "tiny, xla:" in shown

@@ -15,4 +15,4 @@ def test_bad_weeks_are_stopped_and_good_weeks_pushed(public_data, tmp_path, name
     wrong = {kind: one.reasons for kind, one in played.items() if not one.is_right}
     # The gate rejects an equally good model now and then, by design.
     assert set(wrong).isdisjoint(BAD_WEEKS) and len(wrong) <= 1, wrong
-    assert all(abs(one.overstatement or 0) < 0.08 for one in played.values())
+    assert all((one.overstatement or 0) < 0.05 for one in played.values())
