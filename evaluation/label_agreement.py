@@ -37,6 +37,7 @@ _CONFIDENCE = 0.85
 # A class is absent from the new labels if it has under this fraction of the rows that it would have had at
 # the other classes' growth, although the model finds at least this fraction.
 _ABSENT, _STILL_FOUND = 0.2, 0.5
+_WEAK_RECALL = 1 / 3
 
 type Pair = tuple[str | None, str | None]  # a label and an answer, as `label_key` spells them
 
@@ -105,6 +106,7 @@ class AgreementCheck:
         """`class_counts` are those of the live version's data. `sets` is the number of calls to `check`."""
         self._record = _Record.of(live)
         self._counts = {label_key(name): count for name, count in class_counts.items() if count}
+        self._names = {label_key(name): name for name in class_counts}
         self._level = _LEVEL / (sets * max(len(self._counts), 1))
         self._reported: set[frozenset[str | None]] = set()
 
@@ -143,15 +145,18 @@ class AgreementCheck:
                     severe=True,
                 )
         for name, instead, count in self._absent_classes(counts, labelled):
-            if self._is_news(name, instead):
-                old, new = spelling[name], spelling.get(instead)
-                yield Finding(
-                    f"The label {old!r} is on {labelled[name]:,} of the {what}, but the live model finds it "
-                    f"in {count:,} that "
+            if self._is_news(name):
+                old, new = spelling.get(name) or self._names[name], spelling.get(instead)
+                evidence = (
+                    f"the live model finds it in {count:,} that "
                     + (f"are labelled {new!r}" if new else "lack it")
-                    + ". Correct the labels, "
-                    f"or declare the {'rename' if new else 'removal'} with "
-                    f"{declaration(str(old), new or 'null')}.",
+                    if count >= _FEWEST_ROWS
+                    else f"the new label {new!r} is on about as many as it used to be"
+                )
+                yield Finding(
+                    f"The label {old!r} is on {labelled[name]:,} of the {what}, but {evidence}. Correct the "
+                    f"labels, or declare the {'rename' if new else 'removal'} with "
+                    f"{declaration(old, new or 'null')}.",
                     severe=True,
                 )
 
@@ -160,23 +165,32 @@ class AgreementCheck:
     ) -> Iterator[tuple[str, str | None, int]]:
         """Yields each class that is no longer labelled, the label that its rows have, and their number."""
         growth = {name: labelled[name] / count for name, count in self._counts.items()}
-        found: collections.Counter[str | None] = collections.Counter()
-        for (_, answer), count in counts.items():
-            found[answer] += count
-        for (instead, name), count in counts.most_common():
-            if count < _FEWEST_ROWS or name not in growth or instead in growth or len(growth) < 2:
-                continue
+        new_classes = [name for name in labelled if name and name not in growth]
+        for name in growth if len(growth) > 1 else ():
             usual = float(np.median([value for other, value in growth.items() if other != name]))
-            expected = usual * self._counts[name]
-            # A renamed class has about the same rows as its successor, unlike a new class that resembles it.
-            rows = max(expected, labelled[instead] if instead else 0)
-            least = max(rows * self._record.recall(name), 0 if instead else found[name])
+            expected, recall = usual * self._counts[name], self._record.recall(name)
             if (
-                labelled[name] < _ABSENT * expected
-                and count >= _STILL_FOUND * least
-                and scipy.stats.poisson.cdf(labelled[name], expected) < self._level
+                labelled[name] >= _ABSENT * expected
+                or scipy.stats.poisson.cdf(labelled[name], expected) >= self._level
             ):
-                yield name, instead, count
+                continue
+            for successor in sorted(new_classes, key=lambda one: -counts[one, name]):
+                # A renamed class has about the same rows as its successor, unlike a new class that resembles
+                # it.
+                findable, count = max(expected, labelled[successor]) * recall, counts[successor, name]
+                is_found = count >= max(_FEWEST_ROWS, _STILL_FOUND * findable)
+                # A model that seldom finds the class cannot testify, so the numbers of rows must.
+                is_replaced = (
+                    recall < _WEAK_RECALL
+                    and not labelled[name]
+                    and 0.5 <= labelled[successor] / expected <= 2
+                )
+                if is_found or is_replaced:
+                    yield name, successor, count
+            found = sum(count for (_, answer), count in counts.items() if answer == name)
+            least = max(_FEWEST_ROWS, _STILL_FOUND * max(expected * recall, found))
+            if labelled[name] < _ABSENT * found and counts[None, name] >= least:
+                yield name, None, counts[None, name]
 
     def _is_news(self, *names: str | None) -> bool:
         is_news = frozenset(names) not in self._reported
