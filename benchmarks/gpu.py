@@ -43,6 +43,8 @@ def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: 
     def write(name: str, function: Any, *arguments: Any) -> list[int]:
         """Returns the numbers of the variables that the program takes after its other arguments."""
         program = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
+        # TensorFlow leaves in a copy op that JAX refuses on a GPU. Converting to the same type is equivalent.
+        program = program.replace("= mhlo.copy ", "= stablehlo.convert ")
         (folder / f"{name}.mlir.gz").write_bytes(gzip.compress(program.encode()))
         return [variables[id(one)] for one in function.get_concrete_function(*arguments).captured_inputs]
 
