@@ -151,9 +151,11 @@ def solve_head(
     if opinions:
         _, outputs, targets = map(np.concatenate, zip(*opinions, strict=True))
         is_wrong = probability_wrong(task.label_likelihoods(outputs, targets)) > LIKELY_WRONG
-        if is_wrong.sum() >= max(_NOISY_SHARE * len(is_wrong), _NOISY_ROWS):
+        by_split = np.split(is_wrong, [len(opinions[0].rows)])
+        # If the heads dispute half of a split, it is they that are wrong, and those rows are what shows it.
+        is_minority = all(2 * wrong.sum() < len(wrong) for wrong in by_split)
+        if is_minority and is_wrong.sum() >= max(_NOISY_SHARE * len(is_wrong), _NOISY_ROWS):
             log.info("fitting the head again without %d rows whose labels are probably wrong", is_wrong.sum())
-            by_split = np.split(is_wrong, [len(opinions[0].rows)])
             fitted = fit(
                 *(
                     own.without(one.rows[wrong])
