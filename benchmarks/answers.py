@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks.common import ask_peer, parser_with_peer
-from models import predictor
-from models.checkpoint import open_checkpoint
+from models.encoders.checkpoint import open_checkpoint
+from models.inference import predictor
 from models.tasks import task_for
-from models.versions import find_version, read_manifest
-from preprocessing.dataset import read_source
+from preprocessing.datasets.dataset import read_source
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
+from registry.versions import find_version, read_manifest
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     version = find_version(arguments.out)
     manifest = read_manifest(version)
     task, source = task_for(manifest), Source(str(arguments.data / "xquad" / "xquad.en.json"), "test")
-    rows = read_source(source, DataSettings(), task.labelling).rows.to_pydict()
+    rows = read_source(source, DataSettings(), task.label_reader).rows.to_pydict()
 
     ours = task.predict(lambda texts, signature: predictor.predict(str(version), texts, signature), rows)
     folder = open_checkpoint(manifest["encoder"]["name"]).folder

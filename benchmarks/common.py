@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks.processes import measure, peer_command
-from models.bodies import EncoderBody
-from models.preparation import Prepared, texts_of
+from models.preparation import PreparedDataset, texts_of
 from models.settings import ModelSettings
+from models.training.backbones import EncoderBackbone
 from pipeline.settings import Settings, load_settings
-from preprocessing.dataset import read_dataset
-from preprocessing.labels.by_task import labelling_for
-from preprocessing.packing import TokenRows
+from preprocessing.batching.packing import TokenRows
+from preprocessing.datasets.dataset import read_dataset
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -50,7 +50,7 @@ def example_options(name: str, data: Path) -> list[str]:
     return [config, *(f"--set={key}={path}" for key, path in moved.items())]
 
 
-class Case(Prepared):
+class Case(PreparedDataset):
     """An example, with a sample of its training rows."""
 
     settings: Settings
@@ -60,15 +60,19 @@ class Case(Prepared):
         settings = load_settings(
             config, {"encoder": encoder}, [move.removeprefix("--set=") for move in moves]
         )
-        super().__init__(read_dataset(settings.section(DataSettings), labelling_for(settings.task)), settings)
+        super().__init__(
+            read_dataset(settings.section(DataSettings), label_reader_for(settings.task)), settings
+        )
         train = self.dataset.splits["train"]
         sample = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS])
         self.texts, self.sample = texts_of(sample), self.split(sample)._replace(redraw=None)
-        self.body = EncoderBody.of(self.checkpoint.architecture, self.task, settings, self.layout.max_length)
+        self.backbone = EncoderBackbone.of(
+            self.checkpoint.architecture, self.task, settings, self.layout.max_length
+        )
 
 
 def for_peer(rows: TokenRows) -> dict[str, np.ndarray]:
-    return {name: values for name, values in dataclasses.asdict(rows).items() if name != "wanted"}
+    return {name: values for name, values in dataclasses.asdict(rows).items() if name != "output_positions"}
 
 
 def ask_peer(

@@ -11,10 +11,10 @@ import numpy as np
 import onnxruntime
 
 from benchmarks.common import ask_peer
-from models.portable import huggingface, onnx_graph
-from models.portable.model import Portable
-from models.portable.tokenizer import write_tokenizer
-from models.versions import find_version
+from models.export import huggingface, onnx_graph
+from models.export.portable import PortableModel
+from models.export.tokenizer_files import write_tokenizer
+from registry.versions import find_version
 
 _TEXTS = [
     "Why was I charged twice in São Paulo?",
@@ -23,7 +23,7 @@ _TEXTS = [
 ]
 
 
-def difference(model: Portable, peer: str, folder: Path) -> float:
+def difference(model: PortableModel, peer: str, folder: Path) -> float:
     write_tokenizer(model, folder)
     huggingface.write_weights(model, folder)
     huggingface.complete(model, folder)
@@ -46,7 +46,7 @@ def main() -> None:
     arguments = parser.parse_args()
     worst = 0.0
     for name in arguments.models:
-        model = Portable.of(Path(str(find_version(name))))
+        model = PortableModel.of(Path(str(find_version(name))))
         with tempfile.TemporaryDirectory() as folder:
             found = difference(model, arguments.peer, Path(folder))
         print(f"{model.manifest['task']}, {model.source.family.name}: {found:.1e}", flush=True)

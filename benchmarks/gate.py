@@ -23,26 +23,26 @@ import tensorflow as tf
 
 from benchmarks.common import print_row
 from benchmarks.weeks import BAD_WEEKS, CORPORA, GOOD_WEEKS, Corpus, Row, Week, Weeks
-from evaluation.comparison import Comparison, slice_figures
-from evaluation.data_checks import LabelledRows, check_data
+from evaluation.comparison import Comparison, slice_metrics
+from evaluation.data_gate.checks import LabelledRows, check_data
+from evaluation.data_gate.label_agreement import count_confusions
 from evaluation.gate import judge
 from evaluation.judged_model import JudgedModel
-from evaluation.label_agreement import count_confusions
 from evaluation.settings import GateSettings
-from models.bodies import EncoderBody
-from models.frozen import Encoded, solve_head
 from models.hardware import detect_hardware
-from models.head import head_outputs
-from models.learner import Learner
-from models.preparation import Prepared
-from models.served import decoded, filled_up
+from models.preparation import PreparedDataset
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Predictions, Rows
-from preprocessing.dataset import read_dataset
+from models.tasks.head import head_outputs
+from models.tasks.serving_graph import decoded, to_dense
+from models.training.backbones import EncoderBackbone
+from models.training.frozen import EncodedSplit, solve_head
+from models.training.learner import Learner
+from preprocessing.datasets.dataset import read_dataset
 from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY
 from preprocessing.label_names import LabelMap
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
 
 TINY_ENCODER = "google/bert_uncased_L-2_H-128_A-2"
@@ -82,7 +82,7 @@ class Simulator:
     ) -> Outcome:
         """Does what `bertline run --freeze-encoder` does."""
         data = DataSettings(data=str(write_rows(self._folder / "rows.csv", rows)), label_map=label_map)
-        prepared = Prepared(read_dataset(data, labelling_for(self._settings.task)), self._settings)
+        prepared = PreparedDataset(read_dataset(data, label_reader_for(self._settings.task)), self._settings)
         tables, profile = prepared.dataset.splits, prepared.profile()
         live = live and dataclasses.replace(live, label_map=LabelMap(label_map))
         index = LabelledRows.of(
@@ -102,19 +102,19 @@ class Simulator:
         evidence = comparison.evidence(manifest, live.manifest if live else None)
         verdict = judge(dataclasses.replace(evidence, slices=comparison.slices()), GateSettings())
         manifest["confusions"] = count_confusions(
-            comparison.task.calls(comparison.predictions, comparison.rows)
+            comparison.task.prediction_records(comparison.predictions, comparison.rows)
         )
         manifest["gate"] = {
             "overall": comparison.overall.figures(),
             "shortfall": verdict.shortfall,
-            "slices": slice_figures(comparison.slices()),
+            "slices": slice_metrics(comparison.slices()),
         }
         return Outcome(candidate if force or not verdict.faults else None, verdict.faults + verdict.merits)
 
-    def _train(self, prepared: Prepared) -> Callable[[Rows, str], Predictions]:
+    def _train(self, prepared: PreparedDataset) -> Callable[[Rows, str], Predictions]:
         task, tables = prepared.task, (prepared.dataset.splits["train"], prepared.validation_table)
         train, validation = (
-            Encoded(
+            EncodedSplit(
                 Split(self._encode(prepared, table["text"].to_pylist()), split.targets),
                 np.arange(len(table)),
                 split.rows,
@@ -134,11 +134,11 @@ class Simulator:
                 outputs=lambda _: outputs,
                 window_outputs=lambda _: outputs,
             )
-            return decoded(filled_up(task.serve(model, {"text": tf.constant(texts["text"])})))
+            return decoded(to_dense(task.serve(model, {"text": tf.constant(texts["text"])})))
 
         return ask
 
-    def _encode(self, prepared: Prepared, texts: Sequence[str]) -> np.ndarray:
+    def _encode(self, prepared: PreparedDataset, texts: Sequence[str]) -> np.ndarray:
         if missing := list(dict.fromkeys(text for text in texts if text not in self._features)):
             learner, task = self._learner or self._new_learner(prepared), prepared.task
             labels = [prepared.dataset.splits["train"][LABEL][0].as_py()] * len(missing)
@@ -154,11 +154,11 @@ class Simulator:
             self._features.update(zip(missing, np.split(features, np.cumsum(units)[:-1]), strict=True))
         return np.concatenate([self._features[text] for text in texts], dtype=np.float32)
 
-    def _new_learner(self, prepared: Prepared) -> Learner:
+    def _new_learner(self, prepared: PreparedDataset) -> Learner:
         size, task = prepared.checkpoint.architecture, prepared.task
-        body = EncoderBody.of(size, task, self._settings, prepared.layout.max_length)
+        backbone = EncoderBackbone.of(size, task, self._settings, prepared.layout.max_length)
         hardware = detect_hardware(self._settings, size.width)
-        self._learner = Learner(body, task, prepared.checkpoint.weights(), hardware, self._settings)
+        self._learner = Learner(backbone, task, prepared.checkpoint.weights(), hardware, self._settings)
         return self._learner
 
 

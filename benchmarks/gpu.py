@@ -105,17 +105,17 @@ def main() -> None:
 
     from benchmarks.common import ENCODERS, Case
     from models.hardware import Hardware
-    from models.learner import Learner
-    from models.recipe import compact
+    from models.training.learner import Learner
+    from models.training.recipe import compact
 
     # With this much memory no batch is cut into parts.
     hardware = Hardware(tf.distribute.get_strategy(), tf.bfloat16, True, "GPU", gpu_memory=2**40)
     for name, encoder in (case.split(",") for case in arguments.cases):
         case = Case(name, arguments.data, ENCODERS[encoder])
         settings = case.settings.model_copy(update={"batch_size": arguments.batch_size})
-        weights, _, [split] = compact(case.body, case.checkpoint.weights(), (case.sample,), settings)
+        weights, _, [split] = compact(case.backbone, case.checkpoint.weights(), (case.sample,), settings)
         folder = arguments.output / f"{name}-{encoder}"
-        learner = Learner(case.body, case.task, weights, hardware, settings)
+        learner = Learner(case.backbone, case.task, weights, hardware, settings)
         pack(learner, split, case.checkpoint.config, folder, arguments.steps, arguments.batch_size)
         print(f"Packed {folder}", flush=True)
 

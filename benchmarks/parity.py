@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.common import ENCODERS, Case, ask_peer, parser_with_peer
-from models.checkpoint import Checkpoint, open_checkpoint
-from models.encoder import encode
-from models.layers import Dropout
-from models.tasks.mlm import MaskedWords
-from preprocessing.packing import TokenRows
+from models.encoders.blocks import Dropout
+from models.encoders.checkpoint import Checkpoint, open_checkpoint
+from models.encoders.forward import encode
+from models.tasks.mlm import MaskedLanguageModeling
+from preprocessing.batching.packing import TokenRows
 
 _TOLERANCE = 1e-4
 _ROWS = 4
@@ -74,7 +74,9 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         "gradients": max(gradient_error(name, sources) for name, sources, _ in checkpoint.layout()),
     }
     if "head/words/bias" in weights:
-        ours = tf.nn.softmax(MaskedWords({}).outputs(checkpoint.architecture, weights, alone[0], None))
+        ours = tf.nn.softmax(
+            MaskedLanguageModeling({}).outputs(checkpoint.architecture, weights, alone[0], None)
+        )
         theirs = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
         errors["the head's probabilities"] = np.abs(ours - theirs).max()
     largest = max(

@@ -20,10 +20,10 @@ from benchmarks import runtimes
 from benchmarks.common import ENCODERS, Case, ask_peer, print_row
 from benchmarks.processes import Contestant
 from benchmarks.runtimes import Rows
-from models.export import export
+from models.export.saved_model import export
 from models.hardware import detect_hardware
-from models.learner import Learner
-from models.loop import Candidate
+from models.training.learner import Learner
+from models.training.loop import Candidate
 
 WAYS = ("Batches of 32", "Sorted by length", "One at a time")
 # Any other encoder is exported by PyTorch here.
@@ -41,7 +41,7 @@ def report(arguments: argparse.Namespace) -> None:
             Path(arguments.work, f"{name}-{encoder}"),
         )
         precisions = dict.fromkeys(
-            ["float32", detect_hardware(case.settings, case.body.architecture.width).dtype.name]
+            ["float32", detect_hardware(case.settings, case.backbone.architecture.width).dtype.name]
         )
         for precision in precisions:
             _export_untrained(case, folder / precision, precision)
@@ -115,17 +115,17 @@ def compare(
 
 def _export_untrained(case: Case, folder: Path, precision: str) -> None:
     """The time that a model takes does not depend on what it has learnt."""
-    task, body, split = case.task, case.body, case.sample
-    weights = case.checkpoint.weights() | task.new_head(body.architecture, split, case.settings)
+    task, backbone, split = case.task, case.backbone, case.sample
+    weights = case.checkpoint.weights() | task.new_head(backbone.architecture, split, case.settings)
     few = np.arange(4)
     some = split._replace(
-        rows=split.rows.take(few), targets=split.targets[body.units(split.rows, few)], owners=None
+        rows=split.rows.take(few), targets=split.targets[backbone.units(split.rows, few)], example_index=None
     )
-    learner = Learner(body, task, weights, detect_hardware(case.settings, 0), case.settings)
+    learner = Learner(backbone, task, weights, detect_hardware(case.settings, 0), case.settings)
     model = Candidate("untrained", weights, task.validate(learner.outputs(some), some.targets))
     export(
         str(folder),
-        body,
+        backbone,
         model,
         case.layout,
         lambda texts: case.pieces(texts.values()),

@@ -14,7 +14,7 @@ from benchmarks import race, runtimes, serving
 from benchmarks.common import Case, print_row
 from benchmarks.processes import BERTLINE, Contestant, measure
 from benchmarks.scale import write_rows
-from models.versions import find_version
+from registry.versions import find_version
 
 _BULK_ROWS, _CALL_ROWS, _CALLS = 100_000, 2048, 5
 

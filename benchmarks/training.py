@@ -10,16 +10,16 @@ import numpy as np
 
 from benchmarks.common import ENCODERS, Case, for_peer, print_row
 from benchmarks.processes import Contestant, PausedPeer, peer_command
-from models.bodies import EncoderBody
-from models.checkpoint import open_checkpoint
+from models.encoders.checkpoint import open_checkpoint
 from models.hardware import detect_hardware
-from models.layer_cache import LayerCache
-from models.learner import Learner
-from models.recipe import compact
-from models.schedule import plan
 from models.settings import TrainingSettings
 from models.split import Split
-from preprocessing.packing import TokenRows
+from models.training.backbones import EncoderBackbone
+from models.training.layer_cache import LayerCache
+from models.training.learner import Learner
+from models.training.recipe import compact
+from models.training.schedule import plan
+from preprocessing.batching.packing import TokenRows
 
 # Tokens times the layers' weights, in one pass over a case's batches.
 _WORK = 5e10
@@ -31,13 +31,13 @@ def report(arguments: argparse.Namespace) -> None:
     for name, encoder in arguments.cases:
         case = Case(name, arguments.data, ENCODERS[encoder])
         usual, schedule = plan(
-            case.body.architecture,
+            case.backbone.architecture,
             case.task,
             case.layout.max_length,
             len(case.dataset.splits["train"]),
             case.settings,
         )
-        bodies = {"": case.body} | (
+        bodies = {"": case.backbone} | (
             {f", by default with {usual.frozen_layers} layers frozen": usual} if usual.frozen_layers else {}
         )
         rates, peaks = _compare(case, list(bodies.values()), schedule.epochs, arguments)
@@ -47,7 +47,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def _compare(
-    case: Case, bodies: list[EncoderBody], epochs: int, arguments: argparse.Namespace
+    case: Case, bodies: list[EncoderBackbone], epochs: int, arguments: argparse.Namespace
 ) -> tuple[np.ndarray, list[float]]:
     """All take turns step by step. The second pass over the batches is timed.
 
@@ -65,7 +65,7 @@ def _compare(
 
     settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
     used = case.sample._replace(rows=rows.take(ordinary.ravel()))
-    ours = [Contestant(_stepper, body, used, settings) for body in bodies]
+    ours = [Contestant(_stepper, backbone, used, settings) for backbone in bodies]
     question = for_peer(_halves(rows) if task.reads_pairs_apart else rows) | {
         "kind": "" if task.reads_pairs_apart else task.transformers_class,
         "width": max(task.width, 2),
@@ -91,13 +91,13 @@ def _compare(
 
 
 def _stepper(
-    body: EncoderBody, split: Split, settings: TrainingSettings
+    backbone: EncoderBackbone, split: Split, settings: TrainingSettings
 ) -> Callable[[np.ndarray | None], Any]:
     """Takes a batch's rows, or None to run the frozen layers over all rows."""
-    weights, _, [split] = compact(body, open_checkpoint(settings.encoder).weights(), (split,), settings)
-    hardware = detect_hardware(settings, body.architecture.width)
-    cache = LayerCache(body, weights, hardware, settings) if body.frozen_layers else None
-    learner = Learner(cache.body if cache else body, body.task, weights, hardware, settings)
+    weights, _, [split] = compact(backbone, open_checkpoint(settings.encoder).weights(), (split,), settings)
+    hardware = detect_hardware(settings, backbone.architecture.width)
+    cache = LayerCache(backbone, weights, hardware, settings) if backbone.frozen_layers else None
+    learner = Learner(cache.backbone if cache else backbone, backbone.task, weights, hardware, settings)
     data = cache.fill(split) if cache else split
     return lambda rows: (
         (cache and cache.fill(split)) if rows is None else float(learner.step(data, rows, 5e-5, 0))

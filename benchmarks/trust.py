@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks import race
 from benchmarks.common import print_row
-from models import predictor
-from models.explanation import explain
+from models.inference import predictor
+from models.inference.explanation import explain
 from models.tasks import task_for
-from models.versions import find_version, read_manifest
+from registry.versions import find_version, read_manifest
 
 _PLANTED_SHARE, _TOP_SUSPECTS = 0.05, 100
 _EXPLAINED_TEXTS, _DELETED_WORDS = 200, 2

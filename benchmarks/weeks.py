@@ -14,12 +14,12 @@ import pyarrow as pa
 from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from preprocessing.labels.by_task import labelling_for
-from preprocessing.near_copies import near_copy_keys
+from preprocessing.datasets.near_copies import near_copy_keys
+from preprocessing.datasets.parsed_file import read_source
+from preprocessing.hashing import TEST, assign, text_keys
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
-from preprocessing.sheets import read_source
-from preprocessing.splits import TEST, assign, text_keys
 
 _OLD_SHARE, _NEW_SHARE = 0.68, 0.17
 _MOST_ROWS = 4000
@@ -39,17 +39,17 @@ class Corpus:
     new_classes: int
 
     def names(self, row: Row) -> list[str]:
-        return labelling_for(self.task).names(row.label)
+        return label_reader_for(self.task).names(row.label)
 
     def renamed(self, rows: Sequence[Row], names: Mapping[str, str | None]) -> list[Row]:
         labels = (
-            labelling_for(self.task).renamed(row.label, lambda name: names.get(name, name)) for row in rows
+            label_reader_for(self.task).renamed(row.label, lambda name: names.get(name, name)) for row in rows
         )
         return [Row(row.text, label) for row, label in zip(rows, labels, strict=True) if label is not None]
 
 
 def _read(path: Path, task: str, **settings: Any) -> list[Row]:
-    table = read_source(Source(str(path), "data"), DataSettings(**settings), labelling_for(task)).rows
+    table = read_source(Source(str(path), "data"), DataSettings(**settings), label_reader_for(task)).rows
     return list(map(Row, table["text"].to_pylist(), table["label"].to_pylist()))
 
 

@@ -19,7 +19,7 @@ from bertline.runtime import CODE, Runtime, groups_for_this_machine, pins
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     argv = sys.argv[1:] if argv is None else argv
     sys.path.insert(0, str(CODE))
-    from pipeline.arguments import parse
+    from commands.cli.arguments import parse
     from pipeline.environment import pipeline_environment
 
     if cache := os.environ.get("BERTLINE_CACHE"):
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(f"bertline: {error}")
     except KeyboardInterrupt:
         sys.exit("bertline: Stopped. The next command goes on building the runtime.")
-    os.execve(python, [python, "-m", "pipeline.cli", *argv], pipeline_environment(CODE, in_place))
+    os.execve(python, [python, "-m", "commands.cli.main", *argv], pipeline_environment(CODE, in_place))
 
 
 def is_installed_here(group: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.io.filesystems import FileSystems
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 
 
 def map_on_beam[Item, Result](

@@ -19,17 +19,17 @@ from tfx.types import artifact_utils, standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils
 
+from common.errors import DataRejected
+from common.progress import log
 from components import artifacts
 from components.live_model import judged_model, model_folder
-from evaluation.data_checks import LabelledRows, check_data, check_gate_settings
-from evaluation.finding import Finding
+from evaluation.data_gate.checks import LabelledRows, check_data, check_gate_settings
+from evaluation.data_gate.finding import Finding
 from evaluation.settings import GateSettings
 from models.tasks import task_for
-from preprocessing.errors import DataRejected
 from preprocessing.features import LABEL, TEXTS
-from preprocessing.progress import log
+from preprocessing.hashing import SPLITS
 from preprocessing.settings import DataSettings
-from preprocessing.splits import SPLITS
 
 # TFDV guesses from the training split which strings a feature may hold, such as only numbers. Ours are names
 # and texts whatever they look like, so an anomaly in their values is told, and stops nothing.

@@ -23,12 +23,12 @@ from tfx.utils import io_utils, proto_utils
 from components import artifacts
 from components.live_model import live_version, model_folder
 from components.predict import REFERENCE, SCORE, WEIGHT
-from evaluation.comparison import slice_figures
+from evaluation.comparison import slice_metrics
 from evaluation.gate import Evidence, judge
-from evaluation.paired import Paired
+from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
-from models.versions import MANIFEST
 from preprocessing.features import SLICE_PREFIX
+from registry.versions import MANIFEST
 
 # TFMA takes the reference's score for the label and the candidate's for the prediction.
 _METRICS = {
@@ -79,7 +79,7 @@ class Executor(executor.Executor):
             "reference": "live model" if evidence.against_live else evidence.trivial_model,
             "overall": results["overall"],
             "against_live": evidence.like_for_like and evidence.like_for_like.figures(),
-            "slices": slice_figures(evidence.slices),
+            "slices": slice_metrics(evidence.slices),
         }
         record = {
             "metrics": evidence.metrics,
@@ -133,7 +133,7 @@ def _eval_config(slices: list[str]) -> tfma.EvalConfig:
     )
 
 
-def _read_slices(evaluation: str) -> dict[tuple[str, str], Paired]:
+def _read_slices(evaluation: str) -> dict[tuple[str, str], PairedComparison]:
     slices = {}
     for record in tfma.load_metrics(evaluation):
         values = {pair.key.name: pair.value.double_value.value for pair in record.metric_keys_and_values}
@@ -142,5 +142,5 @@ def _read_slices(evaluation: str) -> dict[tuple[str, str], Paired]:
             for part in record.slice_key.single_slice_keys
         ]
         if key:
-            slices[key[0]] = Paired(**values | {"rows": int(values["rows"])})
+            slices[key[0]] = PairedComparison(**values | {"rows": int(values["rows"])})
     return dict(sorted(slices.items()))

@@ -16,18 +16,18 @@ from tfx.dsl.components.base import base_beam_component, base_beam_executor, exe
 from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 
+from common.digests import files_digest
+from common.errors import RunFailed
+from common.progress import log
+from common.spreadsheet import write_rows
 from components import artifacts
 from components.beam_map import map_on_beam
-from components.digests import files_digest
-from components.spreadsheet import write_rows
-from preprocessing.dataset import Dataset, build_dataset, read_source
-from preprocessing.errors import RunFailed
+from preprocessing.datasets.dataset import Dataset, build_dataset, read_source
 from preprocessing.features import ROW
-from preprocessing.labels.by_task import labelling_for
-from preprocessing.progress import log
+from preprocessing.hashing import SPLITS
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
-from preprocessing.splits import SPLITS
 
 # Later steps share their work out by file.
 _SHARD_BYTES = 4 * 2**20
@@ -50,9 +50,11 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         on_beam = functools.partial(map_on_beam, beam_args=self._beam_pipeline_args, scratch=examples.uri)
 
         sources = find_sources(settings, self._beam_pipeline_args, examples.uri)
-        labelling = labelling_for(exec_properties["task"])
-        sheets = on_beam(functools.partial(read_source, settings=settings, labelling=labelling), sources)
-        dataset = build_dataset(list(sheets), settings, labelling, exec_properties["split_by"])
+        label_reader = label_reader_for(exec_properties["task"])
+        sheets = on_beam(
+            functools.partial(read_source, settings=settings, label_reader=label_reader), sources
+        )
+        dataset = build_dataset(list(sheets), settings, label_reader, exec_properties["split_by"])
         read = [(file.path, file.role, file.digest) for file in dataset.account.files]
         if not settings.query and files_digest(read) != exec_properties["digest"]:
             raise RunFailed("The data changed while the run was starting. Run it again.")

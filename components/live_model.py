@@ -12,15 +12,15 @@ from tfx.dsl.io import fileio
 from tfx.types.standard_artifacts import Model
 from tfx.utils import io_utils, path_utils
 
+from common.storage import on_disk
 from components import artifacts
 from components.scoring import score_on_beam
-from components.serving_folder import DAMAGED, ServingFolder
 from evaluation.judged_model import JudgedModel
-from models.predictor import stacked
+from models.inference.predictor import stacked
 from models.tasks.base import Predictions, Rows
-from models.versions import MANIFEST, read_whole
 from preprocessing.label_names import LabelMap
-from preprocessing.places import on_disk
+from registry.serving_folder import DAMAGED, ServingFolder
+from registry.versions import MANIFEST, read_verified
 
 _LIVE = "live.json"
 
@@ -34,7 +34,7 @@ def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Paramet
     artifacts.write_json(model.uri, _LIVE, {"version": live})
     # A forced run replaces a damaged version as if there were none.
     if live is not None and not digest.startswith(DAMAGED):
-        read_whole(serving.folder(live))
+        read_verified(serving.folder(live))
         with on_disk(serving.folder(live)) as folder:
             io_utils.copy_dir(str(folder), model_folder(model))
 

@@ -19,23 +19,23 @@ from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils
 
+from common.errors import InputError
+from common.progress import log
 from components import artifacts
 from components.live_model import judged_model, model_folder
-from components.must_pass import read_must_pass
 from components.review import write_review
-from components.serving_folder import DETAILS
 from evaluation.comparison import Comparison
+from evaluation.data_gate.label_agreement import count_confusions
 from evaluation.gate import Evidence
 from evaluation.judged_model import JudgedModel
-from evaluation.label_agreement import count_confusions
-from evaluation.paired import Paired
+from evaluation.must_pass import read_must_pass
+from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
-from models.distillation import Teacher
-from models.predictor import latency_ms
-from preprocessing.errors import InputError
+from models.inference.predictor import latency_ms
+from models.training.distillation import Teacher
 from preprocessing.features import SLICE_PREFIX, TEXTS
-from preprocessing.progress import log
 from preprocessing.settings import DataSettings
+from registry.serving_folder import DETAILS
 
 # The features of the scores: the candidate's, and the live model's or else the trivial model's.
 SCORE, REFERENCE = "score", "reference"
@@ -109,12 +109,16 @@ class Executor(base_beam_executor.BaseBeamExecutor):
             "evidence": pydantic.TypeAdapter(Evidence).dump_python(evidence),
             "overall": comparison.overall.figures(),
             "slices": list(slices),
-            "confusions": count_confusions(comparison.task.calls(comparison.predictions, comparison.rows)),
+            "confusions": count_confusions(
+                comparison.task.prediction_records(comparison.predictions, comparison.rows)
+            ),
             "notes": comparison.notes(),
         }
         artifacts.write_json(scores.uri, artifacts.RESULTS, results)
 
-    def _against_teacher(self, comparison: Comparison, manifest: dict[str, Any], scratch: str) -> Paired:
+    def _against_teacher(
+        self, comparison: Comparison, manifest: dict[str, Any], scratch: str
+    ) -> PairedComparison:
         # Beam's workers can reach the artifacts, but perhaps not the teacher.
         folder = os.path.join(scratch, "teacher")
         io_utils.copy_dir(str(Teacher(manifest["teacher"]["name"]).version.path), folder)
@@ -122,7 +126,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         assert teacher
         scores = comparison.task.row_scores(teacher.predict(comparison.rows), comparison.rows)
         io_utils.delete_dir(folder)
-        return Paired.of(comparison.scores, scores)
+        return PairedComparison.of(comparison.scores, scores)
 
 
 class Predict(base_beam_component.BaseBeamComponent):

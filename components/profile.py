@@ -5,14 +5,14 @@ from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArti
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types.standard_artifacts import Examples, HyperParameters
 
+from common.progress import log
 from components import artifacts
-from models.checkpoint import open_checkpoint
-from models.fitness import examine_texts, job_profile
+from models.compatibility import examine_texts, job_profile
+from models.encoders.checkpoint import open_checkpoint
 from models.settings import ModelSettings
 from models.tasks import task_named
+from preprocessing.datasets.sampling import sample_for_profile
 from preprocessing.features import NEAR_COPY_KEY, TEXTS
-from preprocessing.progress import log
-from preprocessing.sampling import sample_for_profile
 
 
 @component

@@ -9,13 +9,13 @@ from typing import Any
 from tfx.components.pusher import executor
 from tfx.utils import io_utils
 
+from common import integrity
+from common.storage import place, replacing
 from components import artifacts
-from components.model_card import model_card
-from components.push_check import check_in_fresh_process
-from components.serving_folder import DAMAGED, DETAILS, SUSPECT_LABELS, ServingFolder
-from models.versions import LABEL_RECORD, MANIFEST, MODEL_CARD
-from preprocessing import integrity
-from preprocessing.places import place, replacing
+from evaluation.model_card import model_card
+from registry.push_check import check_in_fresh_process
+from registry.serving_folder import DAMAGED, DETAILS, SUSPECT_LABELS, ServingFolder
+from registry.versions import LABEL_RECORD, MANIFEST, MODEL_CARD
 
 
 class Executor(executor.Executor):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from common.spreadsheet import write_rows
 from components import artifacts
-from components.serving_folder import DETAILS, SUSPECT_LABELS
-from components.spreadsheet import write_rows
 from evaluation.comparison import Comparison
 from evaluation.details import SHOWN_ROWS, report_details, shown_row
-from models.second_opinions import MOST_BASELINE_ROWS, has_baseline, tfidf_predictions
+from evaluation.suspect_labels import MOST_BASELINE_ROWS, has_baseline, tfidf_predictions
 from models.tasks.base import Task
-from models.versions import SUSPECTS, Manifest
+from preprocessing.datasets.sampling import sample_rows
 from preprocessing.features import KEY, LABEL, TEXTS
-from preprocessing.sampling import sample_rows
+from registry.serving_folder import DETAILS, SUSPECT_LABELS
+from registry.versions import SUSPECTS, Manifest
 
 
 def write_review(
@@ -68,7 +68,7 @@ def _suspects(
             _read(examples, split, texts, numbers)
             | artifacts.read_index(examples, split).take(numbers).to_pydict()
         )
-        found[split] = numbers, rows | {"given": task.given(rows)}
+        found[split] = numbers, rows | {"given": task.format_label(rows)}
     columns: dict[str, list[Any]] = {name: [] for name in (*texts, KEY, "file", "line", "given")}
     for one in doubted:
         numbers, rows = found[one["split"]]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from common.progress import progress
 from components.beam_map import map_on_beam
-from models import predictor
+from models.inference import predictor
 from models.tasks.base import Predictions
-from preprocessing.progress import progress
 
 type Texts = Mapping[str, Sequence[str]]
 

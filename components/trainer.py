@@ -15,34 +15,34 @@ import tensorflow_transform as tft
 from tfx.components.trainer.fn_args_utils import FnArgs
 from tfx.utils import io_utils
 
+from common.digests import code_digest, digest_of
+from common.errors import RunFailed
+from common.progress import log
 from components import artifacts
-from components.digests import code_digest, digest_of
 from components.live_model import manifest_in
 from components.transformed import Digests, Transformed
-from models import machines
-from models.checkpoint import (
+from evaluation.suspect_labels import suspects
+from models.encoders.checkpoint import (
     ENCODER_FOLDER,
     Version,
     encoder_files,
     exported_weights,
     open_checkpoint,
 )
-from models.distillation import Teacher
-from models.export import export
-from models.head import is_head
-from models.job import Job, Records
-from models.recipe import Trained
-from models.second_opinions import suspects
+from models.export.saved_model import export
 from models.settings import TrainingSettings
 from models.tasks import task_for
 from models.tasks.base import Task
-from models.versions import FORMAT_VERSION, MANIFEST, SUSPECTS, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
-from preprocessing.errors import RunFailed
+from models.tasks.head import is_head
+from models.training import multi_worker
+from models.training.distillation import Teacher
+from models.training.job import Job, JobFolders
+from models.training.recipe import TrainingResult
+from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import KEY, NEAR_COPY_KEY, ROW
-from preprocessing.near_copies import distinct_rows
-from preprocessing.progress import log
-from preprocessing.sequences import Layout
+from preprocessing.tokenization.sequences import Layout
 from preprocessing.transform import SavedTransform
+from registry.versions import FORMAT_VERSION, MANIFEST, SUSPECTS, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
 
 
 def run_fn(arguments: FnArgs) -> None:
@@ -57,7 +57,9 @@ def run_fn(arguments: FnArgs) -> None:
     )
     task = task_for(profile)
     # A canned message must not decide which checkpoint is kept, so each validation text counts once.
-    validation_rows = distinct_rows(validation.column(NEAR_COPY_KEY), task.labelling.codes(validation.labels))
+    validation_rows = distinct_rows(
+        validation.column(NEAR_COPY_KEY), task.label_reader.codes(validation.labels)
+    )
     all_validation, validation = validation, validation.take(validation_rows)
     digests = train.digests(), validation.digests()
     material, recipe = _identify(profile, settings, *digests)
@@ -91,15 +93,15 @@ def run_fn(arguments: FnArgs) -> None:
     saved = os.path.join(
         arguments.custom_config["checkpoints"], digest_of(learnt, parent and parent["model_id"])[:16]
     )
-    records = Records(saved, arguments.model_run_dir)
-    trained = machines.lead(job, records) if machines.role() else job.run(records)
+    records = JobFolders(saved, arguments.model_run_dir)
+    trained = multi_worker.lead(job, records) if multi_worker.role() else job.run(records)
 
     best = trained.best
     best = dataclasses.replace(
-        best, validation=best.validation | task.settle(best.outputs, best.targets, best.validation)
+        best, validation=best.validation | task.fit_thresholds(best.outputs, best.targets, best.validation)
     )
     transform, dtype = SavedTransform(arguments.transform_graph_path), tf.as_dtype(settings.serving_precision)
-    export(folder, job.body, best, layout, transform, profile["inputs"], dtype)
+    export(folder, job.backbone, best, layout, transform, profile["inputs"], dtype)
 
     sources = [str(checkpoint.path)] if _knows_answers(checkpoint) else []
     sources += [arguments.base_model] * bool(parent)
@@ -136,10 +138,12 @@ def _trained_rows(
     return files
 
 
-def _suspects(task: Task, trained: Trained, splits: Sequence[Transformed], sources: list[str]) -> bytes:
+def _suspects(
+    task: Task, trained: TrainingResult, splits: Sequence[Transformed], sources: list[str]
+) -> bytes:
     known = _stored_keys(sources, TRAINED_ROWS)
     unseen = [~np.isin(split.column(KEY), known) for split in splits]
-    doubted = suspects(task, trained.opinions, [split.labels for split in splits], unseen)
+    doubted = suspects(task, trained.out_of_fold, [split.labels for split in splits], unseen)
     numbers = {"train": splits[0].column(ROW), "validation": splits[1].column(ROW)}
     rows = [one | {"row": int(numbers[one["split"]][one["row"]])} for one in doubted["rows"]]
     return json.dumps(doubted | {"rows": rows}).encode()

@@ -13,7 +13,7 @@ from tfx.types import standard_artifacts, standard_component_specs
 from tfx.types.component_spec import ChannelParameter
 
 from components import artifacts
-from models.checkpoint import open_checkpoint
+from models.encoders.checkpoint import open_checkpoint
 from models.tasks import task_for
 
 
@@ -32,7 +32,7 @@ class Executor(executor.Executor):
         config = {
             "vocabulary": vars(open_checkpoint(profile["encoder"]["name"]).vocabulary),
             "most_pieces": None if task.reads_whole_texts else profile["tokens"]["max_length"],
-            "offsets": task.labelling.has_offsets,
+            "offsets": task.label_reader.has_offsets,
         }
         # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.
         self._beam_pipeline_args.append("--beam_plugin=tensorflow_text")

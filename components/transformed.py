@@ -15,7 +15,7 @@ from components import artifacts
 from models.split import Split
 from models.tasks.base import Task
 from preprocessing.features import KEY, LABEL, ROW
-from preprocessing.sequences import Layout
+from preprocessing.tokenization.sequences import Layout
 from preprocessing.transform import pieces_in
 
 type Digests = tuple[list[str], list[str]]

@@ -11,14 +11,14 @@ import numpy as np
 
 from evaluation.gate import CLASS, Evidence
 from evaluation.judged_model import JudgedModel
-from evaluation.paired import Paired
+from evaluation.paired import PairedComparison
 from models.tasks import task_for
 from models.tasks.base import Predictions, Task
-from models.versions import Manifest
+from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY, SLICE_PREFIX, TEXTS
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rows, take
-from preprocessing.near_copies import distinct_rows
+from registry.versions import Manifest
 
 _LENGTH_EDGES = (50, 200, 1000)
 _LENGTH_NAMES = (
@@ -53,7 +53,7 @@ class Comparison:
             return None
         unseen = take(rows, np.flatnonzero(~seen))
         rows = take(
-            unseen, distinct_rows(np.array(unseen[NEAR_COPY_KEY]), task.labelling.codes(unseen[LABEL]))
+            unseen, distinct_rows(np.array(unseen[NEAR_COPY_KEY]), task.label_reader.codes(unseen[LABEL]))
         )
         # The live model comes first, since the data gate may have left it loaded.
         others = other.predict(rows) if other else None
@@ -87,10 +87,10 @@ class Comparison:
         return self.task.metrics(self.predictions, self.rows)
 
     @property
-    def overall(self) -> Paired:
-        return Paired.of(self.scores, self.reference_scores)
+    def overall(self) -> PairedComparison:
+        return PairedComparison.of(self.scores, self.reference_scores)
 
-    def on_known_classes(self) -> Paired | None:
+    def on_known_classes(self) -> PairedComparison | None:
         """Returns the comparison with the labels and the model held to the other's classes, if it has more.
 
         A row of a new class is left out if it must have a class. Otherwise it stays, with fewer labels,
@@ -104,13 +104,13 @@ class Comparison:
         def if_known(name: str) -> str | None:
             return name if label_key(name) in known else None
 
-        labels = [self.task.labelling.renamed(label, if_known) for label in self.rows[LABEL]]
+        labels = [self.task.label_reader.renamed(label, if_known) for label in self.rows[LABEL]]
         kept = np.flatnonzero([label is not None for label in labels])
         if not len(kept):
             return None
         rows = take({**self.rows, LABEL: labels}, kept)
         both = self.task.with_classes(self.predictions, if_known), self.other_predictions
-        return Paired.of(*(self.task.row_scores(take(one, kept), rows) for one in both))
+        return PairedComparison.of(*(self.task.row_scores(take(one, kept), rows) for one in both))
 
     def slice_values(self) -> dict[str, list[tuple[str, ...]]]:
         """Returns, for each way of slicing, the slices that each row is in."""
@@ -124,13 +124,13 @@ class Comparison:
             if name.startswith(SLICE_PREFIX)
         }
         classes = [
-            tuple(sorted(set(self.task.labelling.names(label)))) or ("(none)",) for label in rows[LABEL]
+            tuple(sorted(set(self.task.label_reader.names(label)))) or ("(none)",) for label in rows[LABEL]
         ]
         return ({CLASS: classes} if self.task.labels else {}) | {
             kind: [(value,) for value in values] for kind, values in single.items()
         }
 
-    def slices(self) -> dict[tuple[str, str], Paired]:
+    def slices(self) -> dict[tuple[str, str], PairedComparison]:
         """Returns what TFMA gives in the pipeline, for callers that run none."""
         members: dict[tuple[str, str], list[int]] = {}
         for kind, column in self.slice_values().items():
@@ -138,7 +138,7 @@ class Comparison:
                 for value in values:
                     members.setdefault((kind, value), []).append(row)
         return {
-            key: Paired.of(self.scores[own], self.reference_scores[own])
+            key: PairedComparison.of(self.scores[own], self.reference_scores[own])
             for key, own in sorted(members.items())
         }
 
@@ -153,10 +153,10 @@ class Comparison:
             self.scores[~self.predictions["abstain"]] if "abstain" in self.predictions else self.scores[:0]
         )
         return Evidence(
-            metric=self.task.headline,
+            metric=self.task.primary_metric,
             metrics=self.metrics,
             trivial_model=self.task.trivial_model,
-            against_trivial=Paired.of(self.scores * weights, self.trivial_scores * weights),
+            against_trivial=PairedComparison.of(self.scores * weights, self.trivial_scores * weights),
             weighted=bool(np.ptp(weights)),
             positive_class=self.task.positive_class,
             against_live=self.overall if self.other else None,
@@ -165,7 +165,7 @@ class Comparison:
             live_record=self._live_record(live) if live and has_record else None,
             was_rolled_back=bool(live and manifest["material"] in live["withdrawn"].values()),
             target_precision=self.task.options.get("target_precision"),
-            answered=Paired.of(answered, answered) if len(answered) else None,
+            answered=PairedComparison.of(answered, answered) if len(answered) else None,
         )
 
     def notes(self) -> list[str]:
@@ -190,5 +190,5 @@ class Comparison:
         return (then["rows"], then["score"]) if comparable else None
 
 
-def slice_figures(slices: Mapping[tuple[str, str], Paired]) -> Sequence[dict[str, Any]]:
+def slice_metrics(slices: Mapping[tuple[str, str], PairedComparison]) -> Sequence[dict[str, Any]]:
     return [{"by": kind, "value": value, **paired.figures()} for (kind, value), paired in slices.items()]

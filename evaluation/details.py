@@ -10,7 +10,7 @@ import numpy as np
 import scipy.stats
 
 from evaluation.comparison import Comparison
-from models.tasks.base import Call, f1, rounded
+from models.tasks.base import PredictionRecord, f1, rounded
 from models.tasks.calibration import reliability
 from preprocessing.features import KEY, LABEL, TEXTS
 from preprocessing.label_names import label_key
@@ -31,13 +31,13 @@ def report_details(comparison: Comparison, task_name: str) -> dict[str, Any]:
     )
     return {
         "task": task_name,
-        "headline": task.headline,
+        "headline": task.primary_metric,
         "trivial_model": task.trivial_model,
         "trivial_score": float(comparison.trivial_scores.mean()),
-        "intervals": _intervals(comparison) | {task.headline: comparison.overall.interval()},
+        "intervals": _intervals(comparison) | {task.primary_metric: comparison.overall.interval()},
         "live": task.metrics(other, rows) if other else None,
-        **_by_class(task.labels, task.calls(own, rows)),
-        **task.views(own, rows),
+        **_by_class(task.labels, task.prediction_records(own, rows)),
+        **task.report_charts(own, rows),
         **_examples(comparison),
         "label_counts": task.label_counts,
         "target_precision": task.options.get("target_precision"),
@@ -77,7 +77,7 @@ def _intervals(comparison: Comparison) -> dict[str, tuple[float, float]]:
     return intervals
 
 
-def _by_class(labels: Sequence[str], calls: Sequence[Call]) -> dict[str, Any]:
+def _by_class(labels: Sequence[str], calls: Sequence[PredictionRecord]) -> dict[str, Any]:
     if not calls:
         return {}
     spelt: dict[str, str] = {label_key(name): name for name in labels}
@@ -111,12 +111,12 @@ def _examples(comparison: Comparison) -> dict[str, Any]:
         comparison.predictions,
         comparison.other_predictions,
     )
-    said = task.said(own, rows)
+    said = task.format_prediction(own, rows)
     if not said:
         return {}
     table = {name: rows[name] for name in (*TEXTS, KEY, "file", "line") if name in rows}
-    table |= {"given": task.given(rows), "predicted": said} | (
-        {"live": task.said(other, rows)} if other else {}
+    table |= {"given": task.format_label(rows), "predicted": said} | (
+        {"live": task.format_prediction(other, rows)} if other else {}
     )
     right, order = comparison.scores >= task.pass_mark, np.argsort(-task.confidence(own, rows), kind="stable")
     groups = {"mistakes": ~right}

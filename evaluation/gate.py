@@ -9,7 +9,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from evaluation.metric_names import describe_metric
-from evaluation.paired import Paired
+from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from preprocessing.reading.rows import listed
 
@@ -39,30 +39,30 @@ class Evidence:
     metric: str
     metrics: Mapping[str, float]
     trivial_model: str
-    against_trivial: Paired
+    against_trivial: PairedComparison
     # Whether `against_trivial` weights the rows, and so has other scores than `metrics`.
     weighted: bool = False
     positive_class: str | None = None
-    against_live: Paired | None = None
+    against_live: PairedComparison | None = None
     # Set if there are new classes: only the rows and the answers that the live model has too.
-    on_known_classes: Paired | None = None
+    on_known_classes: PairedComparison | None = None
     # By the way of slicing, such as CLASS, and the value. Paired with the live model if there is one.
-    slices: Mapping[tuple[str, str], Paired] = field(default_factory=dict)
+    slices: Mapping[tuple[str, str], PairedComparison] = field(default_factory=dict)
     # How far the live version lies below the best one before it.
     shortfall: float = 0.0
     # The rows and the score of the live version's own test, when it was pushed.
     live_record: tuple[int, float] | None = None
     live_saw_every_row: bool = False
     was_rolled_back: bool = False
-    against_teacher: Paired | None = None
+    against_teacher: PairedComparison | None = None
     latency_ms: float | None = None
     target_precision: float | None = None
     # The rows on which it does not abstain, if there are any.
-    answered: Paired | None = None
+    answered: PairedComparison | None = None
     must_pass_failures: Sequence[int] = ()
 
     @property
-    def like_for_like(self) -> Paired | None:
+    def like_for_like(self) -> PairedComparison | None:
         """The comparison with the live model in which wins on new classes cannot hide losses on old ones."""
         return self.on_known_classes or self.against_live
 
@@ -254,7 +254,7 @@ def _shortfall(evidence: Evidence) -> float:
     return max(evidence.shortfall - paired.change, 0.0) if paired else 0.0
 
 
-def _fall(now: Paired, rows: int, score: float) -> float:
+def _fall(now: PairedComparison, rows: int, score: float) -> float:
     """Returns how far the live model has fallen from `score`, or zero if that is small or within noise."""
     pooled = (now.rows * now.reference + rows * score) / (now.rows + rows)
     noise = math.sqrt(pooled * (1 - pooled) * (1 / now.rows + 1 / rows))

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from evaluation.label_record import LabelRecord
-from models import predictor
+from evaluation.data_gate.label_record import LabelRecord
+from models.inference import predictor
 from models.tasks import task_for
-from models.tasks.base import Ask, Predictions, Task
-from models.versions import LABEL_RECORD, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
+from models.tasks.base import Predictions, SignatureCaller, Task
 from preprocessing.features import KEY, NEAR_COPY_KEY
 from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.base import Rows
+from registry.versions import LABEL_RECORD, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
 
 _NO_MAP = LabelMap({})
 
@@ -25,7 +25,7 @@ _NO_MAP = LabelMap({})
 @dataclass(frozen=True)
 class JudgedModel:
     manifest: Manifest
-    ask: Ask
+    ask: SignatureCaller
     # The hashes of the texts that it has learnt, and their near-copy keys.
     trained_keys: np.ndarray
     # None for a candidate, and for a version of release 0.3 or earlier.
@@ -35,7 +35,11 @@ class JudgedModel:
 
     @classmethod
     def load(
-        cls, manifest: Manifest, read: Callable[[str], bytes | None], ask: Ask, label_map: LabelMap
+        cls,
+        manifest: Manifest,
+        read: Callable[[str], bytes | None],
+        ask: SignatureCaller,
+        label_map: LabelMap,
     ) -> JudgedModel:
         """`read` returns one of the model's files, or None if it has no such file."""
         keys = [np.load(io.BytesIO(file)) for file in map(read, (TRAINED_ROWS, TRAINED_NEAR_COPIES)) if file]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from models.versions import Manifest
 from preprocessing.label_names import label_key
+from registry.versions import Manifest
 
 _OF_POSITIVE_CLASS = ("f1", "positive_precision", "positive_recall")
 

@@ -13,7 +13,7 @@ _Z_95 = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
-class Paired:
+class PairedComparison:
     """Two models on the same rows, each row scored from 0 to 1. These means are all that the tests need."""
 
     rows: int
@@ -22,7 +22,7 @@ class Paired:
     disagreement: float  # the mean squared difference
 
     @classmethod
-    def of(cls, scores: np.ndarray, references: np.ndarray) -> Paired:
+    def of(cls, scores: np.ndarray, references: np.ndarray) -> PairedComparison:
         means = (scores, references, np.square(scores - references))
         return cls(len(scores), *(float(values.mean()) for values in means))
 

@@ -13,9 +13,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.client import device_lib
 
+from common.errors import RunFailed
 from models import cuda
 from models.settings import TrainingSettings
-from preprocessing.errors import RunFailed
 
 _MESSAGE_WORDS = 2**22
 _CPU_ACTIVATION_BYTES = 4 * 2**30

@@ -9,23 +9,23 @@ from typing import Any
 import pyarrow as pa
 import tensorflow as tf
 
-from models.checkpoint import open_checkpoint
-from models.fitness import examine_texts, job_profile
-from models.job import Job
+from models.compatibility import examine_texts, job_profile
+from models.encoders.checkpoint import open_checkpoint
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks import task_named
-from preprocessing.dataset import Dataset
+from models.training.job import Job
+from preprocessing.datasets.dataset import Dataset
+from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
-from preprocessing.near_copies import distinct_rows
-from preprocessing.sequences import Layout, Pieces
-from preprocessing.splits import batches_by_size, text_bytes
-from preprocessing.tokenizer import Tokenizer
+from preprocessing.hashing import batches_by_size, text_bytes
+from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 2**18
 
 
-class Prepared:
+class PreparedDataset:
     def __init__(
         self, dataset: Dataset, settings: TrainingSettings, texts: list[list[str]] | None = None
     ) -> None:
@@ -47,7 +47,7 @@ class Prepared:
     def validation_table(self) -> pa.Table:
         """The validation rows, with each text once."""
         table = self.dataset.splits["validation"]
-        labels = self.task.labelling.codes(table[LABEL].to_pylist())
+        labels = self.task.label_reader.codes(table[LABEL].to_pylist())
         return table.take(distinct_rows(table[NEAR_COPY_KEY].to_numpy(), labels))
 
     def pieces(self, columns: Iterable[Any]) -> list[Pieces]:

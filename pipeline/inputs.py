@@ -7,22 +7,22 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from components.digests import digest_of, files_digest
-from components.must_pass import read_must_pass
-from components.push_check import require_loadable
-from components.serving_folder import DAMAGED, ServingFolder
-from models.checkpoint import open_checkpoint, open_teacher
-from models.versions import MANIFEST, DamagedVersion, find_version, read_whole, split_by, version_at
+from common.digests import digest_of, files_digest
+from common.errors import InputError
+from common.integrity import read_json_or_none
+from common.progress import log
+from common.storage import place
+from evaluation.must_pass import read_must_pass
+from models.encoders.checkpoint import open_checkpoint, open_teacher
 from pipeline.privacy import TEXT_FOLDERS
 from pipeline.settings import Settings
-from preprocessing.errors import InputError
 from preprocessing.features import NEAR_COPY_KEY
-from preprocessing.integrity import read_json_or_none
-from preprocessing.places import place
-from preprocessing.progress import log
 from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
+from registry.push_check import require_loadable
+from registry.serving_folder import DAMAGED, ServingFolder
+from registry.versions import MANIFEST, DamagedVersion, find_version, read_verified, split_by, version_at
 
 _OUTPUTS = (*TEXT_FOLDERS, "serving")
 
@@ -106,7 +106,7 @@ def _live_digest(serving: ServingFolder, force: bool) -> str:
     if (live := serving.live()) is None:
         return digest_of(None)
     try:
-        manifest = read_whole(serving.folder(live))
+        manifest = read_verified(serving.folder(live))
         if "files" not in manifest:
             require_loadable(serving.folder(live))
     except DamagedVersion as error:

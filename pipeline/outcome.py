@@ -9,16 +9,16 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from components.serving_folder import DECISION_KEYS, FIGURES, ServingFolder
+from common import integrity
+from common.errors import DataRejected
+from common.progress import log
+from common.storage import children, modified, place, remove
 from evaluation.metric_names import describe_metrics
 from pipeline.environment import user_environment
 from pipeline.inputs import Inputs
-from pipeline.report.page import PAGE, is_whole_page, write_report
+from pipeline.report.page import PAGE, is_intact_page, write_report
 from pipeline.settings import Settings
-from preprocessing import integrity
-from preprocessing.errors import DataRejected
-from preprocessing.places import children, modified, place, remove
-from preprocessing.progress import log
+from registry.serving_folder import DECISION_KEYS, FIGURES, ServingFolder
 
 EXIT_STATUS = {"pushed": 0, "unchanged": 0, "rejected": 3}
 _NOTIFY_SECONDS = 120
@@ -69,7 +69,7 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
     report = serving.run_folder(decision["run"]) / PAGE
     if not integrity.read_json_or_none(report.parent / FIGURES, DECISION_KEYS):
         integrity.write_json(report.parent / FIGURES, decision | {"seconds": seconds})
-    if not is_whole_page(report):
+    if not is_intact_page(report):
         try:
             write_report(serving, decision["run"])
         # The verdict stands, and a model may be live: a picture that fails must not make that a failed run.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import stat
 from pathlib import Path
 
-from preprocessing.places import place
-from preprocessing.progress import log
+from common.progress import log
+from common.storage import place
 
 RUN_FOLDERS = ("runs", "pipeline", "checkpoints")
 TEXT_FOLDERS = (*RUN_FOLDERS, "tuning", "evaluations")

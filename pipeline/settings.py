@@ -12,13 +12,13 @@ from typing import Any
 import pydantic
 import yaml
 
-from components.settings import ServingSettings
+from common.errors import InputError
 from evaluation.settings import GateSettings
 from models.settings import TrainingSettings
-from pipeline.beam import BeamSettings
+from pipeline.beam.settings import BeamSettings
 from pipeline.kubeflow.settings import KubeflowSettings
-from preprocessing.errors import InputError
 from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, Section
+from registry.settings import ServingSettings
 
 _PATHS = ("data", "validation_data", "test_data", "unlabelled_data", "teacher", "must_pass", "out", "scratch")
 

@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY, ROW, TEXTS
-from preprocessing.sequences import Pieces
-from preprocessing.tokenizer import Tokenizer
-from preprocessing.vocabulary import Vocabulary
+from preprocessing.tokenization.sequences import Pieces
+from preprocessing.tokenization.tokenizer import Tokenizer
+from preprocessing.tokenization.vocabulary import Vocabulary
 
 
 def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]) -> dict[str, Any]:

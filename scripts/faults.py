@@ -26,21 +26,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from components.serving_folder import ServingFolder
-from tests import commands, toys
+from registry.serving_folder import ServingFolder
+from tests import cli, toys
 
 # Where a fault strikes: just before this call, counted from 1 among the calls of that function.
 _PUSH_STAGES = {
     "before the copy": ("shutil", "copytree", 1),
     "during the copy": ("shutil", "copyfile", 5),
-    "before the manifest": ("components.serving_folder", "_seal", 1),
+    "before the manifest": ("registry.serving_folder", "_seal", 1),
     "before the check": ("components.pusher", "check_in_fresh_process", 1),
-    "before the rename": ("components.serving_folder", "ServingFolder.require_live", 3),
-    "after the rename": ("components.serving_folder", "ServingFolder.record", 1),
-    "during retention": ("components.serving_folder", "ServingFolder.prune", 1),
+    "before the rename": ("registry.serving_folder", "ServingFolder.require_live", 3),
+    "after the rename": ("registry.serving_folder", "ServingFolder.record", 1),
+    "during retention": ("registry.serving_folder", "ServingFolder.prune", 1),
 }
 _DISK_STAGES = {
-    "at the export": ("models.export", "export", 1),
+    "at the export": ("models.export.saved_model", "export", 1),
     **{name: _PUSH_STAGES[name] for name in ("during the copy", "before the manifest", "after the rename")},
 }
 _FILES = (
@@ -87,7 +87,7 @@ class Job:
         toys.write_csv(self._data, toys.messages(300, seed=next(self._seeds)))
 
     def start(self, prepare: Callable[[], None] | None = None) -> Any:
-        return commands.Started("run", *self._arguments, "--force", prepare=prepare)
+        return cli.Started("run", *self._arguments, "--force", prepare=prepare)
 
     def require_whole(self) -> None:
         for version in self.serving.versions():
@@ -97,7 +97,7 @@ class Job:
     def recover(self, what: str, live_before: int | None) -> None:
         """After a fault, one more run must leave exactly one new version, and nothing else."""
         self.require_whole()
-        commands.run(*self._arguments, "--force")
+        cli.run(*self._arguments, "--force")
         self.require_whole()
         assert self.serving.live() == (live_before or 0) + 1
         assert len(list(self.serving.path.iterdir())) == len(self.serving.versions())

@@ -23,8 +23,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from commands.cli.arguments import WORKER_POOL_PORT, build_parser
 from pipeline import environment
-from pipeline.arguments import WORKER_POOL_PORT, build_parser
 
 _LEAST_JAVA = 17
 # Flink and its serializers reach into these packages, which Java closes to reflection from release 16.
@@ -130,7 +130,7 @@ def main(arguments: list[str]) -> None:
     except RuntimeError as error:
         sys.exit(f"Beam's Flink job server could not be fetched; FLINK_JOB_SERVER may name a copy. {error}")
     if arguments[0] == "run":
-        from models.checkpoint import open_checkpoint
+        from models.encoders.checkpoint import open_checkpoint
         from pipeline.settings import settings_from
 
         # Fetched now, while there is a network.

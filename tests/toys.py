@@ -92,7 +92,7 @@ def write_encoder(folder, weights=None, **config):
 
 def byte_pair_model(special):
     """Merges the most frequent pair until each toy word is one token."""
-    from preprocessing.characters import byte_characters
+    from preprocessing.tokenization.characters import byte_characters
 
     alphabet = list(map(chr, byte_characters()))
     toy_words = [*FILLER, *(word for words in TOPICS.values() for word in words)]

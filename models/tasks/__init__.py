@@ -8,12 +8,12 @@ from typing import Any
 from models.tasks.base import Task
 from models.tasks.classification import Classification
 from models.tasks.embedding import Embedding
-from models.tasks.mlm import MaskedWords
+from models.tasks.mlm import MaskedLanguageModeling
 from models.tasks.multilabel import Multilabel
 from models.tasks.qa import QuestionAnswering
 from models.tasks.regression import Regression
 from models.tasks.tagging import Tagging
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
@@ -22,12 +22,12 @@ TASKS: dict[str, type[Task]] = {
     "tagging": Tagging,
     "qa": QuestionAnswering,
     "embedding": Embedding,
-    "mlm": MaskedWords,
+    "mlm": MaskedLanguageModeling,
 }
 
 
 def task_named(name: str) -> type[Task]:
-    labelling_for(name)  # refuses an unknown name
+    label_reader_for(name)  # refuses an unknown name
     return TASKS[name]
 
 

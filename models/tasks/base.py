@@ -13,29 +13,29 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from models.checkpoint import Checkpoint
-from models.families import Architecture
-from models.head import head_outputs, new_head
-from models.layers import Dropout, Weights
-from models.pooling import EncodeTokens
-from models.served import Results, Served, Texts
+from common.errors import InputError
+from models.encoders.blocks import Dropout, Weights
+from models.encoders.checkpoint import Checkpoint
+from models.encoders.families import Architecture
+from models.encoders.pooling import EncodeTokens
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from preprocessing.errors import InputError
+from models.tasks.head import head_outputs, new_head
+from models.tasks.serving_graph import Results, ServingGraph, Texts
+from preprocessing.batching.packing import PackedBatch
 from preprocessing.features import LABEL, TEXTS
-from preprocessing.labels.base import Labelling, Rename, Rows
-from preprocessing.packing import PackedBatch
-from preprocessing.sequences import Layout, Pieces
-from preprocessing.tokenizer import Tokenizer
+from preprocessing.labels.base import LabelReader, Rename, Rows
+from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.tokenizer import Tokenizer
 
 # What a signature returns, as arrays with strings decoded. Rows are the first dimension.
 type Predictions = Mapping[str, np.ndarray]
 # Calls a signature of the model that is being judged.
-type Ask = Callable[[Rows, str], Predictions]
-type Figures = dict[str, Any]
+type SignatureCaller = Callable[[Rows, str], Predictions]
+type Metrics = dict[str, Any]
 
 
-class Call(NamedTuple):
+class PredictionRecord(NamedTuple):
     """One thing that a model said, or should have. A class is None where there is none on that side."""
 
     true: str | None
@@ -56,9 +56,9 @@ _OPTIONAL_SETTINGS = (
 class Task(abc.ABC):
     """Built from the training split's label counts and a few options, which each manifest stores."""
 
-    labelling: ClassVar[Labelling]
+    label_reader: ClassVar[LabelReader]
     # The metric that is the mean of `row_scores`, and the name of the model that ignores the text.
-    headline: str
+    primary_metric: str
     trivial_model: str
     # The row score that a must-pass example needs.
     pass_mark = 1.0
@@ -110,7 +110,7 @@ class Task(abc.ABC):
 
     def pieces(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[Pieces]:
         """What Transform gives for this task, without its graph."""
-        options = {"whole": self.reads_whole_texts, "offsets": self.labelling.has_offsets}
+        options = {"whole": self.reads_whole_texts, "offsets": self.label_reader.has_offsets}
         return [tokenizer.pieces(column, **options) for column in columns]
 
     def inputs(self, texts: int) -> Sequence[str]:
@@ -130,7 +130,7 @@ class Task(abc.ABC):
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
         """A vector for each unit."""
-        return encode_tokens(batch, wanted=batch.wanted)
+        return encode_tokens(batch, output_positions=batch.output_positions)
 
     def new_head(self, size: Architecture, data: Split, settings: TrainingSettings) -> dict[str, np.ndarray]:
         return new_head(size.width, settings.hidden_layers, self.width, settings.seed)
@@ -153,36 +153,36 @@ class Task(abc.ABC):
         return outputs.numpy()
 
     @abc.abstractmethod
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         """Validation figures: `loss`, which picks the checkpoint, the headline, and what `serve` needs."""
 
-    def describe(self, figures: Figures) -> str:
-        return f"{self.headline.replace('_', ' ')} {figures[self.headline]:.1%}"
+    def describe(self, figures: Metrics) -> str:
+        return f"{self.primary_metric.replace('_', ' ')} {figures[self.primary_metric]:.1%}"
 
     def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         """Says how a model has stopped depending on its input, if it has."""
         constant = len(outputs) > 10 and outputs.std(axis=0).max() < 1e-3
         return "it gives every text the same answer" if constant else None
 
-    def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
+    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, figures: Metrics) -> Metrics:
         """More that `serve` needs, from the chosen model's validation outputs."""
         return {}
 
     # Serving
 
     @abc.abstractmethod
-    def serve(self, model: Served, texts: Texts) -> Results:
+    def serve(self, model: ServingGraph, texts: Texts) -> Results:
         """The outputs of `serving_default`. Ragged ones are filled up with zeros or empty strings."""
 
     def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
         """The factor and shift that turn the head's outputs into calibrated logits or the label's units."""
         return 1 / validation.get("temperature", 1.0), 0.0
 
-    def transformers_config(self, validation: Figures) -> dict[str, Any]:
+    def transformers_config(self, validation: Metrics) -> dict[str, Any]:
         """What an export's config.json says of the outputs. Raises InputError if they have no counterpart."""
         return {}
 
-    def more_signatures(self, model: Served) -> dict[str, Callable[[Texts], Results]]:
+    def more_signatures(self, model: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
         return {}
 
     @abc.abstractmethod
@@ -206,7 +206,7 @@ class Task(abc.ABC):
 
     # Judging
 
-    def predict(self, ask: Ask, rows: Rows) -> Predictions:
+    def predict(self, ask: SignatureCaller, rows: Rows) -> Predictions:
         return ask({name: rows[name] for name in TEXTS if name in rows}, "serving_default")
 
     @abc.abstractmethod
@@ -253,11 +253,11 @@ class Task(abc.ABC):
         """The values that a metric can take."""
         return 0.0, 1.0
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         """Each row's answer in a few words, or nothing if the task's answers are not of that kind."""
         return []
 
-    def given(self, rows: Rows) -> list[str]:
+    def format_label(self, rows: Rows) -> list[str]:
         """Each row's label in the same form."""
         return list(rows[LABEL])
 
@@ -265,11 +265,11 @@ class Task(abc.ABC):
         """What mistakes are ranked by."""
         return 1 - self.row_scores(predictions, rows)
 
-    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+    def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
         """They give the classes' figures, the confusions and the calibration."""
         return []
 
-    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+    def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         """The data of pictures that suit this task alone."""
         return {}
 
@@ -278,7 +278,7 @@ def numbered(labels: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
 
 
-def against_silence(empty: np.ndarray) -> np.ndarray:
+def balance_empty_rows(empty: np.ndarray) -> np.ndarray:
     """Row weights. Where most rows have nothing to find, finding nothing would beat a useful model."""
     share = empty.mean()
     return np.where(empty, 1 - share, share) if 0.5 < share < 1 else np.ones(len(empty))

@@ -10,16 +10,16 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from models.label_noise import Likelihoods
-from models.served import Results
-from models.tasks.base import Call, Figures, Predictions, Rows, f1, rounded
+from common.errors import InputError
+from models.tasks.base import Metrics, PredictionRecord, Predictions, Rows, f1, rounded
 from models.tasks.calibration import abstention_threshold, calibrate, calibration_error, precision_curve
+from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledTask
-from preprocessing.errors import InputError
+from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.rows import listed
 
 _CURVE_POINTS = 200
@@ -28,9 +28,9 @@ _ABSTENTION_METRICS = ("coverage", "precision")
 
 
 class Classification(PooledTask):
-    labelling = labelling_for("classification")
+    label_reader = label_reader_for("classification")
     problem_type = "single_label_classification"
-    headline = "accuracy"
+    primary_metric = "accuracy"
     trivial_model = "the majority class"
     keeps_lowest_layers = True
     settings: ClassVar = (*PooledTask.settings, "class_weights", "target_precision")
@@ -61,7 +61,7 @@ class Classification(PooledTask):
     def weights(self, targets: np.ndarray) -> np.ndarray:
         return self._class_weights[targets]
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         accuracy = float(np.mean(outputs.argmax(axis=1) == targets))
         return calibrate(outputs, targets, self.weights(targets)) | {"accuracy": accuracy}
 
@@ -85,7 +85,7 @@ class Classification(PooledTask):
 
         return likelihoods
 
-    def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
+    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, figures: Metrics) -> Metrics:
         if not (target := self.options.get("target_precision")):
             return {}
         scores = self.predictions(outputs, figures)["score"]
@@ -199,16 +199,16 @@ class Classification(PooledTask):
             raise InputError(f"{setting}: there is no class {name!r}. There are {listed(self.labels)}.")
         return self._spellings[label_key(name)]
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return predictions["label"].tolist()
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["score"]
 
-    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
-        return list(map(Call, rows[LABEL], predictions["label"], predictions["score"].tolist()))
+    def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
+        return list(map(PredictionRecord, rows[LABEL], predictions["label"], predictions["score"].tolist()))
 
-    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+    def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         _, answered, precision = precision_curve(predictions["score"], self.row_scores(predictions, rows))
         shown = np.unique(np.linspace(0, len(answered) - 1, _CURVE_POINTS).astype(int))
         return {"coverage": rounded(np.column_stack([answered / answered[-1], precision])[shown])}

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from models.families import Architecture
-from models.layers import Dropout, Weights
-from models.pooling import EncodeTokens, pool_apart
-from models.served import Results, Served, Texts
+from models.encoders.blocks import Dropout, Weights
+from models.encoders.families import Architecture
+from models.encoders.pooling import EncodeTokens, pool_apart
 from models.settings import TrainingSettings
 from models.split import Split
-from models.tasks.base import Ask, Figures, Predictions, Rows, Task, rounded
+from models.tasks.base import Metrics, Predictions, Rows, SignatureCaller, Task, rounded
+from models.tasks.serving_graph import Results, ServingGraph, Texts
+from preprocessing.batching.packing import PackedBatch, TokenRows
 from preprocessing.features import TEXTS
-from preprocessing.labels.by_task import labelling_for
-from preprocessing.packing import PackedBatch, TokenRows
-from preprocessing.sequences import Layout, Pieces
-from preprocessing.splits import normalise
+from preprocessing.hashing import normalise
+from preprocessing.labels.by_task import label_reader_for
+from preprocessing.tokenization.sequences import Layout, Pieces
 
 _SHARPNESS = 20.0
 # A text is ranked against the partners of at most this many rows, so that time stays in line with the rows.
@@ -31,8 +31,8 @@ _MOST_CANDIDATES = 2000
 class Embedding(Task):
     """A target numbers a row's two texts from 1, so that a repeat is never taken for a negative."""
 
-    labelling = labelling_for("embedding")
-    headline = "recall"
+    label_reader = label_reader_for("embedding")
+    primary_metric = "recall"
     trivial_model = "always choosing the commonest partner"
     reads_pairs_apart = True
 
@@ -62,19 +62,19 @@ class Embedding(Task):
         scores = tf.where(negative | tf.eye(rows, dtype=tf.bool), scores, -1e9)
         return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(rows), scores)
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         losses = [self.losses(outputs[block], targets[block]) for block in _blocks(len(targets))]
         texts, partners = np.split(outputs, 2, 1)
         ranks = _ranks(texts, partners, targets)
         return {"loss": float(np.concatenate(losses).mean()), "recall": float(np.mean(ranks == 1))}
 
-    def serve(self, model: Served, texts: Texts) -> Results:
+    def serve(self, model: ServingGraph, texts: Texts) -> Results:
         return model.embed(texts)
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"embedding": vector} for vector in rounded(predictions["embedding"])]
 
-    def predict(self, ask: Ask, rows: Rows) -> Predictions:
+    def predict(self, ask: SignatureCaller, rows: Rows) -> Predictions:
         vectors = (ask({"text": rows[name]}, "serving_default")["embedding"] for name in TEXTS)
         numbers = np.column_stack([_numbered(list(map(normalise, rows[name]))) for name in TEXTS])
         return {"rank": _ranks(next(vectors), next(vectors), numbers)}
@@ -102,16 +102,16 @@ class Embedding(Task):
             "mrr": float(np.mean(1 / ranks)),
         }
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [f"rank {rank}" for rank in predictions["rank"]]
 
-    def given(self, rows: Rows) -> list[str]:
+    def format_label(self, rows: Rows) -> list[str]:
         return ["rank 1"] * len(rows["text"])
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["rank"].astype(float)
 
-    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+    def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         return {"ranks": [[rank, float(np.mean(predictions["rank"] <= rank))] for rank in range(1, 21)]}
 
 

@@ -9,31 +9,31 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from models.checkpoint import Checkpoint
-from models.encoder import ACTIVATIONS
-from models.families import Architecture
-from models.layers import Dropout, Weights, dense, layer_norm
-from models.served import Results, Served, Texts
+from common.errors import InputError
+from models.encoders.blocks import Dropout, Weights, dense, layer_norm
+from models.encoders.checkpoint import Checkpoint
+from models.encoders.families import Architecture
+from models.encoders.forward import ACTIVATIONS
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Ask, Figures, Predictions, Rows, Task, rounded
-from preprocessing.errors import InputError
-from preprocessing.labels.by_task import labelling_for
-from preprocessing.masking import NEXT, WORD, draw_masks
-from preprocessing.packing import TokenRows
-from preprocessing.sequences import Layout, Pieces, of_pieces
-from preprocessing.subwords import spellings
+from models.tasks.base import Metrics, Predictions, Rows, SignatureCaller, Task, rounded
+from models.tasks.serving_graph import Results, ServingGraph, Texts
+from preprocessing.batching.masking import NEXT, WORD, draw_masks
+from preprocessing.batching.packing import TokenRows
+from preprocessing.labels.by_task import label_reader_for
+from preprocessing.tokenization.sequences import Layout, Pieces, of_pieces
+from preprocessing.tokenization.subwords import spellings
 
 _GUESSES = 5
 # The gate hides every seventh token, from a place that depends on the text alone.
 _GATE_STRIDE = 7
 
 
-class MaskedWords(Task):
+class MaskedLanguageModeling(Task):
     """A target is what to guess, and its kind. With `next_sentence`, the last two outputs answer that."""
 
-    labelling = labelling_for("mlm")
-    headline = "accuracy"
+    label_reader = label_reader_for("mlm")
+    primary_metric = "accuracy"
     trivial_model = "always guessing the commonest token"
     settings: ClassVar = ("next_sentence",)
     pretrained_head = "words"
@@ -101,7 +101,7 @@ class MaskedWords(Task):
         )
         return np.column_stack([self.losses(outputs, targets), guesses == targets[:, 0]])
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         words = targets[:, 1] == WORD
         loss, accuracy = outputs[words].mean(axis=0).tolist()
         commonest = int(np.bincount(targets[words, 0]).argmax())
@@ -115,10 +115,10 @@ class MaskedWords(Task):
             figures if words.all() else figures | {"next_sentence_accuracy": float(outputs[~words, 1].mean())}
         )
 
-    def describe(self, figures: Figures) -> str:
+    def describe(self, figures: Metrics) -> str:
         return f"perplexity {figures['perplexity']:,.1f}"
 
-    def serve(self, model: Served, texts: Texts) -> Results:
+    def serve(self, model: ServingGraph, texts: Texts) -> Results:
         vocabulary = model.layout.vocabulary
 
         def best(outputs: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
@@ -145,7 +145,7 @@ class MaskedWords(Task):
             "count": guesses.row_lengths(),
         }
 
-    def more_signatures(self, model: Served) -> dict[str, Callable[[Texts], Results]]:
+    def more_signatures(self, model: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
         def chunk(own: Texts) -> Results:
             ids = tf.cast(model.pieces(own)[0].ids, tf.int32)
             rows, lengths = ids.value_rowids(), ids.row_lengths()
@@ -185,7 +185,7 @@ class MaskedWords(Task):
             for tokens, scores, count in rows
         ]
 
-    def predict(self, ask: Ask, rows: Rows) -> Predictions:
+    def predict(self, ask: SignatureCaller, rows: Rows) -> Predictions:
         return ask({"text": rows["text"]}, "score")
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
@@ -212,13 +212,15 @@ class MaskedWords(Task):
         return outputs[:, :-2] if self.options.get("next_sentence") else outputs
 
     def _guess(
-        self, model: Served, ids: tf.RaggedTensor, hidden: tf.Tensor, reduce: Callable[..., Any]
+        self, model: ServingGraph, ids: tf.RaggedTensor, hidden: tf.Tensor, reduce: Callable[..., Any]
     ) -> tf.Tensor:
         """What `reduce` makes of the outputs at the hidden pieces, given those pieces' places."""
         size = len(model.layout.vocabulary.tokens)
         masked = ids.with_values(tf.where(hidden, model.layout.vocabulary.mask_id, ids.values))
         sequences = model.layout.windows([Pieces(masked)])
-        sequences = sequences._replace(wanted=sequences.central & of_pieces(hidden, sequences.pieces))
+        sequences = sequences._replace(
+            output_positions=sequences.central & of_pieces(hidden, sequences.pieces)
+        )
         return model.window_outputs(
             sequences, lambda outputs, tokens: reduce(outputs[:, :size], tf.gather(sequences.pieces, tokens))
         )

@@ -11,15 +11,15 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from models.label_noise import Likelihoods
-from models.served import Results
-from models.tasks.base import Call, Figures, Predictions, Rows, against_silence, f1, rounded
+from models.tasks.base import Metrics, PredictionRecord, Predictions, Rows, balance_empty_rows, f1, rounded
 from models.tasks.calibration import binary_temperature
+from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledTask
+from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 
 _CUTS = np.linspace(-3.5, 3, 27)  # as logits
 # An output near a cut counts as partly on each side, so that no threshold hangs on one row.
@@ -30,21 +30,21 @@ _MOST_LABEL_SETS = 200
 
 
 class Multilabel(PooledTask):
-    labelling = labelling_for("multilabel")
+    label_reader = label_reader_for("multilabel")
     problem_type = "multi_label_classification"
-    headline = "row_f1"
+    primary_metric = "row_f1"
     trivial_model = "the best constant answer"
     keeps_lowest_layers = True
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
-        return self._matrix(map(self.labelling.names, labels), self.labels)
+        return self._matrix(map(self.label_reader.names, labels), self.labels)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(
             tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs), 1
         )
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         chosen = (scipy.special.expit((outputs - cut) / _SOFTNESS) for cut in _CUTS)
         hits, predicted = np.stack([[(one * targets).sum(0), one.sum(0)] for one in chosen], axis=1)
         true = targets.sum(0)
@@ -53,7 +53,10 @@ class Multilabel(PooledTask):
         )
         cuts = _CUTS[np.where(true >= _FEWEST_ROWS, f1(hits, predicted, true).argmax(0), shared)]
         temperature = binary_temperature(
-            lambda heat: (scipy.special.log_expit(outputs / heat), scipy.special.log_expit(-outputs / heat)),
+            lambda temperature: (
+                scipy.special.log_expit(outputs / temperature),
+                scipy.special.log_expit(-outputs / temperature),
+            ),
             targets,
         )
         return {
@@ -101,7 +104,7 @@ class Multilabel(PooledTask):
         return _row_f1(*self._both(_chosen(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        counts = collections.Counter(name for label in rows[LABEL] for name in self.labelling.names(label))
+        counts = collections.Counter(name for label in rows[LABEL] for name in self.label_reader.names(label))
         commonest = [name for name, _ in counts.most_common()]
         constants = (_row_f1(*self._both([commonest[:count]] * len(rows[LABEL]), rows)) for count in range(4))
         return max(constants, key=self.row_weights(rows).dot)
@@ -112,7 +115,7 @@ class Multilabel(PooledTask):
         return {**predictions, "labels": np.broadcast_to(names, selected.shape), "selected": selected}
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        return against_silence(np.array([not self.labelling.names(label) for label in rows[LABEL]]))
+        return balance_empty_rows(np.array([not self.label_reader.names(label) for label in rows[LABEL]]))
 
     def metric_names(self) -> list[str]:
         return ["macro_f1", "micro_f1", "row_f1"]
@@ -126,37 +129,37 @@ class Multilabel(PooledTask):
         chosen = predictions["selected"][0] if predictions["selected"][0].any() else [chances[0].argmax()]
         return scipy.special.logit(np.clip(chances[:, chosen], 1e-30, 1 - 1e-7)).sum(1)
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [" | ".join(sorted(chosen)) for chosen in _chosen(predictions)]
 
-    def given(self, rows: Rows) -> list[str]:
-        return [" | ".join(sorted(self.labelling.names(label))) for label in rows[LABEL]]
+    def format_label(self, rows: Rows) -> list[str]:
+        return [" | ".join(sorted(self.label_reader.names(label))) for label in rows[LABEL]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        true = self._matrix(map(self.labelling.names, rows[LABEL]), predictions["labels"][0])
+        true = self._matrix(map(self.label_reader.names, rows[LABEL]), predictions["labels"][0])
         return (np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)).max(1)
 
-    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+    def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
         """A wrong label and a missed one in the same row make one confusion."""
         calls = []
         for names, chosen, chances, label in zip(
             *(predictions[name] for name in ("labels", "selected", "probabilities")), rows[LABEL], strict=True
         ):
-            missed = {label_key(name): name for name in self.labelling.names(label)}
+            missed = {label_key(name): name for name in self.label_reader.names(label)}
             found, wrong = set(), []
             for column in sorted(np.flatnonzero(chosen), key=lambda column: -chances[column]):
                 key, answer = label_key(names[column]), (names[column], float(chances[column]))
                 if key in missed:
-                    calls.append(Call(missed.pop(key), *answer))
+                    calls.append(PredictionRecord(missed.pop(key), *answer))
                 elif key not in found:
                     wrong.append(answer)
                 found.add(key)
             pairs = itertools.zip_longest(missed.values(), wrong)
-            calls += [Call(true, *(answer or (None, 0.0))) for true, answer in pairs]
+            calls += [PredictionRecord(true, *(answer or (None, 0.0))) for true, answer in pairs]
         return calls
 
     def _both(self, chosen: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        true = [self.labelling.names(label) for label in rows[LABEL]]
+        true = [self.label_reader.names(label) for label in rows[LABEL]]
         names = sorted({label_key(name) for row in (*chosen, *true) for name in row})
         return self._matrix(chosen, names), self._matrix(true, names)
 

@@ -10,18 +10,18 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from models.checkpoint import Checkpoint
-from models.families import Architecture
-from models.head import new_head
-from models.label_noise import Likelihoods
-from models.pooling import EncodeTokens, pool, pool_apart
-from models.served import Results, Served, Texts, decoded
+from common.errors import InputError
+from models.encoders.checkpoint import Checkpoint
+from models.encoders.families import Architecture
+from models.encoders.pooling import EncodeTokens, pool, pool_apart
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Figures, Predictions, Rows, Task, numbered
-from preprocessing.errors import InputError
-from preprocessing.packing import PackedBatch, TokenRows
-from preprocessing.sequences import Layout, Pieces, Sequences
+from models.tasks.base import Metrics, Predictions, Rows, Task, numbered
+from models.tasks.head import new_head
+from models.tasks.label_noise import Likelihoods
+from models.tasks.serving_graph import Results, ServingGraph, Texts, decoded
+from preprocessing.batching.packing import PackedBatch, TokenRows
+from preprocessing.tokenization.sequences import Layout, Pieces, Sequences
 
 
 class PooledTask(Task):
@@ -56,7 +56,7 @@ class PooledTask(Task):
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         """The signature's outputs."""
 
-    def predictions(self, outputs: np.ndarray, validation: Figures) -> Predictions:
+    def predictions(self, outputs: np.ndarray, validation: Metrics) -> Predictions:
         """What the export would make of these outputs."""
         return decoded(self.decode(tf.constant(outputs, tf.float32), validation))
 
@@ -64,16 +64,18 @@ class PooledTask(Task):
     def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
         """Returns what `label_noise` needs to tell wrong labels from hard rows."""
 
-    def disputes(self, predictions: Predictions, rows: Rows, validation: Figures) -> np.ndarray:
+    def disputes(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
         """Whether each answer differs from its label by enough to doubt the label."""
         return self.row_scores(predictions, rows) < self.pass_mark
 
     def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
         """Each window of a long text is trained on the whole text's label."""
         sequences = self._sequences(layout, parts)
-        owners = sequences.owners.numpy()
+        example_index = sequences.example_index.numpy()
         return Split(
-            TokenRows.of(sequences), self.targets(labels)[owners], owners if self.reads_whole_texts else None
+            TokenRows.of(sequences),
+            self.targets(labels)[example_index],
+            example_index if self.reads_whole_texts else None,
         )
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
@@ -88,18 +90,18 @@ class PooledTask(Task):
         width = 3 * size.width + 1 if self.reads_pairs_apart else size.width
         return new_head(width, settings.hidden_layers, self.width, settings.seed)
 
-    def serve(self, model: Served, texts: Texts) -> Results:
+    def serve(self, model: ServingGraph, texts: Texts) -> Results:
         def chunk(own: Texts) -> Results:
             sequences = self._sequences(model.layout, model.pieces(own))
             if self.reads_whole_texts:
-                outputs = tf.math.segment_mean(model.window_outputs(sequences), sequences.owners)
+                outputs = tf.math.segment_mean(model.window_outputs(sequences), sequences.example_index)
             else:
                 outputs = model.outputs(sequences)
             return {"outputs": tf.ensure_shape(outputs, [None, self.width])}
 
         return self.decode(model.in_chunks(chunk, texts)["outputs"], model.validation)
 
-    def transformers_config(self, validation: Figures) -> dict[str, Any]:
+    def transformers_config(self, validation: Metrics) -> dict[str, Any]:
         if self.reads_pairs_apart or self.reads_whole_texts:
             raise InputError(
                 "This model reads pairs apart or texts in windows, which only its SavedModel can do. Train "

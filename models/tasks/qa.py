@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from models.served import Results, Served, Texts
 from models.split import Split
-from models.tasks.base import Figures, Predictions, Rows, Task, f1, rounded
+from models.tasks.base import Metrics, Predictions, Rows, Task, f1, rounded
 from models.tasks.calibration import binary_temperature, reliability
+from models.tasks.serving_graph import Results, ServingGraph, Texts
+from preprocessing.batching.packing import TokenRows
 from preprocessing.features import LABEL
-from preprocessing.labels.by_task import labelling_for
-from preprocessing.packing import TokenRows
-from preprocessing.sequences import Layout, Pieces, Sequences, of_pieces
-from preprocessing.words import excerpts
+from preprocessing.labels.by_task import label_reader_for
+from preprocessing.tokenization.sequences import Layout, Pieces, Sequences, of_pieces
+from preprocessing.tokenization.words import excerpts
 
 # The columns of a unit's target.
 _IS_START, _IS_END, _IS_FIRST, _IS_REAL = range(4)
@@ -33,8 +33,8 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 class QuestionAnswering(Task):
     """A window's units are its first token, which stands for "not here", and the pieces of its context."""
 
-    labelling = labelling_for("qa")
-    headline = "f1"
+    label_reader = label_reader_for("qa")
+    primary_metric = "f1"
     trivial_model = "never answering"
     pretrained_head = "spans"
     transformers_class = "ForQuestionAnswering"
@@ -55,10 +55,10 @@ class QuestionAnswering(Task):
                 inside = np.flatnonzero((ends[own] > start) & (starts[own] < start + len(text)))
                 answers[row] = splits[row] + inside[[0, -1]] if len(inside) else -2
 
-        pieces = sequences.pieces.numpy()[sequences.wanted.numpy()]
+        pieces = sequences.pieces.numpy()[sequences.output_positions.numpy()]
         firsts = pieces < 0
         window = np.cumsum(firsts) - 1
-        marked = pieces[:, None] == answers[sequences.owners.numpy()[window]]
+        marked = pieces[:, None] == answers[sequences.example_index.numpy()[window]]
         whole = np.bincount(window, marked.sum(1))[window] == 2
         marked = np.where(whole[:, None], marked, firsts[:, None])
         targets = np.column_stack([marked, firsts, np.ones_like(firsts)])
@@ -77,7 +77,7 @@ class QuestionAnswering(Task):
     def weights(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, _IS_FIRST].astype(np.float32)
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         firsts = np.flatnonzero(targets[:, _IS_FIRST])
         marked = [np.flatnonzero(targets[:, side]) for side in (_IS_START, _IS_END)]
         right = [
@@ -89,29 +89,30 @@ class QuestionAnswering(Task):
             "longest_answer": max(int(np.quantile(marked[1] - marked[0], 0.99)) + 1, _LONGEST_ANSWER),
         }
 
-    def settle(self, outputs: np.ndarray, targets: np.ndarray, figures: Figures) -> Figures:
+    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, figures: Metrics) -> Metrics:
         """A power for the answer's score, which unlike a temperature on the logits changes no answer."""
         firsts = np.flatnonzero(targets[:, _IS_FIRST])
         logs = _log_softmax(tf.constant(outputs), np.cumsum(targets[:, _IS_FIRST]) - 1).numpy()
         best = np.maximum.reduceat(logs, firsts)
         true = np.column_stack([logs[targets[:, side] > 0, side] for side in (_IS_START, _IS_END)])
         scores = np.minimum(best.sum(1, dtype=float), -1e-9)
-        heat = binary_temperature(
-            lambda heat: (scores / heat, np.log(-np.expm1(scores / heat))), (true >= best).all(1)
+        temperature = binary_temperature(
+            lambda temperature: (scores / temperature, np.log(-np.expm1(scores / temperature))),
+            (true >= best).all(1),
         )
-        return {"score_power": 1 / heat}
+        return {"score_power": 1 / temperature}
 
-    def describe(self, figures: Figures) -> str:
+    def describe(self, figures: Metrics) -> str:
         return f"windows answered exactly {figures['exact_windows']:.1%}"
 
-    def serve(self, model: Served, texts: Texts) -> Results:
+    def serve(self, model: ServingGraph, texts: Texts) -> Results:
         def chunk(own: Texts) -> Results:
             parts = model.pieces(own)
             sequences = _sequences(model.layout, parts)
             outputs = model.window_outputs(sequences)
-            pieces = tf.boolean_mask(sequences.pieces, sequences.wanted)
+            pieces = tf.boolean_mask(sequences.pieces, sequences.output_positions)
             window = tf.cumsum(tf.cast(pieces < 0, tf.int32)) - 1
-            logs, rows = _log_softmax(outputs, window), tf.gather(sequences.owners, window)
+            logs, rows = _log_softmax(outputs, window), tf.gather(sequences.example_index, window)
 
             # For each unit as a start, the best end that follows closely in the same window.
             units = tf.range(tf.size(window))
@@ -169,16 +170,16 @@ class QuestionAnswering(Task):
             "f1": float(self.row_scores(predictions, rows).mean()),
         }
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return predictions["answer"].tolist()
 
-    def given(self, rows: Rows) -> list[str]:
+    def format_label(self, rows: Rows) -> list[str]:
         return [" | ".join(dict.fromkeys(text for _, text in json.loads(label))) for label in rows[LABEL]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["score"]
 
-    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+    def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         right = np.array([found in true for found, true in _both(predictions, rows)], float)
         return {"calibration": rounded(reliability(predictions["score"], right))}
 
@@ -187,7 +188,7 @@ def _sequences(layout: Layout, parts: Sequence[Pieces]) -> Sequences:
     sequences = layout.windows(parts)
     token_ids = sequences.token_ids
     firsts = tf.equal(tf.ragged.range(token_ids.row_lengths()).values, 0)
-    return sequences._replace(wanted=firsts | (sequences.pieces >= 0))
+    return sequences._replace(output_positions=firsts | (sequences.pieces >= 0))
 
 
 def _log_softmax(outputs: tf.Tensor, window: tf.Tensor) -> tf.Tensor:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from models.label_noise import Likelihoods
-from models.served import Results
-from models.tasks.base import Figures, Predictions, Rows, rounded
+from models.tasks.base import Metrics, Predictions, Rows, rounded
+from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledTask
+from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 
 # Closeness falls in a line from 1, with no error, to 0 at this many standard deviations of the labels.
 _WORST_ERROR = 2.0
@@ -23,9 +23,9 @@ _MOST_POINTS = 600
 
 
 class Regression(PooledTask):
-    labelling = labelling_for("regression")
+    label_reader = label_reader_for("regression")
     problem_type = "regression"
-    headline = "closeness"
+    primary_metric = "closeness"
     trivial_model = "the best constant answer"
     pass_mark = 1 - 0.25 / _WORST_ERROR
     suits_embeddings = True
@@ -42,7 +42,7 @@ class Regression(PooledTask):
         tame = tf.minimum(errors, _WILD_ERROR)
         return tame * (2 * errors - tame)
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         errors = outputs[:, 0] - targets
         return {
             "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
@@ -50,7 +50,7 @@ class Regression(PooledTask):
             "pearson": _correlation(outputs[:, 0], targets),
         }
 
-    def describe(self, figures: Figures) -> str:
+    def describe(self, figures: Metrics) -> str:
         return f"Pearson {figures['pearson']:.3f}"
 
     def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
@@ -102,7 +102,7 @@ class Regression(PooledTask):
 
         return likelihoods
 
-    def disputes(self, predictions: Predictions, rows: Rows, validation: Figures) -> np.ndarray:
+    def disputes(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
         usual = np.sqrt(validation["loss"]) * self.options["spread"]
         return self.confidence(predictions, rows) > _WILD_ERROR * usual
 
@@ -112,13 +112,13 @@ class Regression(PooledTask):
     def bounds(self, metric: str) -> tuple[float, float]:
         return (0.0, np.inf) if metric in ("mae", "rmse") else (-1.0, 1.0)
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}" for value in predictions["value"]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return np.abs(predictions["value"] - np.array(rows[LABEL], float))
 
-    def views(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
+    def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         points = np.column_stack([np.array(rows[LABEL], float), predictions["value"]])
         return {"values": rounded(np.random.default_rng(0).permutation(points)[:_MOST_POINTS])}
 

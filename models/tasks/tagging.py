@@ -11,18 +11,28 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from models.served import Results, Served, Texts
 from models.split import Split
-from models.tasks.base import Call, Figures, Predictions, Rows, Task, against_silence, f1, numbered, rounded
+from models.tasks.base import (
+    Metrics,
+    PredictionRecord,
+    Predictions,
+    Rows,
+    Task,
+    balance_empty_rows,
+    f1,
+    numbered,
+    rounded,
+)
 from models.tasks.calibration import calibrate
+from models.tasks.serving_graph import Results, ServingGraph, Texts
+from preprocessing.batching.packing import TokenRows
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.labels.spans import Span, is_in_words, spans_in
-from preprocessing.packing import TokenRows
-from preprocessing.sequences import Layout, Pieces, Sequences, of_pieces
-from preprocessing.words import excerpts
+from preprocessing.tokenization.sequences import Layout, Pieces, Sequences, of_pieces
+from preprocessing.tokenization.words import excerpts
 
 _FIELDS = {"text": "entities", "type": "types", "start": "starts", "end": "ends"}
 
@@ -37,8 +47,8 @@ class _Entities(NamedTuple):
 class Tagging(Task):
     """Tag 0 is O, and type t has the tags 2t + 1 and 2t + 2. A target is a tag and whether a text begins."""
 
-    labelling = labelling_for("tagging")
-    headline = "row_f1"
+    label_reader = label_reader_for("tagging")
+    primary_metric = "row_f1"
     trivial_model = "finding nothing"
     settings: ClassVar = ("hidden_layers",)
     transformers_class = "ForTokenClassification"
@@ -67,7 +77,7 @@ class Tagging(Task):
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets[:, 0], outputs)
 
-    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Figures:
+    def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         figures, firsts = calibrate(outputs, targets[:, 0]), targets[:, 1] > 0
         found = [
             set(zip(*(field.numpy().tolist() for field in _entities(chances, firsts)[:3]), strict=True))
@@ -78,10 +88,10 @@ class Tagging(Task):
         ]
         return figures | {"f1": float(f1(len(found[0] & found[1]), *map(len, found)))}
 
-    def describe(self, figures: Figures) -> str:
+    def describe(self, figures: Metrics) -> str:
         return f"entity F1 {figures['f1']:.1%}"
 
-    def serve(self, model: Served, texts: Texts) -> Results:
+    def serve(self, model: ServingGraph, texts: Texts) -> Results:
         def chunk(own: Texts) -> Results:
             parts = model.pieces(own)
             outputs = model.window_outputs(_sequences(model.layout, parts))
@@ -106,7 +116,7 @@ class Tagging(Task):
             "count": starts.row_lengths(),
         }
 
-    def transformers_config(self, validation: Figures) -> dict[str, Any]:
+    def transformers_config(self, validation: Metrics) -> dict[str, Any]:
         return numbered(["O", *(f"{place}-{kind}" for kind in self.labels for place in "BI")])
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
@@ -139,7 +149,7 @@ class Tagging(Task):
         return np.array([not spans_in(label) for label in rows[LABEL]], float)
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        return against_silence(self.trivial_scores({}, rows) > 0)
+        return balance_empty_rows(self.trivial_scores({}, rows) > 0)
 
     def metric_names(self) -> list[str]:
         return ["f1", "precision", "recall", "macro_f1", "row_f1"]
@@ -150,19 +160,19 @@ class Tagging(Task):
             for place, spans in enumerate((found & true, found, true)):
                 for _, _, kind in spans:
                     counts[kind][place] += 1
-        hits, predicted, wanted = np.reshape(list(counts.values()), (-1, 3)).T
+        hits, predicted, output_positions = np.reshape(list(counts.values()), (-1, 3)).T
         return {
-            "f1": float(f1(hits.sum(), predicted.sum(), wanted.sum())),
+            "f1": float(f1(hits.sum(), predicted.sum(), output_positions.sum())),
             "precision": float(hits.sum() / max(predicted.sum(), 1)),
-            "recall": float(hits.sum() / max(wanted.sum(), 1)),
-            "macro_f1": float(f1(hits, predicted, wanted).mean()) if counts else 1.0,
+            "recall": float(hits.sum() / max(output_positions.sum(), 1)),
+            "macro_f1": float(f1(hits, predicted, output_positions).mean()) if counts else 1.0,
             "row_f1": float(self.row_scores(predictions, rows).mean()),
         }
 
-    def said(self, predictions: Predictions, rows: Rows) -> list[str]:
+    def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [_listed(text, _spans(predictions, row)) for row, text in enumerate(rows["text"])]
 
-    def given(self, rows: Rows) -> list[str]:
+    def format_label(self, rows: Rows) -> list[str]:
         return [_listed(text, spans_in(label)) for text, label in zip(rows["text"], rows[LABEL], strict=True)]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
@@ -172,16 +182,16 @@ class Tagging(Task):
             [max((one.probability for one in own if one.true != one.predicted), default=0) for own in calls]
         )
 
-    def calls(self, predictions: Predictions, rows: Rows) -> list[Call]:
+    def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
         return [call for row in range(len(rows[LABEL])) for call in self._calls(predictions, rows, row)]
 
-    def _calls(self, predictions: Predictions, rows: Rows, row: int) -> list[Call]:
+    def _calls(self, predictions: Predictions, rows: Rows, row: int) -> list[PredictionRecord]:
         text, label, calls = rows["text"][row], rows[LABEL][row], []
         true = {(start, end): kind for start, end, kind in spans_in(label)}
         for span, score in zip(_spans(predictions, row), predictions["scores"][row].tolist(), strict=False):
             for start, end, kind in _on_words(text, [span]) if is_in_words(label) else [span]:
-                calls.append(Call(true.pop((start, end), None), kind, score))
-        return calls + [Call(kind, None) for kind in true.values()]
+                calls.append(PredictionRecord(true.pop((start, end), None), kind, score))
+        return calls + [PredictionRecord(kind, None) for kind in true.values()]
 
 
 def _listed(text: str, spans: Sequence[Span]) -> str:
@@ -198,7 +208,9 @@ def _spans(predictions: Predictions, row: int) -> list[Span]:
 def _sequences(layout: Layout, parts: Sequence[Pieces]) -> Sequences:
     """Each word is wanted in just one window, so the units are a text's words in order."""
     sequences = layout.windows(parts)
-    return sequences._replace(wanted=sequences.central & of_pieces(parts[0].opens, sequences.pieces))
+    return sequences._replace(
+        output_positions=sequences.central & of_pieces(parts[0].opens, sequences.pieces)
+    )
 
 
 def _words(pieces: Pieces) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
+from common.errors import InputError
 from pipeline.settings import Settings
-from preprocessing.errors import InputError
 
 _SECRET_OPTION = re.compile(
     r"pass(word|wd)|secret|token|credential|(access|api|private)_?key|connection_s", re.I

@@ -9,15 +9,15 @@ from tfx.types.experimental.simple_artifacts import File, Metrics
 from tfx.types.standard_artifacts import HyperParameters, PushedModel
 from tfx.utils import io_utils
 
+from common.progress import log
+from common.storage import place
 from components import artifacts
-from components.serving_folder import new_run_id
 from pipeline import outcome
 from pipeline.inputs import survey as survey_inputs
 from pipeline.kubeflow.checks import check_in_pod
 from pipeline.privacy import RUN_FOLDERS, make_private
 from pipeline.settings import Settings
-from preprocessing.places import place
-from preprocessing.progress import log
+from registry.serving_folder import new_run_id
 
 # The property of Survey's output that decides whether the other steps run.
 NEW = "new"

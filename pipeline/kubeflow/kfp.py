@@ -15,10 +15,10 @@ import kfp_server_api
 import urllib3
 from google.api_core import exceptions, retry
 
-from pipeline.cron import Cron
+from common.errors import RunFailed
 from pipeline.kubeflow.spec import write_package
+from pipeline.scheduling.cron import Cron
 from pipeline.settings import Settings
-from preprocessing.errors import RunFailed
 
 _FAILED = ("FAILED", "CANCELED", "SKIPPED")
 

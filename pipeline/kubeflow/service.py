@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from pipeline.cron import Cron
+from pipeline.scheduling.cron import Cron
 
 POLL_SECONDS = 20.0
 

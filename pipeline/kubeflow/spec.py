@@ -13,12 +13,12 @@ from tfx.dsl.experimental.conditionals.conditional import Cond
 from tfx.orchestration.kubeflow.v2 import kubeflow_v2_dag_runner as runner
 from tfx.orchestration.pipeline import Pipeline
 
+from common.storage import replacing
 from pipeline.inputs import Inputs
 from pipeline.kubeflow.ends import NEW, Summary, Survey
 from pipeline.kubeflow.step import blank, entry_point
 from pipeline.pipeline import create_pipeline
 from pipeline.settings import Settings
-from preprocessing.places import replacing
 
 type Document = dict[str, Any]
 

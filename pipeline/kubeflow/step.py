@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from models import machines
+from common.console import Console
+from common.errors import DataRejected
+from models.training import multi_worker
 from pipeline import outcome
-from pipeline.beam import listen_on_loopback_only
-from pipeline.console import Console
+from pipeline.beam.settings import listen_on_loopback_only
 from pipeline.settings import Settings
-from preprocessing.errors import DataRejected
 
 # The input that TFX's compiler gives each step under the condition.
 _SURVEY = "_survey.survey"
@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
             run_training_job(settings, ["bertline", *arguments.argv, "--in-training-job"])
         else:
-            with machines.attended():
+            with multi_worker.attended():
                 _execute(arguments, request, survey, settings)
         return 0
     except DataRejected as rejection:

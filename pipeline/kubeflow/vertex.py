@@ -14,11 +14,11 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import aiplatform_v1 as api
 from requests import RequestException
 
-from pipeline.cron import Cron
+from common.errors import RunFailed
+from common.progress import log
 from pipeline.kubeflow.service import wait_for
+from pipeline.scheduling.cron import Cron
 from pipeline.settings import Settings
-from preprocessing.errors import RunFailed
-from preprocessing.progress import log
 
 # For calls that only read: one bad reply must not end hours of waiting.
 _PASSING = (exceptions.ServerError, exceptions.TooManyRequests, RequestException, TransportError)

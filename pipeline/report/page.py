@@ -10,20 +10,20 @@ from typing import Any
 
 from markupsafe import Markup
 
-from components.serving_folder import DECISION_KEYS, DETAILS, FIGURES, SUSPECT_LABELS, ServingFolder
+from common import integrity
+from common.console import printable
+from common.integrity import DamagedFile
+from common.progress import log
+from common.storage import StoragePath, replacing
 from evaluation.metric_names import describe_metric
-from models.versions import Manifest
-from pipeline.console import printable
-from preprocessing import integrity
-from preprocessing.integrity import Damaged
-from preprocessing.places import Place, replacing
-from preprocessing.progress import log
+from registry.serving_folder import DECISION_KEYS, DETAILS, FIGURES, SUSPECT_LABELS, ServingFolder
+from registry.versions import Manifest
 
 PAGE = "report.html"
 _SHOWN_CONFUSIONS = 10
 
 
-def is_whole_page(path: Place) -> bool:
+def is_intact_page(path: StoragePath) -> bool:
     """A page ends with a comment that holds its checksum, or with no comment if release 0.3 wrote it."""
     if not path.exists():
         return False
@@ -37,22 +37,24 @@ def write_report(serving: ServingFolder, run: str) -> None:
     folder = serving.run_folder(run)
     try:
         decision = integrity.read_json(folder / FIGURES, DECISION_KEYS)
-    except Damaged as error:
+    except DamagedFile as error:
         last = serving.decision()
         if not last or last["run"] != run:
-            raise Damaged(f"{error} This run's report cannot be drawn again; delete its folder.") from None
+            raise DamagedFile(
+                f"{error} This run's report cannot be drawn again; delete its folder."
+            ) from None
         decision = last
     _write(folder, decision, list(serving.readable_manifests())[::-1])
 
 
-def write_evaluation(folder: Place) -> None:
+def write_evaluation(folder: StoragePath) -> None:
     _write(folder, integrity.read_json(folder / FIGURES, ["run", "metrics"]), [])
 
 
-def _write(folder: Place, decision: dict[str, Any], versions: Sequence[Manifest]) -> None:
+def _write(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Manifest]) -> None:
     import jinja2
 
-    from pipeline.report.pictures import draw
+    from pipeline.report.charts import draw
 
     details = integrity.read_json_or_none(folder / DETAILS)
     if details is None and (folder / DETAILS).exists():

@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
-from preprocessing.labels.base import BadLabel, Faults, Labelling, row_by_row
+from common.errors import InputError
+from preprocessing.labels.base import BadLabel, Faults, LabelReader, row_by_row
 from preprocessing.reading.columns import columns_called, describe_columns, find_column
 from preprocessing.reading.records import cell_text
 from preprocessing.reading.rows import Table, table_of
@@ -23,7 +23,7 @@ from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
 
 
-class Answers(Labelling):
+class Answers(LabelReader):
     texts = 2
     has_offsets = True
     grouping_text = 1

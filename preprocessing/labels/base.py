@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.classes import Classes, spell_alike
-from preprocessing.errors import InputError
+from common.errors import InputError
+from preprocessing.hashing import encode
 from preprocessing.label_names import label_key
+from preprocessing.labels.classes import Classes, spell_alike
 from preprocessing.reading.columns import label_column, text_columns
 from preprocessing.reading.tables import Table, read_table
 from preprocessing.settings import FormatSettings
-from preprocessing.splits import encode
 
 # For each reason to skip rows, those to which it applies.
 type Faults = dict[str, np.ndarray]
@@ -40,7 +40,7 @@ class BadLabel(Exception):
     """The reason to skip a row. It never quotes the row, since reasons are stored with the model."""
 
 
-class Labelling(abc.ABC):
+class LabelReader(abc.ABC):
     # The number of text columns, or None for one or two.
     texts: int | None = None
     most_label_columns: int | None = 1
@@ -67,7 +67,7 @@ class Labelling(abc.ABC):
     def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
         """One file's labels in their stored form, given the names of its text and label columns."""
 
-    def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
+    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
         """What can be decided only once all files are read. `limit` is the most classes."""
         return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), []))
 
@@ -108,12 +108,12 @@ class Labelling(abc.ABC):
         return {}
 
 
-class NamingSeveral(Labelling):
+class MultipleClasses(LabelReader):
     """For labels that each mention any number of classes."""
 
     has_classes = True
 
-    def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
+    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
         uses = self.count(labels)
         if not uses:
             raise InputError(f"No row has a label in {' or '.join(map(repr, columns))}. Check --label.")

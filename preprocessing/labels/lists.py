@@ -12,9 +12,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, Rename, row_by_row
+from preprocessing.labels.base import BadLabel, Faults, MultipleClasses, Rename, row_by_row
 from preprocessing.reading.columns import columns_called
 from preprocessing.reading.rows import Table
 
@@ -28,7 +28,7 @@ _ITEM = re.compile(
 _NUMBERS = re.compile(r"[\d.\s]+")
 
 
-class LabelLists(NamingSeveral):
+class LabelLists(MultipleClasses):
     most_label_columns = None
 
     def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:

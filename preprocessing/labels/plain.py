@@ -12,16 +12,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.classes import find_classes
-from preprocessing.errors import InputError
-from preprocessing.labels.base import BadLabel, Faults, Labelling, Labels, Rename, row_by_row
+from common.errors import InputError
+from preprocessing.hashing import BLANK, value_keys
+from preprocessing.labels.base import BadLabel, Faults, LabelReader, Labels, Rename, row_by_row
+from preprocessing.labels.classes import find_classes
 from preprocessing.labels.lists import ticks_in
 from preprocessing.reading.columns import columns_called, find_column, label_column
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import Table, table_of
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
-from preprocessing.splits import BLANK, value_keys
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -35,14 +35,14 @@ _QUERIES = {"query", "question", "anchor", "title"}
 _PASSAGES = {"passage", "answer", "positive", "document", "context", "body"}
 
 
-class OneClass(Labelling):
+class OneClass(LabelReader):
     has_classes = True
 
     def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
         labels = table.columns[columns[0]]
         return labels, {f"no label in column {columns[0]!r}": value_keys(labels) == BLANK}
 
-    def settle(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
+    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
         classes = find_classes(labels, columns[0], limit)
         return Labels(pa.array(classes.names).take(classes.codes), classes)
 
@@ -53,7 +53,7 @@ class OneClass(Labelling):
         return rename(label)
 
 
-class Numbers(Labelling):
+class Numbers(LabelReader):
     def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
         free = [name for name in table.columns.column_names if name not in taken]
         samples = {
@@ -107,7 +107,7 @@ class Numbers(Labelling):
         return {"mean": float(np.mean(tame)), "spread": float(np.std(tame))}
 
 
-class Unlabelled(Labelling):
+class Unlabelled(LabelReader):
     most_label_columns = 0
 
     def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
@@ -120,20 +120,20 @@ class Unlabelled(Labelling):
 class WithoutLabels(Unlabelled):
     """Another task's texts alone."""
 
-    def __init__(self, labelling: Labelling) -> None:
-        self._labelling, self.has_offsets = labelling, labelling.has_offsets
-        self.grouping_text = labelling.grouping_text
+    def __init__(self, label_reader: LabelReader) -> None:
+        self._labelling, self.has_offsets = label_reader, label_reader.has_offsets
+        self.grouping_text = label_reader.grouping_text
 
     def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
         plain = self._labelling.texts != 2 and len(wanted) < 2 and path.lower().endswith(".txt")
-        return Prose().read(path, settings, ()) if plain else self._labelling.read(path, settings, wanted)
+        return PlainText().read(path, settings, ()) if plain else self._labelling.read(path, settings, wanted)
 
     def text_columns(self, table: Table, named: Sequence[str], taken: Collection[str]) -> list[str]:
         found = all(find_column(table, name) for name in named)
         return self._labelling.text_columns(table, named if found else (), taken)
 
 
-class Prose(Unlabelled):
+class PlainText(Unlabelled):
     texts = 1
 
     def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
@@ -147,7 +147,7 @@ class Prose(Unlabelled):
         return read_table(path, settings, wanted, each_line)
 
 
-class Partners(Unlabelled):
+class TextPairs(Unlabelled):
     """Two texts that belong together."""
 
     texts = 2

@@ -14,7 +14,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from preprocessing.labels.base import BadLabel, Faults, NamingSeveral, Rename, row_by_row
+from preprocessing.labels.base import BadLabel, Faults, MultipleClasses, Rename, row_by_row
 from preprocessing.reading.columns import columns_called
 from preprocessing.reading.rows import Skipped, Table, table_of
 from preprocessing.reading.tables import read_table
@@ -26,7 +26,7 @@ _TAG = re.compile(r"O|[BIESLU][-_]\S+", re.IGNORECASE)
 _SAMPLE_LINES, _FEWEST_LINES = 200, 3
 
 
-class Spans(NamingSeveral):
+class Spans(MultipleClasses):
     texts = 1
     has_offsets = True
 

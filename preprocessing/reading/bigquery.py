@@ -7,7 +7,7 @@ import json
 import uuid
 from collections.abc import Sequence
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import Source
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.names import LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, name_key
 from preprocessing.reading.rows import Table, counted
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.dialects import Dialect, choose_dialect
 from preprocessing.reading.grids import Grid, tabulate
 from preprocessing.reading.rows import Table, counted, listed

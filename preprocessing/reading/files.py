@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 
 # Arrow addresses a column of strings with 32 bits.
 MAX_BYTES = 2_000_000_000

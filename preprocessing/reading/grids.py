@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.dialects import TOP_ROWS
 from preprocessing.reading.headers import Body, find_header
 from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table, counted, filter_rows

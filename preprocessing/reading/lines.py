@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.files import decode
 
 _BLOCK_BYTES = 2**22

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.files import check_expansion, decode
 from preprocessing.reading.grids import column_names
 from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table

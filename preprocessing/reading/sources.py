@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.files import beam_file_systems, is_clutter, is_remote
 from preprocessing.reading.windows import latest_spans
 from preprocessing.settings import DataSettings

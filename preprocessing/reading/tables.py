@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.delimited import read_delimited
 from preprocessing.reading.files import read_bytes, unpack
 from preprocessing.reading.lines import Lines

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.files import modified_time, read_bytes
 from preprocessing.reading.rows import listed
 

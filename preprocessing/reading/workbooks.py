@@ -9,7 +9,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from preprocessing.errors import InputError
+from common.errors import InputError
 from preprocessing.reading.dialects import TOP_ROWS
 from preprocessing.reading.grids import Grid, tabulate
 from preprocessing.reading.names import header_evidence, name_key

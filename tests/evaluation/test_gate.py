@@ -3,13 +3,13 @@ import dataclasses
 import numpy as np
 import pytest
 
-from evaluation.data_checks import check_gate_settings
-from evaluation.drift import drift
+from common.errors import InputError
+from evaluation.data_gate.checks import check_gate_settings
+from evaluation.data_gate.drift import drift
 from evaluation.gate import CLASS, Evidence, judge
-from evaluation.paired import Paired
+from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from models.tasks.classification import Classification
-from preprocessing.errors import InputError
 from preprocessing.label_names import LabelMap
 
 ROWS, DISAGREEMENT, TRIALS = 1000, 0.08, 2000
@@ -23,10 +23,10 @@ def evidence(candidate, live=None, classes=None, trivial=None, shortfall=0.0):
         metric="accuracy",
         metrics={"accuracy": candidate.mean()},
         trivial_model="the majority class",
-        against_trivial=Paired.of(candidate, trivial),
-        against_live=None if live is None else Paired.of(candidate, live),
+        against_trivial=PairedComparison.of(candidate, trivial),
+        against_live=None if live is None else PairedComparison.of(candidate, live),
         slices={
-            (CLASS, str(name)): Paired.of(candidate[classes == name], reference[classes == name])
+            (CLASS, str(name)): PairedComparison.of(candidate[classes == name], reference[classes == name])
             for name in names
         },
         shortfall=shortfall,
@@ -155,7 +155,7 @@ def test_a_limit_that_cannot_be_checked_is_refused(settings, cause):
 
 def test_new_classes_may_cost_the_old_ones_a_little_but_must_pay_for_it():
     def judged(candidate, live, restricted):
-        known = Paired.of(restricted, live[: len(restricted)])
+        known = PairedComparison.of(restricted, live[: len(restricted)])
         return judge(dataclasses.replace(evidence(candidate, live), on_known_classes=known), GateSettings())
 
     # The last 200 rows are of new classes, which take 40 old rows.
@@ -184,7 +184,9 @@ def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
 
 
 def test_the_interval_is_wilson_s():
-    assert Paired.of(right(81, 263), right(0, 263)).interval() == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert PairedComparison.of(right(81, 263), right(0, 263)).interval() == pytest.approx(
+        (0.2553, 0.3662), abs=1e-4
+    )
 
 
 def test_metrics_compare_labels_by_name():

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from evaluation.data_checks import LabelledRows, check_data
+from evaluation.data_gate.checks import LabelledRows, check_data
+from evaluation.data_gate.label_changes import check_classes, missing_classes
 from evaluation.judged_model import JudgedModel
-from evaluation.label_changes import check_classes, missing_classes
 from preprocessing.label_names import LabelMap
-from preprocessing.labels.by_task import labelling_for
+from preprocessing.labels.by_task import label_reader_for
 
 CLASSES = ["alpha", "beta", "gamma", "delta"]
 OLD, NEW = range(400), range(400, 560)
@@ -63,7 +63,7 @@ class Job:
         profile = {
             "task": self.task,
             "inputs": ["text"],
-            "label_counts": labelling_for(self.task).count(tables["train"]["label"]),
+            "label_counts": label_reader_for(self.task).count(tables["train"]["label"]),
             "encoder": {"digest": len(rows)},
             "tokens": {"median_length": 1, "unknown_share": 0, "vocabulary_counts": [1]},
             "data": {"giveaway": None, "distinct_training_texts": len(rows)},

@@ -1,0 +1,90 @@
+"""`bertline check`: what a run would see."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from common.console import Console
+from pipeline.inputs import hash_for_splits
+from pipeline.settings import Settings, settings_from
+from preprocessing.settings import DataSettings
+
+_SHOWN = 12
+_BAR = 30
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    settings = settings_from(arguments)
+    with console.temporary_log():
+        findings = _examine(settings)
+    console.result(json.dumps(findings) if arguments.json else _describe(findings))
+    return 3 if findings["giveaway"] and not settings.allow_leaks else 0
+
+
+def _examine(settings: Settings) -> dict[str, Any]:
+    import pyarrow
+
+    from preprocessing.datasets.dataset import read_dataset
+    from preprocessing.features import LENGTH_NAMES
+    from preprocessing.labels.by_task import label_reader_for
+
+    data, label_reader = settings.section(DataSettings), label_reader_for(settings.task)
+    dataset = read_dataset(data, label_reader, settings.beam_options(), hash_for_splits(settings))
+    texts, dataset = dataset.sample_texts(), dataclasses.replace(dataset, splits={})
+    pyarrow.default_memory_pool().release_unused()
+    # Imported only now, so that TensorFlow's memory does not come on top of the data's.
+    from evaluation.data_gate.checks import check_gate_settings
+    from models.preparation import PreparedDataset
+
+    prepared = PreparedDataset(dataset, settings, texts)
+    check_gate_settings(prepared.task, settings)
+    tokens = prepared.tokens
+    return dataset.account.to_json() | {
+        "max_length": tokens.max_length,
+        "truncated_share": tokens.truncated_share,
+        "unknown_share": tokens.unknown_share,
+        "sampled_rows": tokens.rows,
+        "token_lengths": dict(zip(LENGTH_NAMES, tokens.length_counts, strict=True)),
+        "skipped": [dataclasses.asdict(row) for row in dataset.account.skipped],
+    }
+
+
+def _describe(findings: dict[str, Any]) -> str:
+    labels = dict(sorted(findings["labels"].items(), key=lambda item: -item[1]))
+    lengths = {name: count for name, count in findings["token_lengths"].items() if count}
+    sections = {
+        "Files": [
+            f"{file['path']} ({file['role']}): {file['rows']:,} rows; {file['dialect']}"
+            for file in findings["files"]
+        ],
+        "Rows": [", ".join(f"{count:,} {name}" for name, count in findings["rows"].items())],
+        "Skipped": [f"{row['file']}, line {row['line']}: {row['reason']}" for row in findings["skipped"]],
+        f"Classes ({len(labels):,})": _histogram(labels),
+        f"Tokens in each of {findings['sampled_rows']:,} training rows": [
+            *_histogram(lengths),
+            f"The maximum length is {findings['max_length']}, which cuts "
+            f"{findings['truncated_share']:.1%} of rows. "
+            f"{findings['unknown_share']:.2%} of tokens are unknown to the encoder.",
+        ],
+        "Notes": findings["notes"],
+        "Label leakage": [findings["giveaway"]] if findings["giveaway"] else [],
+    }
+    blocks = []
+    for heading, lines in sections.items():
+        if len(lines) > _SHOWN + 1:
+            # The last line of a sorted list, such as the rarest class, matters as much as the first.
+            lines = [*lines[: _SHOWN - 1], f"... {len(lines) - _SHOWN:,} more, which --json lists", lines[-1]]
+        if lines:
+            blocks.append("\n  ".join([heading, *lines]))
+    return "\n".join(blocks)
+
+
+def _histogram(counts: dict[str, int]) -> list[str]:
+    width, most = max(map(len, counts), default=0), max(counts.values(), default=1)
+    return [
+        f"{name:{width}} {count:9,} {'#' * round(_BAR * count / most)}".rstrip()
+        for name, count in counts.items()
+    ]

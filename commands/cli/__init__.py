@@ -1,0 +1,1 @@
+"""The command line: its options, and the entry point that runs one command."""

@@ -1,0 +1,59 @@
+"""Runs one command. Commands import what they need when they run, so that the light ones stay quick."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from commands.cli.arguments import parse
+from common.console import Console
+from models.cuda import preload_cusolver
+from pipeline import environment
+
+# Each has a `main(arguments, console)` that returns the exit status.
+_MODULES = {
+    "run": "commands.run",
+    "check": "commands.check",
+    "predict": "commands.predict",
+    "evaluate": "commands.evaluate",
+    "purge": "commands.purge",
+    "models": "commands.models",
+    "doctor": "commands.doctor",
+    "rollback": "commands.rollback",
+    "report": "commands.report",
+    "tune": "commands.tune.command",
+    "export": "commands.export",
+    "schedule": "commands.schedule",
+    "kubeflow": "commands.kubeflow",
+    "worker-pool": "commands.worker_pool",
+    "step": "pipeline.kubeflow.step",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = parse(list(sys.argv[1:] if argv is None else argv))
+    for name, value in environment.DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    preload_cusolver()
+    # TFX and Beam make millions of objects that last, which the collector would go over again and again.
+    gc.set_threshold(100_000, 20, 20)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    console = Console()
+    try:
+        status = importlib.import_module(_MODULES[arguments.command]).main(arguments, console)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        status = 0
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = console.explain(error)
+        console.say(f"bertline: {message}")
+    # TensorFlow's and Beam's shutdown takes seconds, and hangs after an interrupt. All our files are closed.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""`bertline evaluate`: scores a version, and another to compare it with, on any labelled file."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from common import integrity
+from common.console import Console
+from common.errors import InputError
+from common.storage import StoragePath, on_disk
+from evaluation.metric_names import describe_metrics
+from evaluation.paired import PairedComparison
+from pipeline.privacy import make_private
+from pipeline.report.page import PAGE, write_evaluation
+from pipeline.settings import EvaluateSettings, parse_assignments, validated
+from preprocessing.datasets.dataset import read_held_out
+from preprocessing.features import LABEL
+from preprocessing.label_names import LabelMap, label_key
+from preprocessing.labels.by_task import label_reader_for
+from preprocessing.reading.rows import counted, listed
+from preprocessing.settings import DataSettings
+from registry.serving_folder import DETAILS, FIGURES, new_run_id
+from registry.versions import Manifest, find_version, read_verified
+
+if TYPE_CHECKING:
+    from evaluation.comparison import Comparison
+    from evaluation.judged_model import JudgedModel
+
+_LEVEL = 0.025
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    versions = [find_version(name) for name in (arguments.model, arguments.against) if name]
+    manifests = [read_verified(version) for version in versions]
+    columns = {name: getattr(arguments, name) for name in ("text", "label") if getattr(arguments, name)}
+    settings = validated(EvaluateSettings, columns | parse_assignments(arguments.set))
+    recorded = manifests[0]["settings"]
+    label_map = recorded.get("label_map", {}) | settings.label_map
+    with console.temporary_log(), contextlib.ExitStack() as stack:
+        rows, skipped, notes = _read(arguments.data, settings, manifests[0], label_map)
+        # TensorFlow prints as it is imported, so that waits until the log has been opened.
+        from evaluation.comparison import Comparison
+        from evaluation.judged_model import JudgedModel
+
+        model, *others = (
+            JudgedModel.on_disk(stack.enter_context(on_disk(version)), manifest, LabelMap(label_map))
+            for version, manifest in zip(versions, manifests, strict=True)
+        )
+        if others and not others[0].does_same_job(model.manifest):
+            raise InputError(
+                f"{versions[0]} and {versions[1]} differ in their task or inputs, and cannot be compared."
+            )
+        positive_class = settings.positive_class or recorded.get("positive_class")
+        comparison = Comparison.of(model, next(iter(others), None), rows, positive_class)
+        if not comparison:
+            raise InputError(
+                f"Every row of {arguments.data} was trained on, so a score would be too high. Give other "
+                "rows."
+            )
+        notes = [*comparison.notes(), *_unknown_classes(model, comparison), *notes]
+        summary = _summarize(comparison, versions, len(rows[LABEL]) + skipped, skipped, notes)
+        summary["report"] = str(_write_report(summary, comparison, versions[0], manifests[0]))
+    console.result(json.dumps(summary) if arguments.json else _describe(summary))
+    return 0
+
+
+def _read(
+    pattern: str, settings: EvaluateSettings, manifest: Manifest, label_map: dict[str, str | None]
+) -> tuple[dict[str, list[Any]], int, list[str]]:
+    """Reads the named columns, or else those that the model was trained on, or else the obvious ones."""
+    label_reader, recorded = label_reader_for(manifest["task"]), manifest["settings"]
+    given = settings.model_dump(exclude={"positive_class"}, exclude_unset=True) | {"label_map": label_map}
+    given = {"near_copies": recorded.get("near_copies", True)} | given
+    trained_on = {name: recorded[name] for name in ("text", "label")}
+    try:
+        table, skipped, notes = read_held_out(pattern, DataSettings(**trained_on | given), label_reader)
+    except InputError:
+        if not any(trained_on.values()):
+            raise
+        table, skipped, notes = read_held_out(pattern, DataSettings(**given), label_reader)
+    texts = len(manifest["data"]["columns"]["text"])
+    if ("text_pair" in table.column_names) != (texts == 2):
+        raise InputError(f"The model reads {counted(texts, 'text column')}. Give --text once for each.")
+    return table.to_pydict(), len(skipped), notes
+
+
+def _unknown_classes(model: JudgedModel, comparison: Comparison) -> list[str]:
+    names = {name for label in set(comparison.rows[LABEL]) for name in model.task.label_reader.names(label)}
+    known = model.class_keys
+    if not (unknown := sorted(name for name in names if label_key(name) not in known)):
+        return []
+    return [
+        f"The model lacks the classes {listed(unknown)}, which count as missed. label_map declares a rename."
+    ]
+
+
+def _summarize(
+    comparison: Comparison, versions: list[StoragePath], read: int, skipped: int, notes: list[str]
+) -> dict[str, Any]:
+    task, overall = comparison.task, comparison.overall
+    low, high = overall.interval()
+    reasons = [
+        f"Its {task.primary_metric} is {overall.score:.1%} (95% interval {low:.1%} to {high:.1%}) on "
+        f"{overall.rows:,} rows."
+    ]
+    against = None
+    if comparison.other_predictions is not None:
+        verdict = _verdict(overall)
+        reasons.append(
+            f"It is {verdict}{' of' if verdict == 'within noise' else ' than'} {versions[1]} ({overall})."
+        )
+        against = {
+            "model": str(versions[1]),
+            "metrics": task.metrics(comparison.other_predictions, comparison.rows),
+            "verdict": verdict,
+            "change": overall.change,
+            "change_interval": overall.change_interval(),
+            "wins": int(np.sum(comparison.scores > comparison.reference_scores)),
+            "losses": int(np.sum(comparison.scores < comparison.reference_scores)),
+        }
+    return {
+        "model": str(versions[0]),
+        "reasons": reasons + notes,
+        "rows": {
+            "read": read,
+            "skipped": skipped,
+            "trained_on": comparison.rows_seen_in_training,
+            "repeated": comparison.repeated_rows,
+            "scored": overall.rows,
+        },
+        "metrics": comparison.metrics,
+        "positive_class": task.positive_class,
+        "against": against,
+    }
+
+
+def _verdict(paired: PairedComparison) -> str:
+    if abs(paired.change) <= paired.margin(_LEVEL):
+        return "within noise"
+    return "better" if paired.change > 0 else "worse"
+
+
+def _write_report(
+    summary: dict[str, Any], comparison: Comparison, version: StoragePath, manifest: Manifest
+) -> Path:
+    from evaluation.comparison import slice_metrics
+    from evaluation.details import report_details
+
+    name, folder = new_run_id(), None
+    if isinstance(version, Path) and version.parent.name == "serving":
+        # Someone who may only read the models gets a temporary folder.
+        with contextlib.suppress(OSError):
+            make_private(version.parents[1], ("evaluations",), others=False)
+            (version.parents[1] / "evaluations" / name).mkdir()
+            folder = version.parents[1] / "evaluations" / name
+    folder = folder or Path(tempfile.mkdtemp(prefix="bertline-"))
+    gate = {
+        "reference": "live model" if summary["against"] else "",
+        "slices": slice_metrics(comparison.slices()),
+    }
+    integrity.write_json(folder / FIGURES, summary | {"status": "evaluation", "run": name, "gate": gate})
+    integrity.write_json(folder / DETAILS, report_details(comparison, manifest["task"]))
+    write_evaluation(folder)
+    return folder / PAGE
+
+
+def _describe(summary: dict[str, Any]) -> str:
+    lines = [summary["model"], *(f"  {reason}" for reason in summary["reasons"])]
+    for heading, one in (("Model:  ", summary), ("Other:  ", summary["against"])):
+        if one:
+            lines.append(heading + describe_metrics(one["metrics"], summary["positive_class"]))
+    return "\n".join([*lines, f"Report: {summary['report']}"])

@@ -1,0 +1,75 @@
+"""`bertline models`: the versions in a serving folder, and the last decision."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from common.console import Console
+from common.errors import InputError
+from evaluation.metric_names import describe_metrics, stored_positive_class
+from registry.serving_folder import ServingFolder
+from registry.versions import DamagedVersion, read_verified
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    serving = ServingFolder(arguments.out)
+    decision, live = serving.decision(), serving.live()
+    if not decision and not live:
+        raise InputError(f"{arguments.out} is not the output folder of a run that reached a decision.")
+    withdrawn = serving.withdrawn()
+    versions = [
+        _version(serving, number, withdrawn) | {"live": number == live} for number in serving.versions()[::-1]
+    ]
+    last = decision and {key: decision[key] for key in ("run", "status", "reasons")}
+    listing = {"live": live, "versions": versions, "last_decision": last}
+    console.result(json.dumps(listing) if arguments.json else _describe(versions, last))
+    return 0
+
+
+def _version(serving: ServingFolder, number: int, withdrawn: dict[str, str]) -> dict[str, Any]:
+    try:
+        manifest = read_verified(serving.folder(number))
+    except DamagedVersion as error:
+        unknown = ("pushed", "metrics", "positive_class", "rows", "forced", "restored_from", "rolled_back")
+        return {"version": number, "damaged": str(error), **dict.fromkeys(unknown)}
+    return {
+        "version": number,
+        "damaged": None,
+        "pushed": manifest["pushed"],
+        "metrics": manifest["metrics"],
+        "positive_class": stored_positive_class(manifest),
+        "rows": manifest["data"]["rows"],
+        "forced": manifest["gate"]["forced"],
+        "restored_from": manifest.get("restored_from"),
+        "rolled_back": manifest["model_id"] in withdrawn,
+    }
+
+
+def _describe(versions: list[dict[str, Any]], last: dict[str, Any] | None) -> str:
+    lines = (
+        [f"{'version':>7}  {'pushed (UTC)':16}  {'trained on':>10}  test metrics"]
+        if versions
+        else ["No versions."]
+    )
+    for version in versions:
+        if version["damaged"]:
+            lines.append(
+                f"{version['version']:7}  ({'live, ' * version['live']}damaged)  {version['damaged']}"
+            )
+            continue
+        metrics = describe_metrics(version["metrics"], version["positive_class"])
+        marks = [name.replace("_", " ") for name in ("live", "forced", "rolled_back") if version[name]]
+        if version["restored_from"]:
+            marks.append(f"restored from {version['restored_from']}")
+        pushed = version["pushed"][:16].replace("T", " ")
+        remark = f"  ({', '.join(marks)})" if marks else ""
+        lines.append(f"{version['version']:7}  {pushed}  {version['rows']['train']:10,}  {metrics}{remark}")
+    if last:
+        lines += [
+            "",
+            f"Last decision, in run {last['run']}: {last['status']}.",
+            *(f"  {reason}" for reason in last["reasons"]),
+        ]
+    return "\n".join(lines)

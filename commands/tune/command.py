@@ -1,0 +1,135 @@
+"""The command itself: where a search is kept, and the settings file that it ends in."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from commands.tune.budget import Budget, parse_duration
+from common.console import Console
+from common.digests import code_digest, digest_of
+from common.errors import InputError
+from common.integrity import is_intact_database
+from common.storage import remove, replacing
+from models.encoders.checkpoint import open_checkpoint
+from models.settings import ModelSettings, TrainingSettings
+from pipeline.inputs import survey
+from pipeline.local.workspace import Workspace
+from pipeline.settings import Settings, anchored, relative, settings_from
+from preprocessing.settings import DataSettings
+
+_LARGER_ENCODERS = ("sentence-transformers/all-MiniLM-L12-v2", "google-bert/bert-base-uncased")
+
+
+def main(arguments: argparse.Namespace, console: Console) -> int:
+    started, seconds, settings = time.monotonic(), parse_duration(arguments.budget), settings_from(arguments)
+    # Beside the settings file, since `notify` runs in that file's folder.
+    usual = (
+        Path(arguments.config).with_suffix(".tuned.yaml")
+        if arguments.config
+        else Path(settings.out, "tuned.yaml")
+    )
+    output = Path(arguments.output or usual).absolute()
+    if output.suffix.lower() not in (".yaml", ".yml") or output.is_dir():
+        raise InputError(f"--output {output}: name a file that ends in .yaml.")
+    if arguments.config and output.resolve() == Path(arguments.config).resolve():
+        raise InputError(f"{output} is the settings file itself. Give --output another name.")
+    if settings.warm_start:
+        raise InputError("tune trains from the pretrained encoder, so leave out warm_start.")
+    others = _other_encoders(settings, arguments.encoders)
+
+    with Workspace(settings.out, settings.private_folders, "tuning") as workspace:
+        console.divert(workspace.log)
+        inputs = survey(settings, check_live=False)
+        for name in others if arguments.encoders else ():
+            open_checkpoint(name)
+        from commands.tune.search import Search, describe
+        from preprocessing.datasets.dataset import read_dataset
+        from preprocessing.labels.by_task import label_reader_for
+
+        data = settings.section(DataSettings)
+        dataset = read_dataset(
+            data, label_reader_for(settings.task), settings.beam_options(), inputs.split_by
+        )
+        if dataset.account.giveaway and not settings.allow_leaks:
+            raise InputError(dataset.account.giveaway)
+        local = [open_checkpoint(name).digest() for name in others if "://" in name or os.path.exists(name)]
+        deciding = [
+            data.model_dump(),
+            settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"}),
+        ]
+        key = digest_of(
+            dataset.account.digest, inputs.split_by, deciding, inputs.encoder, others, local, code_digest()
+        )
+        folder = _only_search(workspace.out, key, console)
+        budget = Budget(seconds, started, folder / "seconds")
+        found = Search(settings.with_teacher_version(inputs.teacher), dataset, others, folder, budget).run()
+        # A search that has found out nothing must not replace the result of one that did.
+        if found["default"] or not output.exists():
+            _write(settings, found["settings"], output)
+        budget.record()
+    summary = found | {"output": str(output), "seconds": round(budget.spent(), 1)}
+    console.result(json.dumps(summary) if arguments.json else _describe(summary, describe(found["settings"])))
+    return 0
+
+
+def _only_search(parent: Path, key: str, console: Console) -> Path:
+    folder = parent / f"search-{key[:16]}"
+    for old in set(parent.glob("search-*")) - {folder}:
+        console.say(
+            "The data, settings, encoders or code differ from the last search's, so a new one begins."
+        )
+        remove(old)
+    if folder.exists() and not (
+        is_intact_database(folder / "study.sqlite") and Budget.is_whole(folder / "seconds")
+    ):
+        console.say(f"The state of the last search in {folder} is damaged, so a new one begins.")
+        remove(folder)
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _other_encoders(settings: Settings, named: list[str] | None) -> list[str]:
+    """The larger ones read English, so they are tried only in place of the default."""
+    if named is None:
+        return (
+            list(_LARGER_ENCODERS)
+            if settings.encoder == ModelSettings().encoder and not settings.teacher
+            else []
+        )
+    names = dict.fromkeys(anchored({"encoder": name}, Path.cwd())["encoder"] for name in named)
+    return [name for name in names if name != settings.encoder]
+
+
+def _write(settings: Settings, changes: dict[str, Any], output: Path) -> None:
+    values = settings.model_dump(mode="json", exclude_unset=True, exclude={"force"}) | changes
+    text = yaml.safe_dump(relative(values, output.parent), allow_unicode=True, sort_keys=False)
+    try:
+        with replacing(output) as file:
+            file.write(f"# Written by `bertline tune`.\n{text}".encode())
+    except OSError as error:
+        raise InputError(
+            f"--output {output}: cannot write there: {error.strerror}. The search is kept; give another."
+        ) from error
+
+
+def _describe(summary: dict[str, Any], changes: str) -> str:
+    trials = summary["trials"]
+    if not summary["default"]:
+        outcome = "The budget ended before the given settings had been tried. A larger one goes on from here."
+    elif not summary["settings"]:
+        outcome = f"Nothing validated better than the given settings (loss {summary['default']['loss']:.4f})."
+    else:
+        losses = (summary[name]["loss"] for name in ("default", "best"))
+        outcome = f"Best: {changes}. " + "The validation loss falls from {:.4f} to {:.4f}.".format(*losses)
+    return (
+        f"Trials: {trials['complete']} complete, {trials['pruned']} stopped early, "
+        f"in {summary['seconds']:.0f} s.\n{outcome}\nNext: bertline run {shlex.quote(summary['output'])}"
+    )

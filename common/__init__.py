@@ -1,0 +1,1 @@
+"""Errors, logging, the console, storage paths and checksums, which every other package may use."""

@@ -1,0 +1,85 @@
+"""Checksums that tell a damaged file of an output folder from a whole one."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import hashlib
+import json
+import sqlite3
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+
+from common.errors import InputError
+from common.storage import BucketPath, StoragePath, replacing
+
+_SEAL = "checksum"
+
+
+class DamagedFile(InputError):
+    """A file that Bertline wrote is missing, cut short or changed."""
+
+
+def file_checksum(path: StoragePath) -> str | None:
+    """Returns the CRC32C, which a bucket knows without a download, or None if there is no such file."""
+    if isinstance(path, BucketPath):
+        blob = path.blob.bucket.get_blob(path.key)
+        return blob and blob.crc32c
+    if not path.is_file():
+        return None
+    checksum = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        for block in iter(functools.partial(file.read, 2**22), b""):
+            checksum.update(block)
+    return base64.b64encode(checksum.digest()).decode()
+
+
+def folder_checksums(folder: Path) -> dict[str, str | None]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): file_checksum(path) for path in files}
+
+
+def write_json(path: StoragePath, value: Mapping[str, Any]) -> None:
+    """Writes a JSON object with its own checksum, whole or not at all."""
+    stored = json.loads(json.dumps(value))
+    with replacing(path) as file:
+        file.write(json.dumps(stored | {_SEAL: _checksum(stored)}, indent=2).encode() + b"\n")
+
+
+def read_json(path: StoragePath, required: Collection[str] = ()) -> dict[str, Any]:
+    """Reads what `write_json` wrote, or the same from a release that stored no checksum."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DamagedFile(f"{path} is missing.") from None
+    except ValueError:
+        raise DamagedFile(f"{path} is damaged: it is not valid JSON.") from None
+    if not isinstance(stored, dict) or not stored.keys() >= set(required):
+        raise DamagedFile(f"{path} is damaged: it lacks some of its content.")
+    expected = _checksum(stored)
+    if stored.pop(_SEAL, expected) != expected:
+        raise DamagedFile(f"{path} is damaged: it has changed since it was written.")
+    return stored
+
+
+def read_json_or_none(path: StoragePath, required: Collection[str] = ()) -> dict[str, Any] | None:
+    with contextlib.suppress(DamagedFile):
+        return read_json(path, required)
+    return None
+
+
+def is_intact_database(path: Path) -> bool:
+    try:
+        with contextlib.closing(sqlite3.connect(path)) as database:
+            return database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    except (sqlite3.DatabaseError, UnicodeDecodeError):
+        return False
+
+
+def _checksum(value: Mapping[str, Any]) -> str:
+    content = {key: item for key, item in value.items() if key != _SEAL}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The checks on new data that run before training: drift, changed labels and label leakage."""

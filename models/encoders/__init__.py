@@ -1,0 +1,1 @@
+"""The encoder families, their checkpoints and the forward pass."""

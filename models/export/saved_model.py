@@ -1,0 +1,118 @@
+"""The SavedModel that takes raw text."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
+
+from models.export.serving_check import WARMUP_FILE
+from models.tasks.serving_graph import Results, ServingGraph, Texts, on_cpu, to_dense
+from models.training.backbones import EncoderBackbone
+from models.training.loop import Candidate
+from preprocessing.features import TEXTS
+from preprocessing.tokenization.sequences import Layout, Pieces
+
+# Made up, since the file ships with the model. They also try the tokenizer's Unicode handling.
+_WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
+_LAYER_KERNEL = re.compile(r"\d+/\w+/kernel")
+
+
+def export(
+    folder: str,
+    backbone: EncoderBackbone,
+    model: Candidate,
+    layout: Layout,
+    transform: Callable[[Texts], list[Pieces]],
+    inputs: Sequence[str],
+    dtype: tf.DType = tf.float32,
+) -> None:
+    """Builds the model anew from the weights, so that no device, strategy or precision of training leaks in.
+
+    The encoder's layers multiply in `dtype`.
+    """
+    with tf.device("CPU:0"):
+        weights = {
+            name: tf.Variable(value, trainable=False, name=name) for name, value in model.weights.items()
+        }
+        # Copies, so that a warm start or another format still has the exact ones.
+        rounded = {
+            name: tf.Variable(tf.cast(value, dtype), trainable=False, name=f"rounded/{name}")
+            for name, value in model.weights.items()
+            if dtype != tf.float32 and _LAYER_KERNEL.fullmatch(name)
+        }
+    served, task = (
+        ServingGraph(backbone, weights | rounded, model.validation, layout, transform, dtype),
+        backbone.task,
+    )
+    specs = {name: tf.TensorSpec([None], tf.string, name) for name in inputs}
+
+    @tf.function(input_signature=[specs], autograph=False)
+    def predict(texts: Texts) -> dict[str, tf.Tensor]:
+        return answer(texts)
+
+    @on_cpu
+    def answer(texts: Texts) -> dict[str, tf.Tensor]:
+        counts = [tf.size(column) for column in texts.values()]
+        same = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must be equally many")
+        with tf.control_dependencies([same]):
+            return to_dense(task.serve(served, texts))
+
+    def serving_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
+        features = dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string))
+        return predict(on_cpu(tf.io.parse_example)(examples, features))
+
+    def tokenize(texts: Texts) -> dict[str, tf.Tensor]:
+        sequences = layout.cut(served.pieces(texts))
+        token_ids = tf.cast(sequences.token_ids, tf.int64)
+        return {
+            "token_ids": token_ids.to_tensor(layout.vocabulary.padding_id),
+            "segment_ids": token_ids.with_values(tf.cast(sequences.segment_ids, tf.int64)).to_tensor(0),
+            "length": token_ids.row_lengths(),
+        }
+
+    def signature(function: Callable[[Texts], Results], names: Sequence[str]) -> Any:
+        traced = tf.function(
+            lambda *columns: function(dict(zip(names, columns, strict=True))), autograph=False
+        )
+        return traced.get_concrete_function(*(specs[name] for name in names))
+
+    signatures = {
+        "serving_default": signature(predict, inputs),
+        "serving_examples": tf.function(serving_examples, autograph=False).get_concrete_function(
+            tf.TensorSpec([None], tf.string, "examples")
+        ),
+        "tokenize": signature(on_cpu(tokenize), inputs),
+        "embed": signature(on_cpu(served.embed), TEXTS[:1]),
+        **{
+            name: signature(on_cpu(function), inputs)
+            for name, function in task.more_signatures(served).items()
+        },
+    }
+    module = tf.Module()
+    module.weights, module.rounded, module.transform = weights, rounded, transform
+    tf.saved_model.save(
+        module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    )
+    # The check before a push runs on the CPU, and a GPU rounds differently.
+    on_cpu(_write_warmup)(os.path.join(folder, WARMUP_FILE), predict, inputs)
+
+
+def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence[str]) -> None:
+    """TF Serving replays the requests and ignores the responses, which the check before a push compares."""
+    tf.io.gfile.makedirs(os.path.dirname(path))
+    with tf.io.TFRecordWriter(path) as writer:
+        for texts in (_WARMUP_TEXTS[:1], _WARMUP_TEXTS):
+            entry = prediction_log_pb2.PredictionLog()
+            entry.predict_log.request.model_spec.signature_name = "serving_default"
+            for name in inputs:
+                entry.predict_log.request.inputs[name].CopyFrom(tf.make_tensor_proto(texts, tf.string))
+            for name, value in predict(dict.fromkeys(inputs, tf.constant(texts))).items():
+                entry.predict_log.response.outputs[name].CopyFrom(
+                    tf.make_tensor_proto(value.numpy(), value.dtype)
+                )
+            writer.write(entry.SerializeToString())

@@ -1,0 +1,92 @@
+"""Calls an exported model."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_text  # noqa: F401 - registers the tokenizer's op
+
+from models.inference.long_texts import SEGMENT_CHARACTERS, tag_in_segments
+from models.tasks.base import Predictions
+from models.tasks.serving_graph import decoded
+from registry.versions import DamagedVersion
+
+_TIMED_CALLS = 51
+# Outputs such as entities are padded to a call's fullest row, so its memory is its rows times its longest
+# text.
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**20
+
+
+# Keeping one model at a time bounds the memory of a worker that scores several in turn.
+@functools.lru_cache(maxsize=1)
+def load(folder: str) -> tf.Module:
+    try:
+        return tf.saved_model.load(folder)
+    # A version of release 0.3 has no checksums, and the loader's errors for bad files have no common base.
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise DamagedVersion(
+            Path(folder), f"The graph or the variables in {folder} cannot be loaded: {cause}."
+        ) from error
+
+
+def predict(
+    folder: str, texts: Mapping[str, Sequence[str | bytes]], signature: str = "serving_default"
+) -> Predictions:
+    function = load(folder).signatures[signature]
+
+    def call(**columns: Sequence[str | bytes]) -> Predictions:
+        return decoded(function(**{name: tf.constant(column, tf.string) for name, column in columns.items()}))
+
+    if "entities" in function.structured_outputs and len(texts["text"]) == 1:
+        [text] = texts["text"]
+        if len(text) > SEGMENT_CHARACTERS:
+            whole = text if isinstance(text, str) else text.decode(errors="replace")
+            return tag_in_segments(lambda segment: call(text=[segment]), whole)
+    return call(**texts)
+
+
+def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Sequence[Any]], int]]:
+    """Yields as many rows as suit one call, and the number of rows yielded so far."""
+    sizes = np.sum([list(map(len, column)) for column in texts.values()], axis=0)
+    start = 0
+    while start < len(sizes):
+        longest = np.maximum.accumulate(sizes[start : start + _CHUNK_ROWS])
+        end = start + max(int(np.sum(longest * np.arange(1, len(longest) + 1) <= _CHUNK_CHARACTERS)), 1)
+        yield {name: column[start:end] for name, column in texts.items()}, end
+        start = end
+
+
+def predict_many(
+    folder: str, texts: Mapping[str, Sequence[str]], signature: str = "serving_default"
+) -> Predictions:
+    """Returns the `stacked` predictions for any number of rows."""
+    return stacked(predict(folder, chunk, signature) for chunk, _ in in_chunks(texts))
+
+
+def stacked(chunks: Iterable[Predictions]) -> Predictions:
+    """Joins the predictions of several calls. Outputs that have a `count` become one unpadded array a row."""
+    parts = []
+    for chunk in chunks:
+        parts.append(dict(chunk))
+        for name in (name for name, values in chunk.items() if "count" in chunk and values.ndim > 1):
+            parts[-1][name] = rows = np.empty(len(chunk["count"]), object)
+            for row, count in enumerate(chunk["count"]):
+                rows[row] = chunk[name][row, :count].copy()
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def latency_ms(folder: str, texts: Mapping[str, Sequence[str]]) -> float:
+    """The median time of a call with one text, over texts from all parts of those given."""
+    seconds = []
+    for row in np.linspace(0, len(texts["text"]) - 1, _TIMED_CALLS).astype(int):
+        started = time.perf_counter()
+        predict(folder, {name: [column[row]] for name, column in texts.items()})
+        seconds.append(time.perf_counter() - started)
+    return 1000 * float(np.median(seconds))

@@ -1,1 +1,0 @@
-"""A version as an ONNX file or a Hugging Face folder."""

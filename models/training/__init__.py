@@ -1,0 +1,1 @@
+"""Fits the head on frozen features, and fine-tunes the encoder."""

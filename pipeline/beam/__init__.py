@@ -1,0 +1,1 @@
+"""Beam's settings, and bulk prediction on Beam."""

@@ -1,0 +1,65 @@
+"""Makes TFX's local cache safe to use. TFX itself trusts any artifact whose folder exists."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from common import integrity
+from common.progress import log
+from common.storage import remove
+
+_ARTIFACT = re.compile(r"\d+(\.old)?")
+_CHECKSUMS = "checksums.json"
+# The learning curves, which no step reads and which hold no text.
+TENSORBOARD_LOGS = "trainer/model_run"
+
+
+class ArtifactCache:
+    def __init__(self, out: Path) -> None:
+        self._root, self._database = out / "pipeline", out / "metadata.sqlite"
+        self._checksums = integrity.read_json_or_none(self._root / _CHECKSUMS) or {}
+
+    def artifacts(self, steps: Iterable[str]) -> list[Path]:
+        """Returns the folders STEP/OUTPUT/NUMBER. Anything else under the root is not ours."""
+        found = (path for step in steps for path in (self._root / step).glob("[!.]*/*"))
+        return [path for path in found if _ARTIFACT.fullmatch(path.name) and path.is_dir()]
+
+    def name(self, artifact: Path) -> str:
+        """Returns STEP/OUTPUT/NUMBER, which holds when the output folder is moved."""
+        return "/".join(artifact.parts[-3:])
+
+    def record(self, artifacts: Iterable[Path]) -> None:
+        """Stores the checksums of a step's outputs."""
+        self._checksums = {
+            name: files for name, files in self._checksums.items() if (self._root / name).exists()
+        }
+        self._checksums |= {self.name(path): integrity.folder_checksums(path) for path in artifacts}
+        integrity.write_json(self._root / _CHECKSUMS, self._checksums)
+
+    def remove_damaged(self, steps: Iterable[str]) -> None:
+        """Removes what is not as a step left it, so that the step runs again."""
+        if self._database.exists() and not integrity.is_intact_database(self._database):
+            aside = self._database.replace(self._database.with_name(f"{self._database.name}.damaged"))
+            log.warning(
+                "%s is damaged. It is now %s, and the lineage starts anew.", self._database, aside.name
+            )
+        for path in self.artifacts(steps):
+            recorded = self._checksums.get(self.name(path))
+            if recorded is None and self.name(path).startswith(TENSORBOARD_LOGS):
+                continue
+            if recorded != integrity.folder_checksums(path):
+                if recorded is not None:
+                    log.warning("%s is damaged, so its step runs again.", path)
+                self.remove(path)
+
+    def remove(self, artifact: Path) -> None:
+        # Renamed first, so that a half-deleted folder is never taken from the cache.
+        shutil.rmtree(artifact if artifact.suffix else artifact.rename(artifact.with_suffix(".old")))
+
+    def remove_temporary_files(self, steps: Iterable[str]) -> None:
+        for folder in (self._root / step / ".system" for step in steps):
+            if folder.exists():
+                remove(folder)

@@ -1,0 +1,117 @@
+"""Glue to TFX's LocalDagRunner and its ML Metadata store."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ml_metadata import metadata_store
+from ml_metadata.proto.metadata_store_pb2 import Event, Execution
+from tfx.dsl.compiler.constants import PIPELINE_RUN_ID_PARAMETER_NAME
+from tfx.orchestration.local.local_dag_runner import LocalDagRunner
+from tfx.orchestration.pipeline import Pipeline
+from tfx.orchestration.portable.runtime_parameter_utils import substitute_runtime_parameter
+from tfx.proto.orchestration import pipeline_pb2
+
+from common.console import Console
+from common.progress import log
+from components import artifacts
+from models.tasks import task_named
+from pipeline.beam.settings import listen_on_loopback_only
+from pipeline.inputs import Inputs
+from pipeline.local.cache import ArtifactCache
+from pipeline.local.workspace import Workspace
+from pipeline.outcome import forget_checkpoints
+from pipeline.pipeline import create_pipeline
+from pipeline.settings import Settings
+from registry import push_check
+
+# Artifacts hold copies of the data and the model, so only the last runs keep theirs.
+_RUNS_WITH_ARTIFACTS = 2
+
+
+def run_locally(
+    settings: Settings, inputs: Inputs, workspace: Workspace, console: Console, seconds: dict[str, float]
+) -> None:
+    """Fills `seconds` as steps finish, so that it is of use after a failure too."""
+    task_named(settings.task)
+    # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
+    del sys.argv[1:]
+    listen_on_loopback_only()
+    pipeline = create_pipeline(settings, inputs, workspace.run)
+    cache = ArtifactCache(workspace.out)
+    cache.remove_damaged(component.id for component in pipeline.components)
+    lineage = _Lineage(pipeline, cache)
+    # Before the run too, so that a disk which earlier failures filled is freed.
+    lineage.prune(_RUNS_WITH_ARTIFACTS)
+    forget_checkpoints(settings.out, keep_newest=2)
+
+    def watch(step: str, launch: Callable[[], None]) -> None:
+        console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
+        started = time.monotonic()
+        if step == "evaluator":
+            push_check.checker()
+        launch()
+        seconds[step], execution = round(time.monotonic() - started, 1), lineage.latest_execution()
+        if execution.last_known_state != Execution.CACHED:
+            cache.record(lineage.outputs([execution]))
+        if step == "example-gen":
+            skipped = Path(shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED, workspace.folder))
+            if skipped.read_bytes().count(b"\n") > 1:
+                log.info("The skipped rows are listed in %s", skipped)
+        console.end("cached" if execution.last_known_state == Execution.CACHED else f"{seconds[step]} s")
+
+    _WatchedRunner(workspace.run, watch).run(pipeline)
+    lineage.prune(_RUNS_WITH_ARTIFACTS)
+
+
+class _WatchedRunner(LocalDagRunner):
+    """`LocalDagRunner.run_with_ir` has no hooks, so it is given the steps one at a time, under one run id."""
+
+    def __init__(self, run: str, watch: Callable[[str, Callable[[], None]], None]) -> None:
+        super().__init__()
+        self._run, self._watch = run, watch
+
+    def run_with_ir(self, pipeline: pipeline_pb2.Pipeline, run_options: None = None) -> None:
+        substitute_runtime_parameter(pipeline, {PIPELINE_RUN_ID_PARAMETER_NAME: self._run})
+        for node in pipeline.nodes:
+            alone = copy.deepcopy(pipeline)
+            del alone.nodes[:]
+            alone.nodes.append(node)
+            self._watch(node.pipeline_node.node_info.id, functools.partial(super().run_with_ir, alone))
+
+
+class _Lineage:
+    def __init__(self, pipeline: Pipeline, cache: ArtifactCache) -> None:
+        self._cache = cache
+        self._steps = [component.id for component in pipeline.components]
+        self._store = metadata_store.MetadataStore(pipeline.metadata_connection_config)
+
+    def latest_execution(self) -> Execution:
+        newest = metadata_store.ListOptions(limit=1, order_by=metadata_store.OrderByField.ID, is_asc=False)
+        return self._store.get_executions(list_options=newest)[0]
+
+    def outputs(self, executions: list[Execution]) -> list[Path]:
+        events = self._store.get_events_by_execution_ids([execution.id for execution in executions])
+        ids = {event.artifact_id for event in events if event.type == Event.OUTPUT}
+        return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
+
+    def prune(self, runs: int) -> None:
+        """Keeps what each step last gave. The records stay, and TFX's cache ignores those without files."""
+        kept = set()
+        for step in self._steps:
+            context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")
+            executions = self._store.get_executions_by_context(context.id) if context else []
+            good = [
+                one for one in executions if one.last_known_state in (Execution.COMPLETE, Execution.CACHED)
+            ]
+            kept |= set(map(self._cache.name, self.outputs(sorted(good, key=lambda one: one.id)[-runs:])))
+        self._cache.remove_temporary_files(self._steps)
+        for path in self._cache.artifacts(self._steps):
+            if self._cache.name(path) not in kept:
+                self._cache.remove(path)

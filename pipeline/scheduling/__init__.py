@@ -1,0 +1,1 @@
+"""Cron expressions, systemd timers and crontab lines."""

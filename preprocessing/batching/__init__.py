@@ -1,0 +1,1 @@
+"""Packs token sequences into batches without padding, and masks them for pretraining."""

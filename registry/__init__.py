@@ -1,0 +1,1 @@
+"""Model versions in the serving folder: their manifests, pushing, rollback and retention."""

@@ -1,0 +1,175 @@
+"""The serving folder: numbered versions, each with its manifest. The highest is live.
+
+Nothing here imports TensorFlow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from common import integrity
+from common.errors import InputError, RunFailed
+from common.integrity import DamagedFile
+from common.progress import log
+from common.storage import StoragePath, children, on_disk, place
+from registry.push_check import blaming
+from registry.version_stores import BucketVersionStore, DiskVersionStore
+from registry.versions import FORMAT_VERSION, MANIFEST, MODEL_CARD, Manifest, read_manifest, read_verified
+
+# In a run's folder.
+FIGURES, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-labels.csv"
+RUN_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
+DECISION_KEYS = ("status", "reasons", "digest", "run")
+# Begins the digest of a live version that is damaged.
+DAMAGED = "damaged"
+
+
+class LiveVersionChanged(RunFailed):
+    """Another version went live between the evaluation and the push."""
+
+
+def new_run_id() -> str:
+    return datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+
+
+class ServingFolder:
+    def __init__(self, out: str | Path) -> None:
+        self.out = place(out)
+        self.path = self.out / "serving"
+        self._shelf = (
+            DiskVersionStore(self.path) if isinstance(self.path, Path) else BucketVersionStore(self.path)
+        )
+        self._decision = self.out / "decision.json"
+
+    def versions(self) -> list[int]:
+        return self._shelf.versions()
+
+    def live(self) -> int | None:
+        return max(self.versions(), default=None)
+
+    def folder(self, version: int) -> StoragePath:
+        return self.path / str(version)
+
+    def manifest(self, version: int) -> Manifest:
+        return read_manifest(self.folder(version))
+
+    def readable_manifests(self) -> Iterator[Manifest]:
+        """Yields the manifests that are not damaged, the newest first."""
+        for version in reversed(self.versions()):
+            with contextlib.suppress(DamagedFile):
+                yield self.manifest(version)
+
+    def withdrawn(self) -> dict[str, str]:
+        """Returns the `material` of each `model_id` that was rolled back."""
+        return next((manifest["withdrawn"] for manifest in self.readable_manifests()), {})
+
+    def push(
+        self,
+        source: StoragePath,
+        manifest: Manifest,
+        *,
+        over: int | None,
+        files: Mapping[str, bytes] | None = None,
+        check: Callable[[Path], None] | None = None,
+    ) -> int:
+        """Copies a model in with further `files`, checks the copy, and makes it live if `over` still is."""
+
+        def build(staged: Path, version: int) -> None:
+            with on_disk(source) as model:
+                shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
+            for name, content in (files or {}).items():
+                (staged / name).write_bytes(content)
+            _seal(staged, manifest | {"version": version})
+            if check:
+                check(staged)
+
+        return self._shelf.add(build, lambda: self.require_live(over))
+
+    def roll_back(self, target: int | None, check: Callable[[Path], None] | None = None) -> tuple[int, int]:
+        """Pushes an earlier version's model again, since a server follows the highest number.
+
+        Returns the version restored and its new number. The default is the newest model that is neither
+        live nor was rolled back before.
+        """
+        versions, withdrawn, live_model = self.versions(), self.withdrawn(), None
+        if not versions:
+            raise InputError(f"{self.path} holds no versions.")
+        # A model whose files are damaged is replaced, but nothing is held against the data that it learnt.
+        with contextlib.suppress(DamagedFile):
+            current = read_verified(self.folder(versions[-1]))
+            live_model, withdrawn = (
+                current["model_id"],
+                withdrawn | {current["model_id"]: current["material"]},
+            )
+        if target is None:
+            earlier = (
+                number for number in versions[-2::-1] if self.manifest(number)["model_id"] not in withdrawn
+            )
+            if (target := next(earlier, None)) is None:
+                raise InputError(
+                    f"There is no version to go back to in {self.path}; `bertline models` lists them."
+                )
+        if target not in versions:
+            raise InputError(
+                f"There is no version {target}. The versions are {', '.join(map(str, versions))}."
+            )
+        manifest = read_verified(self.folder(target))
+        if manifest["model_id"] == live_model:
+            raise InputError(f"Version {target}'s model is the live one already.")
+        withdrawn.pop(manifest["model_id"], None)
+        manifest |= {"restored_from": target, "withdrawn": withdrawn}
+        with blaming(self.folder(target)):
+            return target, self.push(self.folder(target), manifest, over=versions[-1], check=check)
+
+    def prune(self, keep: int) -> None:
+        """Removes all but the newest versions, and whatever a killed push left."""
+        self._shelf.prune(max(keep, 2))
+
+    def runs(self) -> list[StoragePath]:
+        """Returns the folders of the runs, the oldest first. `--out` may hold other things too."""
+        return [path for path in children(self.out / "runs") if RUN_NAME.fullmatch(path.name)]
+
+    def run_folder(self, run: str) -> StoragePath:
+        return self.out / "runs" / run
+
+    def decision(self) -> dict[str, Any] | None:
+        """The outcome of the last run that reached one."""
+        if not self._decision.exists():
+            return None
+        try:
+            return integrity.read_json(self._decision, DECISION_KEYS)
+        except DamagedFile as error:
+            log.warning("%s It is rebuilt from the last run's report, or else by the next run.", error)
+        reports = (integrity.read_json_or_none(run / FIGURES, DECISION_KEYS) for run in self.runs()[::-1])
+        if decision := next(filter(None, reports), None):
+            decision.pop("seconds", None)
+            with contextlib.suppress(OSError):  # someone who may only read still gets an answer
+                self.record(decision)
+        return decision
+
+    def record(self, decision: dict[str, Any]) -> None:
+        integrity.write_json(self._decision, {"format_version": FORMAT_VERSION, **decision})
+
+    def require_live(self, expected: int | None) -> None:
+        if self.live() != expected:
+            raise LiveVersionChanged(
+                f"The live version changed from {expected or 'none'} to {self.live() or 'none'} meanwhile, "
+                "so nothing was pushed. Run the command again."
+            )
+
+
+def _seal(staged: Path, manifest: Manifest) -> None:
+    """Writes the manifest, with the checksums of the other files. The model card is the user's to edit."""
+    files = {
+        name: one
+        for name, one in integrity.folder_checksums(staged).items()
+        if name not in (MANIFEST, MODEL_CARD)
+    }
+    pushed = datetime.now(UTC).isoformat(timespec="seconds")
+    integrity.write_json(staged / MANIFEST, manifest | {"pushed": pushed, "files": files})

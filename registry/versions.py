@@ -1,0 +1,115 @@
+"""Finds a pushed version, reads its manifest and checks its files. Nothing here imports TensorFlow."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import integrity
+from common.errors import InputError
+from common.integrity import DamagedFile
+from common.storage import StoragePath, children, place
+from preprocessing.features import KEY
+
+FORMAT_VERSION = 1
+GRAPH, MANIFEST, MODEL_CARD = "saved_model.pb", "manifest.json", "MODEL_CARD.md"
+# The hashes of the texts that a version has learnt, on which it must never be scored, and their near-copy
+# keys.
+TRAINED_ROWS, TRAINED_NEAR_COPIES = "assets.extra/trained_rows.npy", "assets.extra/trained_near_copies.npy"
+# The classes of all rows of its data, by hash.
+LABEL_RECORD = "assets.extra/label_record.npz"
+# The numbers of the rows whose labels are disputed, and the labels suggested for them.
+SUSPECTS = "assets.extra/suspects.json"
+# What a server loads.
+MODEL_FILES = (GRAPH, "variables/")
+
+type Manifest = dict[str, Any]
+
+
+class DamagedVersion(DamagedFile):
+    def __init__(self, version: StoragePath, cause: str) -> None:
+        super().__init__(version, cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} Restore version {self.args[0].name} from a backup, make another version live with "
+            "`bertline rollback OUT VERSION`, or train a new one with `bertline run --force`."
+        )
+
+
+def read_manifest(version: StoragePath) -> Manifest:
+    try:
+        manifest = integrity.read_json(version / MANIFEST, ["format_version"])
+    except DamagedFile as error:
+        if not (version / MANIFEST).exists():
+            raise DamagedVersion(
+                version, f"{error} So it is not a model that Bertline pushed, or is damaged."
+            ) from None
+        raise DamagedVersion(version, str(error)) from None
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{version} was written by a newer Bertline (format {manifest['format_version']}). Upgrade."
+        )
+    return manifest
+
+
+def read_verified(version: StoragePath, files: tuple[str, ...] = ("",)) -> Manifest:
+    """Returns the manifest, after checking the version's files whose names begin with one of `files`.
+
+    Release 0.3 stored no checksums, so damage to one of its versions may show only when it is loaded.
+    """
+    manifest = read_manifest(version)
+    for name, expected in manifest.get("files", {GRAPH: None}).items():
+        if name.startswith(files):
+            found = integrity.file_checksum(version / name)
+            if found is None or expected not in (None, found):
+                raise DamagedVersion(
+                    version, f"{version / name} is {'missing' if found is None else 'damaged'}."
+                )
+    if "files" not in manifest and TRAINED_ROWS.startswith(files):
+        try:
+            np.load(io.BytesIO((version / TRAINED_ROWS).read_bytes()))
+        except (OSError, ValueError, EOFError):
+            raise DamagedVersion(version, f"{version / TRAINED_ROWS} is missing or damaged.") from None
+    return manifest
+
+
+def split_by(manifest: Manifest) -> str:
+    """Returns the hash that split a version's data. Later runs keep it, or they would test on its rows."""
+    return manifest["data"].get("split_by", KEY)
+
+
+def folder_numbers(serving: StoragePath) -> list[int]:
+    return sorted(int(path.name) for path in children(serving) if path.name.isdecimal())
+
+
+def version_numbers(serving: StoragePath) -> list[int]:
+    """On a disk a version appears whole. In a bucket its graph is the last file to arrive."""
+    numbers = folder_numbers(serving)
+    return (
+        numbers
+        if isinstance(serving, Path)
+        else [one for one in numbers if (serving / str(one) / GRAPH).exists()]
+    )
+
+
+def version_at(path: StoragePath) -> StoragePath | None:
+    """The folder itself if it is a version, or the live one of a serving folder or an output folder."""
+    if (path / GRAPH).exists() or (path.name.isdecimal() and (path / MANIFEST).exists()):
+        return path
+    serving = path if path.name == "serving" and not children(path / "serving") else path / "serving"
+    live = max(version_numbers(serving), default=None)
+    return None if live is None else serving / str(live)
+
+
+def find_version(model: str) -> StoragePath:
+    path = place(model)
+    if isinstance(path, Path) and not path.is_dir():
+        raise InputError(f"{model} is not a folder. Give a run's --out folder, or one version inside it.")
+    if not (version := version_at(path)):
+        raise InputError(f"No model has been pushed to {model} yet.")
+    return version

@@ -1,0 +1,292 @@
+import collections
+import dataclasses
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from models.encoders.checkpoint import open_checkpoint
+from models.hardware import Hardware, best_precision, detect_hardware
+from models.settings import TrainingSettings
+from models.split import Split
+from models.tasks.classification import Classification
+from models.training.backbones import EncoderBackbone
+from models.training.checkpointing import TrainingCheckpoints
+from models.training.layer_cache import LayerCache
+from models.training.learner import Learner
+from models.training.loop import Attempt, Schedule, learning_rate, train
+from models.training.optimizer import AdamW
+from models.training.recipe import compact, fit
+from models.training.schedule import plan
+from preprocessing.batching.packing import TokenRows
+from preprocessing.tokenization.tokenizer import Tokenizer
+from tests.toys import VOCABULARY, messages, toy_weights, write_encoder
+
+
+class Job:
+    def __init__(self, encoder, rows=None, dropout=0.0):
+        checkpoint, rows = open_checkpoint(str(encoder)), rows or messages(260)
+        self.task = Classification(collections.Counter(label for _, label in rows))
+        self.weights, tokenizer = checkpoint.weights(), Tokenizer(checkpoint.vocabulary)
+        architecture = dataclasses.replace(
+            checkpoint.architecture, dropout=dropout, attention_dropout=dropout
+        )
+        self.backbone = EncoderBackbone(architecture, self.task, "mean", 16)
+
+        def split(part):
+            texts, labels = zip(*part, strict=True)
+            token_ids, segment_ids = tokenizer.encode([tf.constant(texts)], 16)
+            tokens = TokenRows(
+                token_ids.values.numpy(), segment_ids.values.numpy(), token_ids.row_splits.numpy()
+            )
+            return Split(tokens, self.task.targets(labels))
+
+        self.splits = split(rows[60:]), split(rows[:60])
+
+    def learner(self, hardware=None, backbone=None, **options):
+        settings = TrainingSettings(**options)
+        weights, _, splits = compact(self.backbone, self.weights, self.splits, settings)
+        weights["head/output/kernel"] = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
+        return Learner(
+            backbone or self.backbone, self.task, weights, hardware or detect_hardware(settings, 32), settings
+        ), splits
+
+    def fit(self, snapshots=None, **options):
+        settings = TrainingSettings(**options)
+        return fit(
+            self.backbone,
+            self.weights,
+            self.splits,
+            detect_hardware(settings, 32),
+            settings,
+            plan(self.backbone.architecture, self.task, 16, len(self.splits[0].rows), settings)[1],
+            snapshots or TrainingCheckpoints(None, 1e9),
+        )
+
+
+@pytest.fixture(scope="module")
+def job(encoder):
+    return Job(encoder)
+
+
+def after_uneven_batches(learner, data):
+    # An even batch, an odd one, and one so small that a replica gets nothing.
+    losses = [learner.step(data, np.arange(*rows), 1e-3, 0) for rows in ((0, 32), (32, 39), (39, 40))]
+    # The key's bias has no true gradient, and Adam turns its rounding noise into full steps.
+    weights = {name: value for name, value in learner.weights().items() if "attention_in/bias" not in name}
+    return weights | {"losses": np.array(losses), "features": learner.features(data.rows, np.arange(33))}
+
+
+@pytest.fixture(scope="module")
+def plain_update(job):
+    learner, (data, _) = job.learner()
+    return after_uneven_batches(learner, data)
+
+
+def assert_same_update(learner, splits, expected):
+    for name, value in after_uneven_batches(learner, splits[0]).items():
+        np.testing.assert_allclose(value, expected[name], atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_two_devices_give_one_device_s_update(job, plain_update, two_devices, xla):
+    assert two_devices.num_replicas_in_sync == 2
+    assert_same_update(*job.learner(Hardware(two_devices, tf.float32, xla, "2 CPUs")), plain_update)
+
+
+@pytest.mark.parametrize(("devices", "xla"), [(1, False), (1, True), (2, False), (2, True)])
+def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update, two_devices, devices, xla):
+    strategy = two_devices if devices == 2 else tf.distribute.get_strategy()
+    learner, splits = job.learner(Hardware(strategy, tf.float32, xla, "", gpu_memory=800_000))
+    assert len(learner.prepare(splits[0], np.arange(32), 1e-3, 0)) > 2
+    assert_same_update(learner, splits, plain_update)
+
+
+def train_compiled(encoder, precision):
+    job = Job(encoder, dropout=0.1)
+    learner, (data, validation) = job.learner(precision=precision, xla=True)
+    before = job.task.validate(learner.outputs(validation), validation.targets)
+    attempt = Attempt("compiled", Schedule(epochs=6, peak_rate=1e-2, patience=6))
+    train(learner, data, validation, attempt, TrainingSettings())
+    assert attempt.step == 42
+    assert before["accuracy"] < 0.7 and attempt.best.validation["accuracy"] > 0.9
+    assert {value.dtype for value in attempt.best.weights.values()} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize(("precision", "type_name"), [("bfloat16", "bf16["), ("float16", " f16[")])
+def test_the_mixed_precision_xla_step_trains_with_few_compilations(encoder, tmp_path, precision, type_name):
+    # XLA reads its flags once, and then writes out each program that it compiles.
+    script = f"from {__name__} import train_compiled; train_compiled({str(encoder)!r}, {precision!r})"
+    environment = os.environ | {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    programs = list(tmp_path.glob("*before_optimizations.txt"))
+    steps = [path for path in programs if "gradients" in path.name]
+    assert 1 <= len(steps) <= 3 and len(programs) <= 8
+    assert type_name in steps[0].read_text()
+
+
+def test_adamw_follows_its_formula_clips_and_spares_biases():
+    start = {"kernel": np.array([[1.0, -2.0]]), "bias": np.array([3.0])}
+    variables = {name: tf.Variable(value, dtype=tf.float32) for name, value in start.items()}
+    optimizer = AdamW(variables, rate_factors={}, weight_decay=0.25, clip_norm=1.0, scale_loss=False)
+    expected, first, second = np.array([1.0, -2.0, 3.0]), 0, 0
+    for step, gradient in enumerate(np.array([[3.0, 0.1, 4.0], [0.1, -0.2, 0.3]] * 5, np.float32), 1):
+        optimizer.apply(
+            {"kernel": tf.constant(gradient[None, :2]), "bias": tf.constant(gradient[2:])}, tf.constant(0.1)
+        )
+        gradient = gradient / max(np.linalg.norm(gradient), 1)
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        # Eight steps' decay comes at once.
+        expected = expected * ([0.8, 0.8, 1] if step == 8 else 1) - 0.1 * first / (1 - 0.9**step) / np.sqrt(
+            second / (1 - 0.999**step)
+        )
+    np.testing.assert_allclose(
+        [*variables["kernel"].numpy()[0], *variables["bias"].numpy()], expected, atol=1e-4
+    )
+
+
+def test_a_float16_overflow_skips_the_step_and_halves_the_scale():
+    variable = tf.Variable([1.0])
+    optimizer = AdamW({"bias": variable}, rate_factors={}, weight_decay=0, clip_norm=1.0, scale_loss=True)
+    scale = float(optimizer.loss_scale)
+    optimizer.apply({"bias": tf.constant([np.inf])}, tf.constant(0.1))
+    assert (float(variable[0]), float(optimizer.loss_scale)) == (1.0, scale / 2)
+    for _ in range(200):
+        optimizer.apply({"bias": tf.constant([np.nan])}, tf.constant(0.1))
+    optimizer.apply({"bias": tf.constant([1.0])}, tf.constant(0.1))
+    assert float(variable[0]) == pytest.approx(0.9, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"),
+    [
+        ([], "float32"),
+        ([(6, 1)], "float32"),
+        ([(7, 5)], "float16"),
+        ([(9, 0), (7, 0)], "float16"),
+        ([(8, 0)], "bfloat16"),
+    ],
+)
+def test_precision_suits_the_oldest_gpu(capabilities, precision):
+    assert best_precision(capabilities) == precision
+
+
+@pytest.mark.parametrize(
+    ("width", "rows", "options", "expected"),
+    [
+        (384, 3_000, {}, (0, 5, 1e-4)),
+        (384, 9_000, {}, (2, 2, 3e-4)),
+        (384, 9_000, {"frozen_layers": 0}, (0, 2, 1.5e-4)),
+        (384, 9_000, {"frozen_layers": 0, "epochs": 3, "learning_rate": 1e-4}, (0, 3, 1e-4)),
+        (384, 9_000, {"teacher": "large"}, (0, 6, 2e-4)),
+        (768, 9_000, {}, (0, 3, 5e-5)),
+    ],
+)
+def test_the_default_schedule(job, width, rows, options, expected):
+    size = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
+    backbone, schedule = plan(size, job.task, 16, rows, TrainingSettings(**options))
+    assert (backbone.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "width", "options", "expected"),
+    [
+        ("together", 384, {}, (2, 5, 2e-4)),
+        ("together", 384, {"frozen_layers": 0}, (0, 5, 1e-4)),
+        ("together", 768, {}, (2, 3, 5e-5)),
+        ("apart", 384, {}, (0, 5, 1e-4)),
+    ],
+)
+def test_the_default_schedule_for_pairs(job, pairs, width, options, expected):
+    size = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
+    task = Classification(job.task.label_counts, {"pairs": pairs})
+    backbone, schedule = plan(size, task, 16, 3_000, TrainingSettings(**options))
+    assert (backbone.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
+
+
+def test_the_rate_warms_up_and_decays():
+    rates = [learning_rate(1.0, step, 100, 0.1) for step in range(100)]
+    assert (rates[0], rates[9], max(rates)) == (0.1, 1.0, 1.0)
+    assert rates[9:] == sorted(rates[9:], reverse=True) and 0 < rates[-1] < 0.02
+
+
+def test_fine_tuning_keeps_the_best_and_leaves_unseen_tokens_as_they_were(tmp_path):
+    job = Job(write_encoder(tmp_path, toy_weights(word_scale=0)))
+    frozen, tuned = job.fit(freeze_encoder=True), job.fit(learning_rate=1e-2)
+    assert frozen.best.origin == "head on the frozen encoder" and tuned.best.origin.startswith("fine-tuning")
+    assert tuned.best.validation["loss"] < frozen.best.validation["loss"]
+    for name, value in job.weights.items():
+        np.testing.assert_array_equal(frozen.best.weights[name], value)
+    changed = (tuned.best.weights["words"] != job.weights["words"]).any(axis=1)
+    assert changed[VOCABULARY.index("refund")] and not changed[VOCABULARY.index("zebra")]
+
+
+def test_frozen_layers_and_the_embeddings_stay_as_they_were(job):
+    learner, (data, _) = job.learner(backbone=dataclasses.replace(job.backbone, frozen_layers=1))
+    before = learner.weights()
+    learner.step(data, np.arange(32), 1e-3, 0)
+    changed = {
+        name.split("/")[0] for name, value in learner.weights().items() if (value != before[name]).any()
+    }
+    assert changed == {"1", "head"}
+
+
+def test_a_head_with_hidden_layers_learns_from_cached_features(job):
+    best = job.fit(freeze_encoder=True, hidden_layers=(24, 16), epochs=60).best
+    assert best.weights["head/1/kernel"].shape == (24, 16)
+    assert best.validation["accuracy"] > 0.85
+
+
+def test_a_collapse_is_retried_at_a_lower_rate(job):
+    trained = job.fit(learning_rate=1.0, epochs=2)
+    assert "learning rate 1 collapsed: it predicts" in trained.summary["collapses"][0]
+    assert trained.summary["learning_rate"] < 1.0
+    assert trained.best.validation["accuracy"] > 0.85
+
+
+def test_training_stops_when_validation_stops_improving(job):
+    learner, (data, validation) = job.learner()
+    attempt = Attempt("idle", Schedule(epochs=9, peak_rate=0.0, patience=2))
+    train(learner, data, validation, attempt, TrainingSettings())
+    assert (attempt.epochs, attempt.best_epoch) == (3, 1)
+
+
+class StoppingSnapshots(TrainingCheckpoints):
+    def offer(self, state):
+        self.save(state())
+        if state()[1][-1].step == 14:
+            raise KeyboardInterrupt
+
+
+def test_a_stopped_run_reaches_the_uninterrupted_weights_and_the_seed_matters(tmp_path):
+    encoder = write_encoder(tmp_path, toy_weights(word_scale=0))
+    job, options = Job(encoder, dropout=0.1), {"learning_rate": 2e-3, "epochs": 3}
+    with pytest.raises(KeyboardInterrupt):
+        job.fit(StoppingSnapshots(str(tmp_path / "state")), **options)
+    resumed, whole = job.fit(TrainingCheckpoints(str(tmp_path / "state"), 1e9), **options), job.fit(**options)
+    assert (resumed.summary["resumed_from_step"], whole.summary["resumed_from_step"]) == (14, 0)
+    assert whole.best.origin in ("fine-tuning, epoch 2", "fine-tuning, epoch 3")  # after the stop
+    for name, value in whole.best.weights.items():
+        np.testing.assert_array_equal(resumed.best.weights[name], value)
+    assert job.fit(seed=1, **options).best.validation != whole.best.validation
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_cached_layers_give_the_update_that_running_them_at_each_step_gives(job, two_devices, devices):
+    hardware = Hardware(two_devices, tf.float32, True, "2 CPUs") if devices == 2 else None
+    backbone = dataclasses.replace(job.backbone, frozen_layers=1)
+    inline, (data, _) = job.learner(backbone=backbone)
+    settings = TrainingSettings()
+    cache = LayerCache(backbone, inline.weights(), hardware or detect_hardware(settings, 32), settings)
+    cached, _ = job.learner(hardware, cache.backbone)
+    assert_same_update(cached, [cache.fill(data)], after_uneven_batches(inline, data))
+
+
+def test_the_cache_is_bounded(job):
+    backbone = dataclasses.replace(job.backbone, frozen_layers=1)
+    assert LayerCache.suits(backbone, job.splits, tf.float32)
+    assert not LayerCache.suits(backbone, job.splits * 10_000, tf.float32)
+    assert not LayerCache.suits(job.backbone, job.splits, tf.float32)

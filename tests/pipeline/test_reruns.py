@@ -1,0 +1,126 @@
+"""What a change makes the pipeline do again, and what a stopped run does. One folder, used in order."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from models.inference import predictor
+from tests.cli import Started, bertline, run, steps_run
+from tests.toys import messages, toy_weights, write_csv, write_encoder
+
+pytestmark = pytest.mark.long
+
+HEADER = ("text", "label", "channel")
+
+
+def with_channel(rows):
+    return [(*row, ("web", "app")[index % 2]) for index, row in enumerate(rows)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reruns")
+    write_csv(folder / "data.csv", with_channel(messages(600)), HEADER)
+    write_encoder(folder / "encoder", toy_weights(word_scale=0.001))
+    settings = {
+        "data": "data.csv",
+        "out": "out",
+        "encoder": "encoder",
+        "slices": "channel",
+        "checkpoint_seconds": 0,
+    }
+    (folder / "job.yaml").write_text(
+        json.dumps(settings | {"learning_rate": 1e-3, "epochs": 8, "batch_size": 4, "patience": 8})
+    )
+    return folder
+
+
+def signal_during_training(started, folder, number):
+    """Waits until a checkpoint with an optimizer's state, much larger than the head's alone, is replaced."""
+    times = set()
+    while len(times) < 3:
+        assert started.process.is_alive(), started.stderr
+        saved = [path.stat() for path in folder.glob("out/checkpoints/[!.]*")]
+        times |= {stat.st_mtime_ns for stat in saved if stat.st_size > 100_000}
+        time.sleep(0.01)
+    os.kill(started.process.pid, number)
+    return started.wait(60)
+
+
+@pytest.fixture(scope="module")
+def resumed(folder):
+    first = Started("run", folder / "job.yaml")
+    while "example-gen" not in first.stderr:
+        assert first.process.is_alive(), first.stderr
+        time.sleep(0.05)
+    overlap = bertline("run", folder / "job.yaml", expect=1)
+    assert f"Another run (process {first.process.pid})" in overlap.stderr
+
+    assert signal_during_training(first, folder, signal.SIGKILL).returncode == -signal.SIGKILL
+    for number in (signal.SIGTERM, signal.SIGINT):
+        stopped = signal_during_training(Started("run", folder / "job.yaml"), folder, number)
+        assert stopped.returncode == 1 and stopped.stderr.endswith("bertline: Stopped.\n")
+    assert not (folder / "out" / "serving").exists()
+    return run(folder / "job.yaml")
+
+
+def test_a_stopped_run_resumes_and_reaches_the_uninterrupted_model(folder, resumed):
+    assert resumed["status"] == "pushed" and resumed["training"]["resumed_from_step"] > 2
+    assert "transform" not in steps_run(resumed)
+    whole = run(folder / "job.yaml", "--out", folder / "whole")
+    assert whole["training"]["resumed_from_step"] == 0 and whole["training"]["kept"].startswith("fine-tuning")
+    texts = {"text": [text for text, _ in messages(30, seed=9)]}
+    np.testing.assert_array_equal(
+        *(predictor.predict(one["model"], texts)["probabilities"] for one in (resumed, whole))
+    )
+    slices = json.loads(Path(whole["report"]).with_suffix(".json").read_text())["gate"]["slices"]
+    assert [one["value"] for one in slices if one["by"] == "column channel"] == ["app", "web"]
+
+
+def test_a_new_gate_does_not_retrain(folder, resumed):
+    must_pass = write_csv(folder / "must.csv", [messages(1)[0], (messages(3)[2][0], "delivery")])
+    strict = run(folder / "job.yaml", "--set", f"must_pass={must_pass}", expect=3)
+    assert strict["reasons"][0].startswith(f"It fails the must-pass examples on lines 3 of {must_pass}.")
+    assert steps_run(strict) == {"live-model", "data-gate", "predict", "evaluator", "pusher"}
+
+    mild = run(folder / "job.yaml", "--set", "floors.accuracy=0.5")
+    assert (mild["status"], mild["model"]) == ("unchanged", resumed["model"])
+    assert not {"transform", "trainer"} & steps_run(mild)
+
+
+def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollback(folder, resumed):
+    rows = messages(600) + messages(120, seed=1, topics=["account"])
+    write_csv(folder / "data.csv", with_channel(rows), HEADER)
+    command = [folder / "job.yaml", "--warm-start", "--epochs", 1]
+    warm = run(*command)
+    assert (warm["status"], warm["training"]["warm_started_from"]) == ("pushed", 1)
+    assert predictor.predict(warm["model"], {"text": [rows[-1][0]]})["label"] == ["account"]
+
+    bertline("rollback", folder / "out")
+    write_csv(folder / "data.csv", with_channel(rows[::-1]), HEADER)
+    retried = run(*command, expect=3)
+    assert retried["reasons"][0].startswith(
+        "A model trained on these very rows and settings was rolled back."
+    )
+
+
+def test_severe_drift_stops_before_training_unless_forced(folder, resumed):
+    renamed = [(text, f"new {label}") for text, label in messages(600)]
+    write_csv(folder / "data.csv", with_channel(renamed), HEADER)
+    command = [folder / "job.yaml", "--freeze-encoder"]
+    stopped = run(*command, expect=3)
+    assert "label_map.billing=new billing" in stopped["reasons"][0] and "transform" not in stopped["seconds"]
+
+    # The encoder is swapped at the same path, too.
+    write_encoder(folder / "encoder", toy_weights(seed=1))
+    forced = run(*command, "--force")
+    assert forced["status"] == "pushed" and any(
+        reason.startswith("Forced, although: The data lacks 3 classes") for reason in forced["reasons"]
+    )
+    assert "profile" in steps_run(forced) and "example-gen" not in steps_run(forced)
+    assert json.loads(bertline("models", folder / "out", "--json").stdout)["versions"][0]["forced"]

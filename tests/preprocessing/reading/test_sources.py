@@ -1,0 +1,118 @@
+import inspect
+import io
+import os
+import subprocess
+import sys
+
+import pytest
+
+from common.errors import InputError
+from preprocessing.reading.sources import Source, find_files, find_sources
+from preprocessing.settings import DataSettings
+from tests import ROOT
+from tests.preprocessing.helpers import HEADER, delimited, messages, read_dataset, used, write
+
+CLUTTER = [".DS_Store", "~$a.xlsx", "README.md", "LICENSE", "_SUCCESS", "a.csv~", ".cache/c.csv"]
+BEAM_ARGS = ["--project=example", "--temp_location=gs://example/temp"]
+
+
+def test_a_file_a_folder_or_a_glob(tmp_path):
+    folder = tmp_path / "tickets [old] (2)"
+    paths = [write(folder / name, "x") for name in ["2024/b.csv", "a[1].csv", "license_plates.csv"]]
+    for name in CLUTTER:
+        write(folder / name, "x")
+    assert find_files(str(folder)) == paths
+    assert find_files(paths[1]) == [paths[1]]
+    assert find_files(f"{tmp_path}/*/*") == paths
+    assert find_files(f"{tmp_path}/**/b.csv") == [paths[0]]
+    with pytest.raises(InputError, match=r"no data file at .*missing"):
+        find_files(f"{tmp_path}/missing*")
+
+
+def test_a_held_out_file_in_the_data_folder_has_one_role(tmp_path):
+    train, test = write(tmp_path / "train.csv", "x"), write(tmp_path / "test.csv", "x")
+    sources = find_sources(DataSettings(data=f"{tmp_path}/", test_data=test))
+    assert sources == [Source(train, "data"), Source(test, "test")]
+    with pytest.raises(InputError, match="already held out"):
+        find_sources(DataSettings(data=test, test_data=test))
+
+
+@pytest.mark.parametrize(("given", "cause"), [({}, "No data"), ({"data": "a", "query": "b"}, "Both")])
+def test_data_comes_from_one_place(given, cause):
+    with pytest.raises(InputError, match=cause):
+        find_sources(DataSettings(**given))
+
+
+def test_local_files_are_read_without_the_slow_imports(tmp_path):
+    script = (
+        "import sys; from tests.preprocessing.helpers import read_dataset, DataSettings;"
+        "read_dataset(DataSettings(data=sys.argv[1]));"
+        "print([name for name in ('apache_beam', 'tensorflow', 'tfx') if name in sys.modules])"
+    )
+    command = [sys.executable, "-c", script, write(tmp_path / "a.csv", messages(30))]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "[]\n"
+
+
+def test_a_beam_file_system():
+    from apache_beam.io.filesystem import FileMetadata
+    from apache_beam.io.localfilesystem import LocalFileSystem
+
+    objects = {
+        "memory://bucket/data/1.csv": delimited([HEADER, *messages(20)]),
+        "memory://bucket/data/week/2.csv": delimited([HEADER, *messages(20, 20)]),
+        "memory://bucket/data/_SUCCESS": "",
+        "memory://bucket/data-old/[3].csv": "",
+    }
+
+    class ObjectStore(LocalFileSystem):
+        scheme = classmethod(lambda _: "memory")
+        has_dirs = staticmethod(lambda: False)
+        exists = staticmethod(objects.__contains__)
+
+        def _list(self, prefix):
+            return [FileMetadata(path, 1) for path in objects if path.startswith(prefix)]
+
+        def open(self, path, *_):
+            return io.BytesIO(objects[path].encode())
+
+    assert used(read_dataset(DataSettings(data="memory://bucket/data"))) == messages(40)
+    assert find_files("memory://bucket/data/?.csv") == ["memory://bucket/data/1.csv"]
+    assert find_files("memory://bucket/data-old/[3].csv") == ["memory://bucket/data-old/[3].csv"]
+    with pytest.raises(InputError, match="Cannot open unknown://"):
+        find_files("unknown://bucket/a.csv")
+
+
+@pytest.fixture
+def query_result(monkeypatch):
+    """The rows that a stand-in for Beam's BigQuery reader returns."""
+    import apache_beam as beam
+    from apache_beam.io.gcp.bigquery import _CustomBigQuerySource
+
+    rows = []
+
+    def read(**arguments):
+        # ReadFromBigQuery takes any keyword, and hands it to this class.
+        inspect.signature(_CustomBigQuerySource).bind_partial(**arguments)
+        assert arguments == {"query": "SELECT 1", "use_standard_sql": True}
+        return beam.Create(rows)
+
+    monkeypatch.setattr(beam.io, "ReadFromBigQuery", read)
+    return rows
+
+
+def test_a_query_is_staged_and_its_digest_ignores_row_order(tmp_path, query_result):
+    settings = DataSettings(query="SELECT 1")
+    query_result += [dict(zip(HEADER, row, strict=True)) for row in messages(30)]
+    first = read_dataset(settings, BEAM_ARGS)
+    assert sorted(used(first)) == sorted(messages(30))
+
+    query_result.reverse()
+    (source,) = find_sources(settings, BEAM_ARGS, str(tmp_path))
+    assert os.listdir(tmp_path) == ["query.jsonl"]
+    assert read_dataset(DataSettings(data=source.path)).account.digest == first.account.digest
+
+
+@pytest.mark.parametrize(("beam_args", "cause"), [([], "--project=PROJECT"), (BEAM_ARGS, "no rows")])
+def test_a_query_that_cannot_give_data(query_result, beam_args, cause):
+    with pytest.raises(InputError, match=cause):
+        read_dataset(DataSettings(query="SELECT 1"), beam_args)
