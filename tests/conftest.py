@@ -1,10 +1,9 @@
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from tests import commands, toys  # noqa: F401 - `commands` sets the environment before TensorFlow is imported
+from tests import ROOT, cli, toys  # noqa: F401 - `cli` sets the environment before TensorFlow is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -17,7 +16,7 @@ def encoder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def public_data():
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
