@@ -1,4 +1,4 @@
-"""When two labels name the same class: by their spelling, or because `label_map` declares it."""
+"""Decides when two labels name the same class, by their spelling or through the `label_map` setting."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 @functools.lru_cache(maxsize=2**14)
 def label_key(label: str) -> str:
-    """The same for all spellings of one class."""
+    """Returns a key that is equal for labels that differ only in case, spacing or Unicode composition."""
     return tidy_label(label).casefold()
 
 
@@ -18,10 +18,10 @@ def tidy_label(label: str) -> str:
 
 
 class LabelMap:
-    """Gives each class its current name, or None if it was removed.
+    """A callable that returns a class's current name, or None if the class was removed.
 
     Chains are followed, so `{a: b, b: c}` maps both to `c`. Applying the map twice therefore changes nothing,
-    and it can stay in the settings after the data and the live version have caught up.
+    and it can stay in the settings once the data and the live version use the new names.
     """
 
     def __init__(self, declared: Mapping[str, str | None]) -> None:

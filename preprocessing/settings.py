@@ -1,4 +1,4 @@
-"""Settings for reading, splitting and tokenizing data."""
+"""Settings for reading and splitting data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from preprocessing.label_names import LabelMap
 
-# The ways to write "nothing" in YAML.
+# The ways to write null in YAML.
 NULLS = ("", "null", "~")
 
 
@@ -25,13 +25,13 @@ Quoting = Literal["double", "single", "backslash", "none"]
 
 
 class Section(BaseModel):
-    """The settings that one step reads."""
+    """The base of every group of settings. It is frozen and rejects unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 class FormatSettings(Section):
-    """How a file is written. Whatever is left unset is worked out for each file, except the encoding."""
+    """The format of the data files. Unset values are detected per file, except the encoding (UTF-8)."""
 
     separator: str | None = None
     quoting: Quoting | None = None
@@ -41,17 +41,19 @@ class FormatSettings(Section):
 
     @field_validator("separator")
     @classmethod
-    def _one_character(cls, value: str | None) -> str | None:
+    def _check_separator(cls, value: str | None) -> str | None:
         if value is None:
             return None
         character = {**SEPARATOR_NAMES, "\\t": "\t"}.get(value.lower(), value)
         if len(character) != 1 or character in "\0\r\n\"'\\ ":
-            raise ValueError(f"give one character that is no quote or space, or {', '.join(SEPARATOR_NAMES)}")
+            raise ValueError(
+                f"give {', '.join(SEPARATOR_NAMES)}, or one character other than a quote, backslash or space"
+            )
         return character
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, value: str | None) -> str | None:
+    def _check_encoding(cls, value: str | None) -> str | None:
         try:
             "a".encode(value or "utf-8")
         except LookupError:
@@ -60,7 +62,7 @@ class FormatSettings(Section):
 
 
 class ColumnSettings(FormatSettings):
-    """How the rows of any labelled file are read."""
+    """Which columns of a labelled file are read, and how its rows and labels are checked."""
 
     text: Annotated[tuple[str, ...], OneOrMore, Field(max_length=2)] = ()
     label: Annotated[tuple[str, ...], OneOrMore] = ()
@@ -72,9 +74,9 @@ class ColumnSettings(FormatSettings):
 
     @field_validator("label_map")
     @classmethod
-    def _without_cycles(cls, declared: dict[str, str | None]) -> dict[str, str | None]:
+    def _check_label_map(cls, declared: dict[str, str | None]) -> dict[str, str | None]:
         declared = {old: None if (new or "").strip() in NULLS else new for old, new in declared.items()}
-        LabelMap(declared)
+        LabelMap(declared)  # Raises ValueError if there is a cycle.
         return declared
 
 
@@ -86,5 +88,6 @@ class DataSettings(ColumnSettings):
     unlabelled_data: str | None = None
     group: str | None = None
     longest_of_group: bool = False
+    # How many of the latest dated subfolders to read. Not `windows`, the sliding windows over a long text.
     window: int | None = Field(None, ge=1)
     allow_leaks: bool = False

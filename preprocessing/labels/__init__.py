@@ -1,1 +1,1 @@
-"""How each kind of label is found in a file, checked and stored."""
+"""Label readers: how each task's labels are found in a file, validated and stored as strings."""

@@ -1,4 +1,4 @@
-"""The part of a task that reads files. It needs no TensorFlow, so Beam's workers stay light."""
+"""The part of a task that reads its data. It does not import TensorFlow, so Beam's workers start quickly."""
 
 from __future__ import annotations
 
@@ -20,59 +20,61 @@ from preprocessing.reading.columns import label_column, text_columns
 from preprocessing.reading.tables import Table, read_table
 from preprocessing.settings import FormatSettings
 
-# For each reason to skip rows, those to which it applies.
-type Faults = dict[str, np.ndarray]
-# Gives a class its new name, or None to remove it.
+# Maps each reason for skipping rows to a mask of the rows that it applies to.
+type SkipMasks = dict[str, np.ndarray]
+# Returns a class's new name, or None to remove the class.
 type Rename = Callable[[str], str | None]
-# Rows by column, such as the texts and the stored label. A column is a list or an array.
+# Maps a column's name, such as the text or the stored label, to a list or array with a value for each row.
 type Rows = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Every row's label as one string, and the classes that each split must not run out of."""
+    """Every row's stored label, and its class for splitting. Only single-label data has several classes."""
 
     values: pa.Array
     classes: Classes
 
 
 class BadLabel(Exception):
-    """The reason to skip a row. It never quotes the row, since reasons are stored with the model."""
+    """The reason for skipping a row. It must not quote the row, because reasons are saved with the model."""
 
 
 class LabelReader(abc.ABC):
-    # The number of text columns, or None for one or two.
-    texts: int | None = None
-    most_label_columns: int | None = 1
-    # Whether labels point into the text, which must then stay exactly as it is.
+    """Finds a task's columns, and converts each row's label to one string, called the stored label."""
+
+    # The number of text columns, or None if the task takes either one or two.
+    text_count: int | None = None
+    most_label_columns: int | None = 1  # None means no limit.
+    # Whether labels are character offsets into the text, which then must not be trimmed or changed.
     has_offsets = False
-    # The text column whose equal values stay in one split, when --group names no other.
+    # The index of a text column, such as the context, whose duplicates must stay within one split.
     grouping_text: int | None = None
     has_classes = False
 
-    def read(self, path: str, settings: FormatSettings, wanted: Sequence[str]) -> Table:
-        return read_table(path, settings, wanted)
+    def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
+        return read_table(path, settings, requested)
 
-    def text_columns(self, table: Table, named: Sequence[str], taken: Collection[str]) -> list[str]:
-        return text_columns(table, named, self.texts, taken)
+    def text_columns(self, table: Table, named: Sequence[str], excluded: Collection[str]) -> list[str]:
+        return text_columns(table, named, self.text_count, excluded)
 
-    def label_columns(self, table: Table, taken: Collection[str]) -> list[str]:
-        """The obvious ones."""
-        return [label_column(table, taken)]
+    def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
+        """Returns the names of the label columns when --label is not given. Raises if they are ambiguous."""
+        return [label_column(table, excluded)]
 
     def trimmed(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
         return texts if self.has_offsets else pc.utf8_trim_whitespace(texts)
 
     @abc.abstractmethod
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, Faults]:
-        """One file's labels in their stored form, given the names of its text and label columns."""
+    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+        """Returns one file's stored labels and the rows to skip, given its text and label column names."""
 
-    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
-        """What can be decided only once all files are read. `limit` is the most classes."""
+    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], max_classes: int) -> Labels:
+        """Returns the labels after the steps that need every file, such as merging spellings of a class."""
         return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), []))
 
     def names(self, label: str) -> list[str]:
-        """The classes that a stored label mentions."""
+        """Returns the names of the classes in a stored label."""
         return []
 
     def renamed(self, label: str, rename: Rename) -> str | None:
@@ -80,23 +82,22 @@ class LabelReader(abc.ABC):
         return label
 
     def mapped(self, labels: pa.Array | pa.ChunkedArray, rename: Rename) -> pa.Array:
-        """Returns every label `renamed`. An empty label, which a bad row has, stays as it is."""
+        """Returns the labels with their classes renamed. The empty label of a skipped row stays empty."""
         distinct, codes = encode(labels)
         renamed = [label and self.renamed(label, rename) for label in distinct.to_pylist()]
         return pa.array(renamed, pa.string()).take(codes)
 
     def codes(self, labels: Sequence[str]) -> np.ndarray:
-        """Returns a number for each label. Labels that differ only in where their entities lie share one."""
-        numbers: dict[Any, int] = {}
-        by_label = {
-            label: numbers.setdefault(
-                tuple(map(label_key, self.names(label))) if self.has_classes else label, len(numbers)
-            )
-            for label in dict.fromkeys(labels)
-        }
+        """Returns an integer for each label. Labels that differ only in entity offsets get the same one."""
+        by_key: dict[str | tuple[str, ...], int] = {}
+        by_label = {}
+        for label in dict.fromkeys(labels):
+            key = tuple(map(label_key, self.names(label))) if self.has_classes else label
+            by_label[label] = by_key.setdefault(key, len(by_key))
         return np.fromiter(map(by_label.__getitem__, labels), np.int64, len(labels))
 
     def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
+        """Returns how often each class occurs in the labels."""
         counts: collections.Counter[str] = collections.Counter()
         for entry in pc.value_counts(labels).to_pylist():
             for name in self.names(entry["values"]):
@@ -104,22 +105,22 @@ class LabelReader(abc.ABC):
         return dict(sorted(counts.items()))
 
     def statistics(self, labels: pa.ChunkedArray) -> dict[str, Any]:
-        """What a task needs to know of the training labels, beyond their count."""
+        """Returns what the task needs to know about the training labels, apart from the class counts."""
         return {}
 
 
-class MultipleClasses(LabelReader):
-    """For labels that each mention any number of classes."""
+class ClassListReader(LabelReader):
+    """The base of readers whose labels can each contain any number of classes."""
 
     has_classes = True
 
-    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], limit: int) -> Labels:
-        uses = self.count(labels)
-        if not uses:
+    def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], max_classes: int) -> Labels:
+        counts = self.count(labels)
+        if not counts:
             raise InputError(f"No row has a label in {' or '.join(map(repr, columns))}. Check --label.")
-        usual, notes = spell_alike(uses, columns[0], limit)
-        if any(name != spelling for name, spelling in usual.items()):
-            labels = pa.chunked_array([self.mapped(labels, usual.__getitem__)])
+        canonical, notes = spell_alike(counts, columns[0], max_classes)
+        if any(name != spelling for name, spelling in canonical.items()):
+            labels = pa.chunked_array([self.mapped(labels, canonical.__getitem__)])
         return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), notes))
 
 
@@ -130,14 +131,14 @@ def take(rows: Rows, indices: np.ndarray) -> dict[str, Any]:
     }
 
 
-def row_by_row(convert: Any, *columns: pa.ChunkedArray) -> tuple[pa.Array, Faults]:
-    """Calls `convert` with each row's cells. It returns the stored label, or raises BadLabel."""
+def convert_rows(convert: Callable[..., str], *columns: pa.ChunkedArray) -> tuple[pa.Array, SkipMasks]:
+    """Returns stored labels and rows to skip. `convert` takes one row's cells and may raise BadLabel."""
     labels = []
-    faults: Faults = collections.defaultdict(lambda: np.zeros(len(columns[0]), bool))
+    skip_masks: SkipMasks = collections.defaultdict(lambda: np.zeros(len(columns[0]), bool))
     for row, cells in enumerate(zip(*(column.to_pylist() for column in columns), strict=True)):
         try:
             labels.append(convert(*cells))
         except BadLabel as reason:
-            faults[str(reason)][row] = True
+            skip_masks[str(reason)][row] = True
             labels.append("")
-    return pa.array(labels, pa.string()), dict(faults)
+    return pa.array(labels, pa.string()), dict(skip_masks)

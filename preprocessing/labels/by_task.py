@@ -1,26 +1,26 @@
-"""How each task reads its labels. Commands that only read data find it here, without TensorFlow."""
+"""The label reader of each task. Commands that only read data look it up here, without loading TensorFlow."""
 
 from __future__ import annotations
 
 from common.errors import InputError
-from preprocessing.labels.answers import Answers
+from preprocessing.labels.answers import AnswerReader
 from preprocessing.labels.base import LabelReader
-from preprocessing.labels.lists import LabelLists
-from preprocessing.labels.plain import Numbers, OneClass, PlainText, TextPairs
-from preprocessing.labels.spans import Spans
+from preprocessing.labels.lists import MultilabelReader
+from preprocessing.labels.plain import Numbers, OneClass, PlainTextReader, TextPairReader
+from preprocessing.labels.spans import SpanReader
 
-_LABELLINGS: dict[str, LabelReader] = {
+_LABEL_READERS: dict[str, LabelReader] = {
     "classification": OneClass(),
-    "multilabel": LabelLists(),
+    "multilabel": MultilabelReader(),
     "regression": Numbers(),
-    "tagging": Spans(),
-    "qa": Answers(),
-    "embedding": TextPairs(),
-    "mlm": PlainText(),
+    "tagging": SpanReader(),
+    "qa": AnswerReader(),
+    "embedding": TextPairReader(),
+    "mlm": PlainTextReader(),
 }
 
 
 def label_reader_for(task: str) -> LabelReader:
-    if task not in _LABELLINGS:
-        raise InputError(f"task: {task!r} is not one of: {', '.join(_LABELLINGS)}.")
-    return _LABELLINGS[task]
+    if task not in _LABEL_READERS:
+        raise InputError(f"task: {task!r} is not one of: {', '.join(_LABEL_READERS)}.")
+    return _LABEL_READERS[task]

@@ -1,4 +1,4 @@
-"""What is particular to labels that are classes."""
+"""Merges the spellings of class names, and checks that the training split covers every class."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, encode
 from preprocessing.label_names import label_key, tidy_label
 from preprocessing.reading.rows import counted, listed
 
-# With fewer training rows than this, a class is reported as rare.
+# A class with fewer training rows than this is reported as rare.
 RARE_ROWS = 5
 
 
@@ -25,89 +25,99 @@ class Classes:
     codes: np.ndarray
     notes: list[str]
 
-    def counts(self, rows: np.ndarray) -> np.ndarray:
-        return np.bincount(self.codes[rows], minlength=len(self.names))
+    def counts(self, mask: np.ndarray) -> np.ndarray:
+        """Returns each class's number of rows among those that `mask` selects."""
+        return np.bincount(self.codes[mask], minlength=len(self.names))
 
 
-def spell_alike(uses: Mapping[str, int], column: str, limit: int) -> tuple[dict[str, str], list[str]]:
-    """Each spelling's class, and notes. Those that differ in case or spaces go under the most frequent."""
-    alike: dict[str, list[str]] = defaultdict(list)
-    for spelling in uses:
-        alike[label_key(spelling)].append(spelling)
-        if len(alike) > limit:
+def spell_alike(counts: Mapping[str, int], column: str, max_classes: int) -> tuple[dict[str, str], list[str]]:
+    """Returns each spelling's class, and notes. Variants in case or spacing take the commonest spelling."""
+    spellings_by_key: dict[str, list[str]] = defaultdict(list)
+    for spelling in counts:
+        spellings_by_key[label_key(spelling)].append(spelling)
+        if len(spellings_by_key) > max_classes:
             raise InputError(
-                f"Column {column!r} has more than {limit:,} different labels, such as "
-                f"{_examples(list(uses))}. Check --label; if it is right, raise --set max_classes={limit}."
+                f"Column {column!r} has more than {max_classes:,} different labels, such as "
+                f"{_short_list(list(counts))}. Check --label, or raise the limit with --set max_classes=N."
             )
-    members = {tidy_label(min(group, key=lambda one: (-uses[one], one))): group for group in alike.values()}
+    members = {
+        tidy_label(min(group, key=lambda spelling: (-counts[spelling], spelling))): group
+        for group in spellings_by_key.values()
+    }
     names, notes = sorted(members), []
     if merged := [name for name in names if len(members[name]) > 1]:
         notes.append(f"Labels that differ only in case or spaces were merged into {listed(merged)}.")
-    if twins := [name for name in names if f"{name}.0" in members]:
-        notes.append(f"The labels {twins[0]!r} and '{twins[0]}.0' are two classes. Spell them alike if not.")
+    if clashes := [name for name in names if f"{name}.0" in members]:
+        notes.append(
+            f"The labels {clashes[0]!r} and '{clashes[0]}.0' are two classes. If they mean the same class, "
+            "spell them the same way."
+        )
     return {spelling: name for name, group in members.items() for spelling in group}, notes
 
 
-def find_classes(labels: pa.ChunkedArray, column: str, limit: int) -> Classes:
+def find_classes(labels: pa.ChunkedArray, column: str, max_classes: int) -> Classes:
     distinct, codes = encode(labels)
     spellings = distinct.to_pylist()
-    usual, notes = spell_alike(dict(zip(spellings, np.bincount(codes), strict=True)), column, limit)
-    names = sorted(set(usual.values()))
-    numbers = {name: number for number, name in enumerate(names)}
-    codes = np.array([numbers[usual[spelling]] for spelling in spellings], np.int32)[codes]
+    canonical, notes = spell_alike(dict(zip(spellings, np.bincount(codes), strict=True)), column, max_classes)
+    names = sorted(set(canonical.values()))
+    code_of = {name: number for number, name in enumerate(names)}
+    codes = np.array([code_of[canonical[spelling]] for spelling in spellings], np.int32)[codes]
 
     if len(names) < 2:
         raise InputError(
-            f"Every row has the label {_examples(names)} in column {column!r}, and a classifier needs two "
+            f"Every row has the label {_short_list(names)} in column {column!r}, but a classifier needs two "
             "classes. Check --label, or add rows of another class."
         )
     if (np.bincount(codes) == 1).sum() > len(codes) / 2:
         raise InputError(
-            f"Most labels in column {column!r} occur only once, such as {_examples(names)}. Check --label, "
+            f"Most labels in column {column!r} occur only once, such as {_short_list(names)}. Check --label, "
             "or add more rows of each class."
         )
     return Classes(names, codes, notes)
 
 
-def train_every_class(classes: Classes, splits: np.ndarray, units: np.ndarray, free: np.ndarray) -> list[str]:
-    """Move one text or group to training, in `splits`, for each class that the hash left out of it.
+def train_every_class(
+    classes: Classes, splits: np.ndarray, split_keys: np.ndarray, assignable: np.ndarray
+) -> list[str]:
+    """Moves one text or group into training for each class that has no training row, and returns notes.
 
-    `units` are the keys that rows were split by, and `free` marks the rows that no file holds out.
+    `splits` is changed in place. `split_keys` are the hashes that the rows were split by, and `assignable`
+    marks the rows that do not come from a validation or test file.
     """
-    movable = free & (splits != LEFT_OUT)
+    movable = assignable & (splits != LEFT_OUT)
     moved = []
     for code in np.flatnonzero(classes.counts(splits == TRAIN) == 0):
         rows = movable & (classes.codes == code)
         if rows.any() and not (splits[rows] == TRAIN).any():
-            splits[movable & (units == units[rows].min())] = TRAIN
+            splits[movable & (split_keys == split_keys[rows].min())] = TRAIN
             moved.append(classes.names[code])
     return [f"Rows were moved to training, which had none labelled {listed(moved)}."] if moved else []
 
 
 def can_spare(classes: Classes, splits: np.ndarray) -> Callable[[np.ndarray], bool]:
-    """A test of whether training keeps all its classes without some rows."""
-    trained = classes.counts(splits == TRAIN)
-    return lambda rows: bool((classes.counts(rows) < trained)[trained > 0].all())
+    """Returns a function that tells whether training would keep every class if it lost the masked rows."""
+    train_counts = classes.counts(splits == TRAIN)
+    return lambda rows: bool((classes.counts(rows) < train_counts)[train_counts > 0].all())
 
 
-def check_coverage(classes: Classes, splits: np.ndarray, place: Callable[[int], str]) -> list[str]:
-    """Stop at a held-out class that training lacks, and report the rare ones."""
-    trained = classes.counts(splits == TRAIN)
-    untrained = np.flatnonzero((splits != LEFT_OUT) & (trained[classes.codes] == 0))
+def check_coverage(classes: Classes, splits: np.ndarray, locate_row: Callable[[int], str]) -> list[str]:
+    """Raises if a validation or test row has a class that training lacks. Returns notes on rare classes."""
+    train_counts = classes.counts(splits == TRAIN)
+    untrained = np.flatnonzero((splits != LEFT_OUT) & (train_counts[classes.codes] == 0))
     if len(untrained):
         row = int(untrained[0])
         missing = [classes.names[code] for code in dict.fromkeys(classes.codes[untrained])]
-        known = [name for name, count in zip(classes.names, trained, strict=True) if count]
+        known = [name for name, count in zip(classes.names, train_counts, strict=True) if count]
         raise InputError(
-            f"{place(row)}: the {SPLITS[splits[row]]} data has labels with no training row: "
-            f"{_examples(missing)}. Training has {_examples(known)}. Add rows with these labels and other "
-            "texts to --data, correct their spelling, or remove them from this file."
+            f"{locate_row(row)}: the {SPLITS[splits[row]]} data has labels with no training row: "
+            f"{_short_list(missing)}. Training has {_short_list(known)}. Add new texts with these labels "
+            "to --data, correct the labels' spelling, or remove their rows from this file."
         )
-    rare = [name for name, count in zip(classes.names, trained, strict=True) if 0 < count < RARE_ROWS]
+    rare = [name for name, count in zip(classes.names, train_counts, strict=True) if 0 < count < RARE_ROWS]
     if not rare or len(classes.names) == 1:
         return []
     return [f"Fewer than {RARE_ROWS} training rows in {counted(len(rare), 'class')}: {listed(rare)}."]
 
 
-def _examples(labels: list[str]) -> str:
+def _short_list(labels: list[str]) -> str:
     return listed([label[:40] for label in labels[:5]]) + (", ..." if len(labels) > 5 else "")

@@ -1,1 +1,1 @@
-"""From the files that people have to tables of strings, with the line that each row came from."""
+"""Reads data files of any supported format into tables of strings, keeping each row's line number."""

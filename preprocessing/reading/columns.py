@@ -1,4 +1,4 @@
-"""Which columns hold the text, the label and the group."""
+"""Finds the columns that hold the text, the label and the group."""
 
 from __future__ import annotations
 
@@ -11,103 +11,102 @@ from common.errors import InputError
 from preprocessing.reading.names import LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, name_key
 from preprocessing.reading.rows import Table, counted
 
-# Two words, or a run of a script that is written without spaces (Thai, kana, Han).
+# Matches two words, or five characters of a script that is written without spaces (Thai, Lao, kana, Han).
 _PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{5}")
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 500, 10_000
 
 
 def text_columns(
-    table: Table, named: Sequence[str], count: int | None, taken: Collection[str] = ()
+    table: Table, named: Sequence[str], count: int | None, excluded: Collection[str] = ()
 ) -> list[str]:
-    """The text columns. With no `count` they are a pair only if the user or the header says so.
+    """Returns the names of the `count` text columns: those in `named`, or else a guess outside `excluded`.
 
-    `taken` are columns that have another use.
+    If `count` is None, there are two only when the user names two or the header has a well-known pair.
     """
     if named:
         if count not in (None, len(named)):
             raise InputError(
                 f"The task or model takes {counted(count or 0, 'text')}, but --text names {len(named)}. "
-                "Give it once for each."
+                "Give --text once for each text column."
             )
         return [named_column(table, name, "--text") for name in named]
 
-    free = [name for name in table.columns.column_names if name not in taken]
+    available = [name for name in table.columns.column_names if name not in excluded]
     if count != 1:
-        by_key = {name_key(name): name for name in free}
+        by_key = {name_key(name): name for name in available}
         for pair in PAIR_NAMES:
             if all(key in by_key for key in pair):
                 return [by_key[key] for key in pair]
     count = count or 1
-    prose = _prose_columns(table, free)
+    prose = _prose_columns(table, available)
     for candidates in (
-        columns_called(free, {"text"}),
-        columns_called(prose or free, TEXT_NAMES),
+        columns_matching(available, {"text"}),
+        columns_matching(prose or available, TEXT_NAMES),
         prose,
-        free,
+        available,
     ):
         if len(candidates) == count:
             return candidates
-    wanted = "the text column with --text" if count == 1 else "both text columns, with --text twice"
-    raise InputError(f"{table.path}: name {wanted}. {describe_columns(table)}")
+    request = "the text column with --text" if count == 1 else "both text columns, with --text twice"
+    raise InputError(f"{table.path}: name {request}. {describe_columns(table)}")
 
 
-def label_column(table: Table, taken: Collection[str], guess: bool = True) -> str:
-    """The label column, where it is obvious. With `guess`, the one whose values repeat is."""
-    free = [name for name in table.columns.column_names if name not in taken]
-    if not free:
+def label_column(table: Table, excluded: Collection[str], guess: bool = True) -> str:
+    """Returns the label column's name if it is obvious. With `guess`, repeating values are evidence too."""
+    available = [name for name in table.columns.column_names if name not in excluded]
+    if not available:
         raise InputError(f"{table.path} has no column left for the label. {describe_columns(table)}")
-    repeating = [name for name in free if 1 < distinct_values(table, name) <= table.columns.num_rows / 2]
+    repeating = [name for name in available if 1 < distinct_values(table, name) <= table.columns.num_rows / 2]
     for candidates in (
-        columns_called(free, {"label"}),
-        columns_called(free, LABEL_NAMES),
-        repeating * guess,
-        free,
+        columns_matching(available, {"label"}),
+        columns_matching(available, LABEL_NAMES),
+        repeating if guess else [],
+        available,
     ):
         if len(candidates) == 1:
             return candidates[0]
     raise InputError(f"{table.path}: name the label column with --label. {describe_columns(table)}")
 
 
-def find_column(table: Table, given: str) -> str | None:
-    """The column with this name, or else with this number."""
+def find_column(table: Table, selector: str) -> str | None:
+    """Returns the name of the column that `selector` gives by name or by number (from 1), or None."""
     names = table.columns.column_names
-    matches = [given] if given in names else columns_called(names, {name_key(given)})
+    matches = [selector] if selector in names else columns_matching(names, {name_key(selector)})
     if len(matches) == 1:
         return matches[0]
-    if given.strip().isdecimal() and 1 <= int(given) <= len(names):
-        return names[int(given) - 1]
-    return None
+    is_number = selector.strip().isdecimal() and 1 <= int(selector) <= len(names)
+    return names[int(selector) - 1] if is_number else None
 
 
-def named_column(table: Table, given: str, option: str) -> str:
-    name = find_column(table, given)
+def named_column(table: Table, selector: str, option: str) -> str:
+    name = find_column(table, selector)
     if name is None:
-        raise InputError(f"{table.path} has no column {given!r} for {option}. {describe_columns(table)}")
+        raise InputError(f"{table.path} has no column {selector!r} for {option}. {describe_columns(table)}")
     return name
 
 
 def distinct_values(table: Table, name: str) -> int:
-    return pc.count_distinct(table.columns[name]).as_py()
+    return int(pc.count_distinct(table.columns[name]).as_py())
 
 
 def describe_columns(table: Table) -> str:
     shown = table.columns.column_names[:40]
-    columns = ", ".join(f"{name!r} (as in {table.columns[name][0].as_py()[:30]!r})" for name in shown)
+    columns = ", ".join(f"{name!r} (such as {table.columns[name][0].as_py()[:30]!r})" for name in shown)
     more = ", and more" if len(shown) < table.columns.num_columns else ""
-    return f"Read as {table.dialect}, its columns are {columns}{more}.{table.advice}"
+    return f"The file was read as {table.dialect}. Its columns are {columns}{more}.{table.advice}"
 
 
-def columns_called(names: Sequence[str], keys: Collection[str]) -> list[str]:
+def columns_matching(names: Sequence[str], keys: Collection[str]) -> list[str]:
     return [name for name in names if name_key(name) in keys]
 
 
 def _prose_columns(table: Table, names: Sequence[str]) -> list[str]:
-    rows = table.columns.num_rows
-    sample = range(0, rows, max(1, rows // _SAMPLE_ROWS))
-    variety = {}
+    row_count = table.columns.num_rows
+    sampled_rows = range(0, row_count, max(1, row_count // _SAMPLE_ROWS))
+    distinct_counts = {}
     for name in names:
-        values = [table.columns[name][row].as_py()[:_SAMPLE_CHARACTERS] for row in sample]
+        values = [table.columns[name][row].as_py()[:_SAMPLE_CHARACTERS] for row in sampled_rows]
         if sum(_PROSE.search(value) is not None for value in values) > len(values) / 2:
-            variety[name] = len(set(values))
-    # Labels may have several words too, but they repeat.
-    return [name for name, count in variety.items() if count > max(variety.values()) / 2]
+            distinct_counts[name] = len(set(values))
+    # Labels can also have several words, but they have far fewer distinct values than texts.
+    return [name for name, count in distinct_counts.items() if count > max(distinct_counts.values()) / 2]

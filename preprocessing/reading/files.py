@@ -1,4 +1,4 @@
-"""From a path to bytes, out of their archive, and to text."""
+"""Reads local and remote files, unpacks archives, and decodes bytes as text."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from typing import Any
 
 from common.errors import InputError
 
-# Arrow addresses a column of strings with 32 bits.
+# Arrow's string columns have 32-bit offsets.
 MAX_BYTES = 2_000_000_000
-# Text compresses some 3 to 10 times. Small archives are exempt, since repetitive ones do far better.
+# Guards against zip bombs. Text compresses 3 to 10 times, but small repetitive files compress far more.
 MAX_EXPANSION = 100
 ALWAYS_UNPACKED_BYTES = 200_000_000
 
@@ -29,7 +29,7 @@ _CLUTTER = re.compile(
 
 
 def is_clutter(relative_path: str) -> bool:
-    """Whether this is something that people and programs leave beside data."""
+    """Returns whether the path is a non-data file, such as a README, a hidden file, a backup or a lock."""
     return any(_CLUTTER.fullmatch(part) for part in PurePosixPath(relative_path).parts)
 
 
@@ -39,12 +39,12 @@ def is_remote(path: str) -> bool:
 
 @contextmanager
 def beam_file_systems(path: str) -> Iterator[Any]:
-    """Beam's file systems, with their failures as the user's to fix. The import takes seconds."""
+    """Yields Beam's `FileSystems` and turns its errors into InputError. Importing Beam takes seconds."""
     from apache_beam.io.filesystems import FileSystems
 
     try:
         yield FileSystems
-    except Exception as error:  # Each cloud's client has errors of its own, with no common base.
+    except Exception as error:  # The cloud clients' exceptions have no common base class.
         raise InputError(f"Cannot open {path}: {error}") from error
 
 
@@ -54,7 +54,7 @@ def read_bytes(path: str) -> bytes:
             beam_file_systems(path) as file_systems,
             file_systems.open(path, compression_type="uncompressed") as stream,
         ):
-            content = _read_past(stream, MAX_BYTES)
+            content = _read_limited(stream, MAX_BYTES)
         _check_size(path, len(content))
         return content
     try:
@@ -70,14 +70,14 @@ def modified_time(path: str) -> float:
     if not is_remote(path):
         return os.path.getmtime(path)
     with beam_file_systems(path) as file_systems:
-        return file_systems.last_updated(path)
+        return float(file_systems.last_updated(path))
 
 
 def unpack(path: str, content: bytes) -> tuple[str, bytes]:
-    """The name and bytes of the file inside a gzip or zip. A workbook is a zip too, and is left whole."""
+    """Returns the name and content of the file in a gzip or zip archive. Workbooks are not unzipped."""
     try:
         if content.startswith(b"\x1f\x8b"):
-            unpacked = _read_past(gzip.GzipFile(fileobj=io.BytesIO(content)), _allowance(len(content)))
+            unpacked = _read_limited(gzip.GzipFile(fileobj=io.BytesIO(content)), _size_limit(len(content)))
             check_expansion(path, len(content), len(unpacked))
             return re.sub(r"(?i)\.gz(ip)?$", "", path), unpacked
         if content.startswith(b"PK\x03\x04"):
@@ -88,10 +88,10 @@ def unpack(path: str, content: bytes) -> tuple[str, bytes]:
 
 
 def check_expansion(path: str, packed: int, unpacked: int) -> None:
-    if unpacked > _allowance(packed):
+    if unpacked > _size_limit(packed):
         raise InputError(
-            f"{path} has {packed:,} bytes and unpacks to more than {_allowance(packed):,}, the limit for its "
-            "size. If that is right, give it uncompressed."
+            f"{path} has {packed:,} bytes and unpacks to more than {_size_limit(packed):,}, the limit for an "
+            "archive of that size. If the data really is that large, give it uncompressed."
         )
 
 
@@ -108,7 +108,7 @@ def decode(path: str, content: bytes, encoding: str | None, first_line: int = 1)
         ) from error
 
 
-def _allowance(packed: int) -> int:
+def _size_limit(packed: int) -> int:
     return min(MAX_BYTES, max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * packed))
 
 
@@ -117,8 +117,8 @@ def _check_size(path: str, size: int) -> None:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes. Give a sample of it.")
 
 
-def _read_past(stream: Any, limit: int) -> bytes:
-    """All of a stream, or just enough to show that it is longer than the limit."""
+def _read_limited(stream: Any, limit: int) -> bytes:
+    """Returns the stream's content, or just enough of it to show that it is longer than `limit`."""
     content = io.BytesIO()
     while content.tell() <= limit and (block := stream.read(1 << 24)):
         content.write(block)
@@ -127,16 +127,16 @@ def _read_past(stream: Any, limit: int) -> bytes:
 
 def _unzip(path: str, content: bytes) -> tuple[str, bytes]:
     archive = zipfile.ZipFile(io.BytesIO(content))
-    # zipfile yields no more than the declared size, so a false declaration gains nothing.
+    # zipfile never returns more than a member's declared size, so a false size cannot evade this check.
     check_expansion(path, len(content), sum(member.file_size for member in archive.infolist()))
     if "xl/workbook.xml" in archive.namelist():
         return path, content
     names = [name for name in archive.namelist() if not name.endswith("/") and not is_clutter(name)]
     if len(names) != 1:
         raise InputError(
-            f"{path} holds {len(names)} files ({', '.join(names[:5])}), and a zip must hold one table. "
-            "Unpack it and name the files; save a spreadsheet as .xlsx or .csv."
+            f"{path} holds {len(names)} files ({', '.join(names[:5])}), but a zip must hold one table. "
+            "Unpack it and give the files themselves. If it is a spreadsheet, save it as .xlsx or .csv."
         )
     with archive.open(names[0]) as member:
-        unpacked = _read_past(member, MAX_BYTES)
+        unpacked = _read_limited(member, MAX_BYTES)
     return unpack(path, unpacked) if names[0].lower().endswith(".xlsx") else (names[0], unpacked)

@@ -1,4 +1,4 @@
-"""From rows of cells, as in a delimited file or a worksheet, to named columns."""
+"""Turns rows of cells, from a delimited file or a worksheet, into a table with named columns."""
 
 from __future__ import annotations
 
@@ -11,157 +11,162 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.reading.dialects import TOP_ROWS
-from preprocessing.reading.headers import Body, find_header
+from preprocessing.reading.dialects import HEADER_SEARCH_ROWS
+from preprocessing.reading.headers import RowSample, find_header
 from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table, counted, filter_rows
 
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 2000, 2000
-# A number of fields is a habit of the file, and no accident, from this many rows and this share of them.
-_HABIT_ROWS = 10
-_HABIT_SHARE = 0.05
+# A row width counts as deliberate if at least this many rows, and this fraction of all rows, have it.
+_DELIBERATE_ROWS, _DELIBERATE_FRACTION = 10, 0.05
 
 
 class Grid:
-    """Rows of any length, kept in Arrow: as Python objects a million of them would take gigabytes."""
+    """Rows of any width (number of fields), held in Arrow. A million Python rows would take gigabytes."""
 
     def __init__(self, numbered_rows: Iterable[tuple[int, list[str]]]) -> None:
         # Column n holds a cell for each row that has more than n fields.
         columns: list[StringBuilder] = []
-        lines, widths, filled_widths = array("q"), array("q"), array("q")
+        lines, widths, trimmed_widths = array("q"), array("q"), array("q")
         for line, row in numbered_rows:
             columns += [StringBuilder() for _ in range(len(columns), min(len(row), MAX_COLUMNS))]
             for column, cell in zip(columns, row, strict=False):
                 column.append(cell)
-            filled = len(row)
-            while filled and not row[filled - 1].strip():
-                filled -= 1
+            trimmed_width = len(row)
+            while trimmed_width and not row[trimmed_width - 1].strip():
+                trimmed_width -= 1
             lines.append(line)
             widths.append(len(row))
-            filled_widths.append(filled)
+            trimmed_widths.append(trimmed_width)
         self._columns = [column.finish() for column in columns]
         self.lines, self.widths = np.array(lines, np.int64), np.array(widths, np.int64)
-        # Each row's number of fields, without the blank ones at its end.
-        self.filled_widths = np.array(filled_widths, np.int64)
+        # Each row's width without its trailing blank fields.
+        self.trimmed_widths = np.array(trimmed_widths, np.int64)
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def column(self, index: int, rows: np.ndarray) -> pa.ChunkedArray:
-        """Returns one field of the rows that the mask `rows` selects, and "" where a row lacks it."""
+    def column(self, index: int, mask: np.ndarray) -> pa.ChunkedArray:
+        """Returns field `index` of the rows that `mask` selects, with "" where a row is too short."""
         present = self.widths > index
         cells = self._columns[index] if index < len(self._columns) else pa.array([], pa.string())
-        if present[rows].all():
-            return filter_rows(pa.table({"": cells}), rows[present])[0]
-        positions = pa.array((np.cumsum(present) - 1)[rows], mask=~present[rows])
+        if present[mask].all():
+            return filter_rows(pa.table({"": cells}), mask[present])[0]
+        positions = pa.array((np.cumsum(present) - 1)[mask], mask=~present[mask])
         return pa.chunked_array([cells.take(positions).fill_null("")])
 
-    def rows(self, numbers: np.ndarray) -> list[list[str]]:
-        """Returns rows for finding the header, to which the start of a long cell is enough."""
-        rows: list[list[str]] = [[] for _ in numbers]
+    def rows(self, indices: np.ndarray) -> list[list[str]]:
+        """Returns the rows at these indices. Long cells are truncated, as header detection needs no more."""
+        rows: list[list[str]] = [[] for _ in indices]
         for index, column in enumerate(self._columns):
             present = self.widths > index
-            wanted = np.flatnonzero(present[numbers])
-            positions = np.searchsorted(np.flatnonzero(present), numbers[wanted])
-            for row, position in zip(wanted.tolist(), positions.tolist(), strict=True):
+            wide_enough = np.flatnonzero(present[indices])
+            positions = np.searchsorted(np.flatnonzero(present), indices[wide_enough])
+            for row, position in zip(wide_enough.tolist(), positions.tolist(), strict=True):
                 rows[row].append(column[position].as_py()[:_SAMPLE_CHARACTERS])
         return rows
 
     def sample(self) -> list[list[str]]:
-        spread = np.linspace(0, len(self) - 1, _SAMPLE_ROWS).astype(np.int64)
-        return self.rows(np.union1d(spread, np.arange(len(self))[:TOP_ROWS]))
+        evenly_spaced = np.linspace(0, len(self) - 1, _SAMPLE_ROWS).astype(np.int64)
+        return self.rows(np.union1d(evenly_spaced, np.arange(len(self))[:HEADER_SEARCH_ROWS]))
 
 
-def is_blank(strings: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    return np.asarray(pc.or_(pc.equal(strings, ""), pc.utf8_is_space(strings)), dtype=bool)
+def _all_blank(strings: pa.Array | pa.ChunkedArray) -> bool:
+    return bool(np.asarray(pc.or_(pc.equal(strings, ""), pc.utf8_is_space(strings)), dtype=bool).all())
 
 
 def tabulate(
-    path: str, grid: Grid, dialect: str, header: bool | None, wanted: Sequence[str], ragged: bool = False
+    path: str, grid: Grid, dialect: str, header: bool | None, requested: Sequence[str], ragged: bool = False
 ) -> Table:
-    """With `ragged`, a file with no header may have further fields in a run of its rows."""
+    """Finds the header row and returns the table below it. Rows of the wrong width are listed as skipped.
+
+    With `ragged`, a file without a header may have extra fields in a run of consecutive rows.
+    """
     if not len(grid):
         raise InputError(f"{path} is empty. Export it again, or leave it out.")
-    top = grid.rows(np.arange(len(grid))[:TOP_ROWS])
-    body = Body(grid.sample())
-    position = None if header is False else find_header(top, body, wanted, required=bool(header))
+    top_rows = grid.rows(np.arange(len(grid))[:HEADER_SEARCH_ROWS])
+    sample = RowSample(grid.sample())
+    header_row = None if header is False else find_header(top_rows, sample, requested, bool(header))
 
-    names = [] if position is None else top[position]
-    width = len(names) or body.width
+    names = [] if header_row is None else top_rows[header_row]
+    width = len(names) or sample.width
     if (widest := max(width, int(np.bincount(grid.widths).argmax()))) > MAX_COLUMNS:
         raise InputError(
-            f"{path} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}. Remove unused ones."
+            f"{path} has {widest:,} columns, and the limit is {MAX_COLUMNS:,}. Remove unused columns."
         )
-    start = 0 if position is None else position + 1
-    fits = _fitting_rows(grid, start, width, ragged and position is None)
-    columns = [grid.column(index, fits) for index in range(grid.widths[fits].max(initial=width))]
+    start = 0 if header_row is None else header_row + 1
+    usable = _aligned_rows(grid, start, width, ragged and header_row is None)
+    columns = [grid.column(index, usable) for index in range(grid.widths[usable].max(initial=width))]
 
     reasons = {
         row: f"{counted(grid.widths[row], 'field')} where the table has {width}"
-        for row in np.flatnonzero(~fits).tolist()
+        for row in np.flatnonzero(~usable).tolist()
         if row >= start
     }
     notes = []
-    if position is not None:
-        reasons |= {row: "above the header" for row in range(position) if body.holds(top[row])}
-        if (repeats := _repeats(names, columns)).any():
-            reasons |= dict.fromkeys(np.flatnonzero(fits)[repeats], "repeats the header")
+    if header_row is not None:
+        data_above = [row for row in range(header_row) if sample.looks_like_data(top_rows[row])]
+        reasons |= dict.fromkeys(data_above, "above the header")
+        if (repeats := _repeated_headers(names, columns)).any():
+            reasons |= dict.fromkeys(np.flatnonzero(usable)[repeats], "repeats the header")
             columns = [column.filter(pa.array(~repeats)) for column in columns]
-        if position:
-            notes.append(f"{path}: the header is in line {grid.lines[position]}; what is above is not used.")
-    fits[list(reasons)] = False
+        if header_row:
+            notes.append(f"{path}: the header is in line {grid.lines[header_row]}; lines above are ignored.")
+    usable[list(reasons)] = False
 
-    while len(columns) > 1 and not "".join(names[len(columns) - 1 :]).strip() and is_blank(columns[-1]).all():
+    # Trailing separators leave unnamed, blank columns.
+    while len(columns) > 1 and not "".join(names[len(columns) - 1 :]).strip() and _all_blank(columns[-1]):
         columns.pop()
     if len(columns) > width:
-        notes.append(f"{path}: some rows have more than {width} fields; the rest are further columns.")
+        notes.append(f"{path}: some rows have more than {width} fields, which are read as extra columns.")
     return Table(
         path=path,
         columns=pa.table(columns, names=column_names(names, len(columns))),
-        lines=grid.lines[fits],
-        dialect=f"{dialect}, {'no header' if position is None else 'header'}",
-        has_header=position is not None,
+        lines=grid.lines[usable],
+        dialect=f"{dialect}, {'no header' if header_row is None else 'header'}",
+        has_header=header_row is not None,
         skipped=[Skipped(path, int(grid.lines[row]), reasons[row]) for row in sorted(reasons)],
         notes=notes,
     )
 
 
 def column_names(header: Sequence[str], count: int) -> list[str]:
-    """Distinct names: a column's number stands in for a missing name, and follows a shared one."""
-    given = [header[index].strip() if index < len(header) else "" for index in range(count)]
-    names = [name or str(number) for number, name in enumerate(given, 1)]
-    uses = Counter(names)
-    return [name if uses[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    """Returns unique names. An unnamed second column becomes "2", and a duplicate "label (2)"."""
+    stripped = [header[index].strip() if index < len(header) else "" for index in range(count)]
+    names = [name or str(number) for number, name in enumerate(stripped, 1)]
+    occurrences = Counter(names)
+    return [name if occurrences[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
 
 
-def _fitting_rows(grid: Grid, start: int, width: int, ragged: bool) -> np.ndarray:
-    """The rows whose cells can be trusted to lie in the right columns."""
-    below = np.arange(len(grid.widths)) >= start
-    exact = below & (grid.widths == width)
+def _aligned_rows(grid: Grid, start: int, width: int, ragged: bool) -> np.ndarray:
+    """Returns a mask of the rows, from `start` on, whose cells can be trusted to be in the right columns."""
+    is_data = np.arange(len(grid.widths)) >= start
+    exact: np.ndarray = is_data & (grid.widths == width)
     if exact[start:].all():
         return exact
-    rows_by_width = np.bincount(grid.widths[below], minlength=grid.widths.max() + 1)
-    rows_alike = rows_by_width[grid.widths]
-    usual = rows_alike == rows_by_width.max()
-    habit = usual | (rows_alike >= max(_HABIT_ROWS, _HABIT_SHARE * below.sum()))
-    filled = grid.filled_widths
+    rows_by_width = np.bincount(grid.widths[is_data], minlength=grid.widths.max() + 1)
+    frequency = rows_by_width[grid.widths]
+    most_common = frequency == rows_by_width.max()
+    deliberate = most_common | (frequency >= max(_DELIBERATE_ROWS, _DELIBERATE_FRACTION * is_data.sum()))
 
-    # People leave out empty cells at the end of a row, but a lone field is a piece of a broken one.
-    shorter = habit & (grid.widths > 1) & (grid.widths < width)
-    # Under `text,label,note`, the row `yes, please,order,` has a comma too many, though it ends in a blank.
-    last_is_required = bool((filled[exact] == width).all())
-    padded = (grid.widths > width) & (filled <= width) & (usual | last_is_required)
-    # Tabs inside texts widen scattered rows. A run of wider rows was joined on from a fuller source.
-    edges = np.flatnonzero(np.diff(grid.widths, prepend=-1, append=-1))
-    run_widths = grid.widths[edges[:-1][np.diff(edges) >= _HABIT_ROWS]]
+    # Trailing empty cells are often omitted, but a row with a single field is part of a broken row.
+    shorter = deliberate & (grid.widths > 1) & (grid.widths < width)
+    # Extra blank fields are not always harmless. Under `text,label,note` with optional notes, the row
+    # `yes, please,order,` has an unquoted comma in its text.
+    last_is_required = bool((grid.trimmed_widths[exact] == width).all())
+    padded = (grid.widths > width) & (grid.trimmed_widths <= width) & (most_common | last_is_required)
+    # Tabs inside texts widen scattered rows. A run of wider rows comes from a source with more columns.
+    run_starts = np.flatnonzero(np.diff(grid.widths, prepend=-1, append=-1))
+    run_widths = grid.widths[run_starts[:-1][np.diff(run_starts) >= _DELIBERATE_ROWS]]
     extended = ragged & (grid.widths > width) & np.isin(grid.widths, run_widths)
-    return below & (exact | shorter | padded | extended)
+    return np.asarray(is_data & (exact | shorter | padded | extended))
 
 
-def _repeats(names: Sequence[str], columns: Sequence[pa.Array]) -> np.ndarray:
-    # In a single column the header's word is as likely to be a text.
+def _repeated_headers(names: Sequence[str], columns: Sequence[pa.Array]) -> np.ndarray:
+    """Returns a mask of the rows that repeat the header, as happens when files are concatenated."""
+    # With only one column, a cell that equals the header could just as well be a text.
     same = np.full(len(columns[0]), len(names) > 1)
     for name, column in zip(names, columns, strict=False):
-        # Each of several joined files may bring its own byte-order mark, which hides an opening quote.
+        # Each concatenated file may start with a byte-order mark, which makes its opening quote literal.
         spellings = pa.array([name, f"\ufeff{name}", f'\ufeff"{name}"'])
         same &= np.asarray(pc.is_in(column, value_set=spellings), dtype=bool)
     return same

@@ -1,4 +1,4 @@
-"""The lines of a text file, numbered as an editor numbers them."""
+"""Splits a text file into lines, numbered as in an editor."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _BLOCK_BYTES = 2**22
 
 
 class Lines(Sequence[str]):
-    """Decodes lines when they are asked for, since Python strings can take four times the file's size.
+    """A file's lines, decoded on access, because Python strings can take four times the file's size.
 
-    Unlike in `str.splitlines`, U+0085 and its kind stay in the text.
+    Unlike `str.splitlines`, this does not split at U+0085 and the other Unicode line separators.
     """
 
     def __init__(self, path: str, content: bytes, encoding: str | None) -> None:
@@ -30,13 +30,13 @@ class Lines(Sequence[str]):
         ends: list[np.ndarray] = [np.array([start - 1])]
         while start < len(content):
             block = content[start : content.find(b"\n", start + _BLOCK_BYTES) + 1 or None]
-            decode(path, block, None, first_line=sum(map(len, ends)))
+            decode(path, block, None, first_line=sum(map(len, ends)))  # Only to report invalid bytes.
             ends.append(start + np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             start += len(block)
         if b"\0\0" in content[:20] or content[:1000].count(0) > len(content[:1000]) / 10:
             raise InputError(
-                f"{path}, line 1: this is full of zero bytes, so it is not text in the expected encoding. If "
-                "it is text, name the encoding, as in --set encoding=utf-16-le."
+                f"{path}, line 1: the file is full of zero bytes, so it is not text in the expected "
+                "encoding. If it is text, name the encoding, as in --set encoding=utf-16-le."
             )
         self._content, self._ends = content, np.concatenate([*ends, [len(content)]]).data
 
@@ -50,13 +50,15 @@ class Lines(Sequence[str]):
         if isinstance(index, slice):
             return [self[line] for line in range(len(self))[index]]
         line = self._content[self._ends[index] + 1 : self._ends[index + 1]].decode()
-        # NUL is the separator of a file with one column, and tokenizers delete it anyway.
+        # NUL serves as the separator of one-column files. Tokenizers would delete it anyway.
         return line.rstrip("\r").replace("\r", " ").replace("\0", "")
 
 
 def _ends_lines_with_carriage_returns(content: bytes) -> bool:
-    """In any other file, a carriage return with no line feed after it is part of a text."""
-    pairs = content.count(b"\r\n")
-    lone = content.count(b"\r") - pairs - content.count(b"\r\r\n")
-    first = re.search(rb"\r*\n|\r", content)
-    return lone > 0 and (lone > content.count(b"\n") or (first is not None and first[0] == b"\r"))
+    """Returns whether a lone CR ends a line in this file. If not, a lone CR is part of a text."""
+    crlf_count = content.count(b"\r\n")
+    lone_count = content.count(b"\r") - crlf_count - content.count(b"\r\r\n")
+    first_ending = re.search(rb"\r*\n|\r", content)
+    return lone_count > 0 and (
+        lone_count > content.count(b"\n") or (first_ending is not None and first_ending[0] == b"\r")
+    )

@@ -1,4 +1,4 @@
-"""Column names: how they are compared, and which ones say what a column holds."""
+"""Common names of text and label columns, and how column names are compared."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ PAIR_NAMES = (
     ("premise", "hypothesis"),
     ("#1 string", "#2 string"),
 )
-_USUAL_NAMES = TEXT_NAMES | LABEL_NAMES | {name for pair in PAIR_NAMES for name in pair}
+_COMMON_NAMES = TEXT_NAMES | LABEL_NAMES | {name for pair in PAIR_NAMES for name in pair}
 
 
 def name_key(name: str) -> str:
-    """The same for names that differ in case, in spaces, or in an underscore for a space."""
+    """Returns a key that ignores case, extra spaces, and the difference between an underscore and a space."""
     return " ".join(re.sub("[_\ufeff]", " ", unicodedata.normalize("NFKC", name)).casefold().split())
 
 
-def header_evidence(cells: Iterable[str], wanted: Sequence[str]) -> int:
-    """1 for each usual column name among the cells and 2 for each name that the user gave."""
+def header_evidence(cells: Iterable[str], requested: Sequence[str]) -> int:
+    """Returns a row's score as a header: 2 for each name that the user gave, 1 for other common names."""
     keys = {name_key(cell) for cell in cells if len(cell) < 500}
-    given = {name_key(name) for name in wanted if not name.strip().isdecimal()}
-    return 2 * len(keys & given) + len(keys & _USUAL_NAMES - given)
+    user_keys = {name_key(name) for name in requested if not name.strip().isdecimal()}
+    return 2 * len(keys & user_keys) + len(keys & _COMMON_NAMES - user_keys)

@@ -1,4 +1,4 @@
-"""What every reader gives back."""
+"""The table that every reader returns, with helpers for building tables and for wording messages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-# Sparse rows are filled out to whole columns, so without a limit a small file could take all memory.
+# Short rows are padded to the table's width, so without a limit a small file could exhaust memory.
 MAX_COLUMNS = 5000
 _LARGE_RUN_BYTES = 2**16
 
@@ -28,18 +28,17 @@ class Table:
 
     path: str
     columns: pa.Table
-    lines: np.ndarray
-    dialect: str
+    lines: np.ndarray  # Each row's line number in the file.
+    dialect: str  # How the file was read, in words, for messages.
     has_header: bool = True
     skipped: Sequence[Skipped] = ()
     notes: Sequence[str] = ()
-    digest: str = ""
-    # What to try if the rows seem wrong, for formats that can be misread.
-    advice: str = ""
+    digest: str = ""  # The SHA-256 checksum of the file.
+    advice: str = ""  # Appended to error messages: what to try if the file was misread.
 
 
 class StringBuilder:
-    """Collects strings in Arrow's own layout, so that they are never held twice."""
+    """Collects strings directly in Arrow's memory layout, so that building the array copies nothing."""
 
     def __init__(self) -> None:
         self._bytes, self._ends = bytearray(), array("i", [0])
@@ -60,31 +59,32 @@ class StringBuilder:
 
 
 def filter_rows(table: pa.Table, mask: np.ndarray) -> pa.Table:
-    """Returns the selected rows. Where they lie in large runs, the result shares the table's memory."""
+    """Returns the rows that `mask` selects. Long runs of consecutive rows are sliced instead of copied."""
     runs = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
     if 0 < len(runs) < table.nbytes / _LARGE_RUN_BYTES:
         return pa.concat_tables([table[start:stop] for start, stop in runs.tolist()])
     return table.filter(pa.array(mask))
 
 
-def table_of(
+def table_from_rows(
     path: str,
     names: Sequence[str],
     rows: Mapping[int, Sequence[str]],
     dialect: str,
     skipped: Sequence[Skipped] = (),
 ) -> Table:
-    """`rows` are by line."""
+    """Returns a table of `rows`, which maps each line number to that row's cells."""
     columns = [pa.array([row[index] for row in rows.values()], pa.string()) for index in range(len(names))]
-    return Table(
-        path, pa.table(columns, names=names), np.array(list(rows), np.int64), dialect, skipped=skipped
-    )
+    lines = np.array(list(rows), np.int64)
+    return Table(path, pa.table(columns, names=names), lines, dialect, skipped=skipped)
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns the count with its noun, as in "1 row" or "1,200 classes"."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
-def listed(values: Sequence[Any], most: int = 5) -> str:
-    shown = ", ".join(repr(value) for value in values[:most])
-    return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"
+def listed(values: Sequence[Any], limit: int = 5) -> str:
+    """Returns the first few values for a message, as in "'a', 'b' and 3 more"."""
+    shown = ", ".join(repr(value) for value in values[:limit])
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"

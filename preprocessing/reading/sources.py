@@ -1,4 +1,4 @@
-"""Which files a run reads, and in what role."""
+"""Finds the files that a run reads, and the role of each: data, validation, test or unlabelled."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common.errors import InputError
+from preprocessing.reading.bigquery import fetch_query
+from preprocessing.reading.dated_folders import latest_subfolders
 from preprocessing.reading.files import beam_file_systems, is_clutter, is_remote
-from preprocessing.reading.windows import latest_spans
 from preprocessing.settings import DataSettings
 
 Role = Literal["data", "validation", "test", "unlabelled"]
 
-OPTIONS: dict[Role, str] = {
+_OPTION_NAMES: dict[Role, str] = {
     "data": "--data",
     "validation": "--validation-data",
     "test": "--test-data",
@@ -28,18 +29,18 @@ OPTIONS: dict[Role, str] = {
 class Source:
     path: str
     role: Role
-    # What was left out when the files of this role were chosen.
+    # Messages about the files that --window left out.
     notes: tuple[str, ...] = ()
 
 
 def find_sources(
     settings: DataSettings, beam_args: Sequence[str] = (), staging_folder: str | None = None
 ) -> list[Source]:
-    """The files of a run. A query is run here, and its rows are written to a file in `staging_folder`."""
+    """Returns the files that a run reads. A query is run here, and its rows are saved in `staging_folder`."""
     if settings.data and settings.query:
         raise InputError("Both --data and query are set. Give one of them.")
     if settings.window and settings.query:
-        raise InputError("--window chooses among folders. Put the dates in the query instead.")
+        raise InputError("--window picks the latest subfolders of --data. With query, filter by date in SQL.")
     if not settings.data and not settings.query:
         raise InputError("No data was given. Name a file, a folder or a pattern with --data.")
 
@@ -53,40 +54,38 @@ def find_sources(
     for role, pattern in patterns.items():
         if not pattern:
             continue
-        # The data folder often holds the test file too.
-        taken = {_identity(source.path) for source in sources}
-        paths = [path for path in find_files(pattern) if _identity(path) not in taken]
+        # A file keeps its first role, because the data folder often contains the test file too.
+        assigned = {_real_path(source.path) for source in sources}
+        paths = [path for path in find_files(pattern) if _real_path(path) not in assigned]
         notes: list[str] = []
         if role == "data" and settings.window:
-            paths, notes = latest_spans(pattern, paths, settings.window)
+            paths, notes = latest_subfolders(pattern, paths, settings.window)
         if not paths:
             raise InputError(
-                f"{OPTIONS[role]} {pattern} names only files that are already held out. Give each option its "
-                "own files, or give --data alone to have it split."
+                f"{_OPTION_NAMES[role]} {pattern} names only files that are already held out. Give each "
+                "option different files, or give only --data, which is then split automatically."
             )
         sources = [Source(path, role, tuple(notes)) for path in paths] + sources
 
     if settings.query:
-        from preprocessing.reading.bigquery import fetch_query
-
         if staging_folder is None:
             raise ValueError("A query needs a staging folder.")
-        sources.insert(0, fetch_query(settings.query, beam_args, staging_folder))
+        sources.insert(0, Source(fetch_query(settings.query, beam_args, staging_folder), "data"))
     return sources
 
 
 def find_files(pattern: str) -> list[str]:
-    """The file itself, the data files at any depth of a folder, or those that match a glob."""
+    """Returns the paths for a file, a folder (its data files at any depth) or a glob pattern."""
     paths = _find_remote(pattern) if is_remote(pattern) else _find_local(os.path.expanduser(pattern))
     if not paths:
         raise InputError(
-            f"There is no data file at {pattern}. Give a file, a folder that holds some, or a quoted pattern "
+            f"There is no data file at {pattern}. Give a file, a folder of files, or a quoted pattern "
             "such as 'data/*.csv'."
         )
     return sorted(set(paths))
 
 
-def _identity(path: str) -> str:
+def _real_path(path: str) -> str:
     return path if is_remote(path) else os.path.realpath(path)
 
 
@@ -103,11 +102,11 @@ def _find_local(pattern: str) -> list[str]:
 
 
 def _walk(folder: str) -> list[str]:
-    def refuse(error: OSError) -> None:
+    def raise_input_error(error: OSError) -> None:
         raise InputError(f"Cannot list the folder {error.filename}: {error.strerror}.")
 
     paths = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=raise_input_error, followlinks=True):
         folders[:] = [name for name in folders if not is_clutter(name)]
         paths += [os.path.join(parent, name) for name in names if not is_clutter(name)]
     return paths
@@ -116,16 +115,15 @@ def _walk(folder: str) -> list[str]:
 def _find_remote(pattern: str) -> list[str]:
     with beam_file_systems(pattern) as file_systems:
 
-        def match(wildcard: str, fixed: str) -> list[str]:
+        def match(wildcard: str, prefix: str) -> list[str]:
             found = [entry.path for entry in file_systems.match([wildcard])[0].metadata_list]
-            start = fixed.rfind("/") + 1
+            start = prefix.rfind("/") + 1
             return [path for path in found if not path.endswith("/") and not is_clutter(path[start:])]
 
-        # An object store has no folders, only names that share a beginning.
+        # An object store has no folders, only names with a common prefix.
         folder = pattern.rstrip("/") + "/"
-        inside = match(glob.escape(folder) + "**", folder)
-        if inside:
-            return inside
+        if in_folder := match(glob.escape(folder) + "**", folder):
+            return in_folder
         if not pattern.endswith("/") and file_systems.exists(pattern):
             return [pattern]
         return match(pattern, re.split(r"[*?[]", pattern)[0])

@@ -1,4 +1,4 @@
-"""One file of any supported format, as a table of strings."""
+"""Detects a file's format and reads it as a table of strings."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from preprocessing.settings import FormatSettings
 
 __all__ = ["Table", "read_table"]
 
-# A task's own format: given a text file's name and lines, it returns their table, or None if it is another.
-type OwnFormat = Callable[[str, Sequence[str]], Table | None]
+# Reads a task-specific format, such as CoNLL, from a file's name and lines. Returns None for other formats.
+type TaskFormat = Callable[[str, Sequence[str]], Table | None]
 
-# A long novel has some 3 million.
+# For scale, a long novel has about 3 million characters.
 MAX_FIELD_CHARACTERS = 5_000_000
 
-_OTHER_FORMATS = {
+_UNSUPPORTED_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office file",
     b"%PDF-": "a PDF",
     b"\x89PNG": "a picture",
@@ -42,12 +42,15 @@ _OTHER_FORMATS = {
 
 
 def read_table(
-    path: str, settings: FormatSettings, wanted: Sequence[str] = (), own: OwnFormat | None = None
+    path: str,
+    settings: FormatSettings,
+    requested: Sequence[str] = (),
+    task_format: TaskFormat | None = None,
 ) -> Table:
-    """Every column of a file. `wanted` are the columns that the user named, which help to find the header."""
+    """Returns all columns of a file. `requested`, the columns that the user named, help find the header."""
     content = read_bytes(path)
     digest = hashlib.sha256(content).hexdigest()
-    table = _parse(path, *unpack(path, content), settings, wanted, own)
+    table = _parse(path, *unpack(path, content), settings, requested, task_format)
     if not table.columns.num_rows:
         remedy = "Export it again, or leave it out."
         if table.skipped:
@@ -63,27 +66,27 @@ def _parse(
     name: str,
     content: bytes,
     settings: FormatSettings,
-    wanted: Sequence[str],
-    own: OwnFormat | None,
+    requested: Sequence[str],
+    task_format: TaskFormat | None,
 ) -> Table:
     name = os.path.basename(name).lower()
-    for signature, kind in _OTHER_FORMATS.items():
-        if content.startswith(signature):
-            raise InputError(f"{path} is {kind}. Give CSV, TSV, JSON, Parquet, .xlsx or TFRecord.")
+    for magic_bytes, description in _UNSUPPORTED_FORMATS.items():
+        if content.startswith(magic_bytes):
+            raise InputError(f"{path} is {description}. Give CSV, TSV, JSON, Parquet, .xlsx or TFRecord.")
     if content.startswith(b"PK\x03\x04"):
-        return read_workbook(path, content, settings, wanted)
+        return read_workbook(path, content, settings, requested)
     if name.endswith(".parquet") or content.startswith(b"PAR1\x15"):
         return read_parquet(path, content, settings.encoding)
-    # Shards are named in many ways. A TFRecord opens with a length of eight bytes, whose upper half is zero.
+    # Shards may have no extension. A TFRecord starts with an 8-byte length whose upper four bytes are zero.
     if re.search(r"\.tfrec\w*$", name) or (content[4:8] == bytes(4) and any(content[:4])):
         return read_tfrecord(path, content, settings.encoding)
 
     lines = Lines(path, content, settings.encoding)
-    if own and (table := own(name, lines)):
+    if task_format and (table := task_format(name, lines)):
         return table
     if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\[?\s*\{\s*"[^"]*"\s*:', lines[0]):
         return read_json(path, lines, one_per_line=not name.endswith(".json"))
-    return read_delimited(path, lines, settings, wanted, plain_text=not name.endswith((".csv", ".tsv")))
+    return read_delimited(path, lines, settings, requested, plain_text=not name.endswith((".csv", ".tsv")))
 
 
 def _check_field_sizes(table: Table) -> None:

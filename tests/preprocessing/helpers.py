@@ -1,10 +1,10 @@
-"""Small labelled samples, and short ways to read them."""
+"""Small labelled samples, and shortcuts that write them to files and read them back."""
 
 import csv
 import io
 from pathlib import Path
 
-from preprocessing import dataset as datasets
+from preprocessing.datasets import dataset as datasets
 from preprocessing.labels.plain import OneClass
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import DataSettings, FormatSettings
@@ -30,7 +30,7 @@ def delimited(rows, **dialect):
 
 
 def write(path: Path, content) -> str:
-    """Write bytes, text, or rows as CSV under the usual header."""
+    """Writes bytes, text, or a list of rows (as CSV below HEADER), and returns the path."""
     if isinstance(content, list):
         content = delimited([HEADER, *content])
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,8 +38,8 @@ def write(path: Path, content) -> str:
     return str(path)
 
 
-def table_of(path, content, wanted=(), **settings):
-    return read_table(write(path, content), FormatSettings(**settings), wanted)
+def read_as_table(path, content, requested=(), **settings):
+    return read_table(write(path, content), FormatSettings(**settings), requested)
 
 
 def cells(table):
@@ -51,7 +51,7 @@ def dataset_of(path, content, label_reader=None, **settings):
 
 
 def used(dataset):
-    """Every (text, label), in the order of the files."""
+    """Returns every (text, label) that is in a split, in file order."""
     rows = [row for split in dataset.splits.values() for row in split.to_pylist()]
     return [(row["text"], row["label"]) for row in sorted(rows, key=lambda row: (row["file"], row["line"]))]
 

@@ -13,7 +13,7 @@ from tests.toys import messages
 ROWS = messages(200, topics=["billing", "bug", "delivery", "account"])
 
 
-def test_it_is_set_in_a_file_or_one_class_at_a_time(tmp_path):
+def test_label_map_is_set_in_a_file_or_one_class_at_a_time(tmp_path):
     (tmp_path / "job.yaml").write_text("label_map:\n  Old-Name: new\n  gone: null\n  also gone:\n")
     settings = load_settings(
         str(tmp_path / "job.yaml"), {}, ["label-map.top-up v1.2=Top up", "label_map.x=null"]
@@ -37,15 +37,14 @@ def test_chains_are_followed_so_that_a_second_use_changes_nothing():
 def test_rows_are_renamed_merged_and_removed(tmp_path):
     account = dataset_of(tmp_path / "a.csv", ROWS, label_map={"BUG": "account", "delivery": None}).account
     assert account.labels == {"account": 100, "billing": 50}
-    assert {row.reason for row in account.skipped} == {"label_map removes its class"} and len(
-        account.skipped
-    ) == 50
+    assert {row.reason for row in account.skipped} == {"label_map removes its class"}
+    assert len(account.skipped) == 50
 
 
-def test_a_renamed_column_of_ticks_joins_the_old_one(tmp_path):
+def test_a_renamed_indicator_column_is_merged_with_the_old_one(tmp_path):
     for name, header, rows in (("a", "old", ROWS[:100]), ("b", "new", ROWS[100:])):
-        ticks = [(text, int(label == "bug"), int(label == "billing")) for text, label in rows]
-        write(tmp_path / f"{name}.csv", delimited([("text", header, "other"), *ticks]))
+        indicator_rows = [(text, int(label == "bug"), int(label == "billing")) for text, label in rows]
+        write(tmp_path / f"{name}.csv", delimited([("text", header, "other"), *indicator_rows]))
     settings = DataSettings(data=str(tmp_path), label_map={"old": "new"})
     assert read_dataset(settings, label_reader=label_reader_for("multilabel")).account.labels == {
         "new": 50,
@@ -53,14 +52,14 @@ def test_a_renamed_column_of_ticks_joins_the_old_one(tmp_path):
     }
 
 
-def test_a_removed_entity_type_leaves_its_rows(tmp_path):
+def test_removing_an_entity_type_keeps_its_rows(tmp_path):
     lines = "".join(json.dumps({"text": text, "spans": [[0, 2, label]]}) + "\n" for text, label in ROWS)
-    options = {"labelling": label_reader_for("tagging"), "label_map": {"bug": None, "account": "billing"}}
+    options = {"label_reader": label_reader_for("tagging"), "label_map": {"bug": None, "account": "billing"}}
     account = dataset_of(tmp_path / "a.jsonl", lines, **options).account
     assert (account.labels, account.skipped) == ({"billing": 100, "delivery": 50}, [])
 
 
-def test_a_task_without_classes_refuses_it(tmp_path):
+def test_a_task_without_classes_refuses_label_map(tmp_path):
     with pytest.raises(InputError, match="no classes"):
         dataset_of(
             tmp_path / "a.csv",

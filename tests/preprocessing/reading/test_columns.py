@@ -4,7 +4,8 @@ from pydantic import ValidationError
 from common.errors import InputError
 from preprocessing.reading.columns import text_columns
 from preprocessing.settings import DataSettings
-from tests.preprocessing.helpers import dataset_of, delimited, messages, table_of
+from tests import toys
+from tests.preprocessing.helpers import dataset_of, delimited, messages, read_as_table, read_dataset
 
 VALUES = {
     "id": lambda number: str(number),
@@ -16,7 +17,7 @@ VALUES = {
 }
 
 
-def sheet(**kinds):
+def csv_with_columns(**kinds):
     return delimited(
         [list(kinds), *([VALUES[kind](number) for kind in kinds.values()] for number in range(40))]
     )
@@ -32,8 +33,8 @@ def sheet(**kinds):
         ({"hypothesis": "prose", "premise": "prose", "y": "class"}, ["premise", "hypothesis"], "y"),
     ],
 )
-def test_obvious_columns_need_no_naming(tmp_path, kinds, text, label):
-    account = dataset_of(tmp_path / "a.csv", sheet(**kinds)).account
+def test_obvious_columns_are_detected(tmp_path, kinds, text, label):
+    account = dataset_of(tmp_path / "a.csv", csv_with_columns(**kinds)).account
     assert account.to_json()["columns"] == {"text": text, "label": label, "group": None}
     assert repr(label) in account.notes[0]
 
@@ -50,19 +51,21 @@ def test_obvious_columns_need_no_naming(tmp_path, kinds, text, label):
         ({"text": "prose"}, {}, "no column left for the label"),
     ],
 )
-def test_other_columns_are_asked_for(tmp_path, kinds, settings, message):
+def test_ambiguous_or_wrong_columns_are_an_error(tmp_path, kinds, settings, message):
     with pytest.raises(InputError, match=message):
-        dataset_of(tmp_path / "a.csv", sheet(**kinds), **settings)
+        dataset_of(tmp_path / "a.csv", csv_with_columns(**kinds), **settings)
 
 
-def test_a_name_that_two_columns_share_chooses_neither(tmp_path):
+def test_a_duplicate_column_name_is_an_error(tmp_path):
     content = delimited([("text", "label", "label"), *[(*row, "x") for row in messages(30)]])
     with pytest.raises(InputError, match=r"'label \(2\)'.*'label \(3\)'"):
         dataset_of(tmp_path / "a.csv", content, label="label")
 
 
 def test_text_columns_for_a_file_with_no_labels(tmp_path):
-    table = table_of(tmp_path / "a.csv", sheet(**{"id": "id", "First Part": "prose", "Second": "prose"}))
+    table = read_as_table(
+        tmp_path / "a.csv", csv_with_columns(**{"id": "id", "First Part": "prose", "Second": "prose"})
+    )
     assert text_columns(table, [], 2) == ["First Part", "Second"]
     assert text_columns(table, ["3", " first  PART"], 2) == ["Second", "First Part"]
     with pytest.raises(InputError, match="name the text column"):
@@ -72,6 +75,16 @@ def test_text_columns_for_a_file_with_no_labels(tmp_path):
 
 
 @pytest.mark.parametrize("setting", [{"separator": "::"}, {"encoding": "klingon"}, {"encoding": "hex"}])
-def test_impossible_formats_are_refused_before_any_reading(setting):
+def test_invalid_format_settings_are_refused_before_reading(setting):
     with pytest.raises(ValidationError, match=next(iter(setting))):
         DataSettings(**setting)
+
+
+def test_slice_columns_reach_the_test_split_and_only_its_file_needs_them(tmp_path):
+    data = toys.write_csv(tmp_path / "data.csv", toys.messages(90))
+    rows = [(*row, " Web" if index % 2 else "web") for index, row in enumerate(toys.messages(9, seed=1))]
+    test = toys.write_csv(tmp_path / "test.csv", rows, ("text", "label", "Channel"))
+    dataset = read_dataset(DataSettings(data=str(data), test_data=str(test), slices="channel"))
+    assert dataset.splits["test"]["slice:channel"].to_pylist() == ["web"] * 9
+    with pytest.raises(InputError, match="no column 'channel' for slices"):
+        read_dataset(DataSettings(data=str(data), slices="channel"))

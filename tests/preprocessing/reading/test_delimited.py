@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from tests.preprocessing.helpers import HEADER, cells, dataset_of, delimited, messages, table_of, used
+from tests.preprocessing.helpers import HEADER, cells, dataset_of, delimited, messages, read_as_table, used
 
 ROWS = [
     ("Café au lait, twice", "billing"),
@@ -18,7 +18,7 @@ ROWS = [
 CLEAN = delimited([HEADER, *ROWS])
 BODY = delimited(messages(60))
 
-SAVED_OTHER_WAYS = {
+CSV_VARIANTS = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
     "CRLF": CLEAN.replace("\n", "\r\n"),
@@ -35,9 +35,10 @@ SAVED_OTHER_WAYS = {
     "backslashes": CLEAN.replace('""', '\\"'),
     "space after separator": delimited([HEADER, *ROWS], quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "title": "Tickets, March 2024\n\n" + CLEAN,
-    "title that is a usual name": "Feedback\n" + CLEAN,
+    "title that is a common column name": "Feedback\n" + CLEAN,
     "padded title": "Tickets,\n,\n" + CLEAN,
-    "export details over other names": "Owner,Support\nMonth,March\n" + delimited([("Frage", "Art"), *ROWS]),
+    "preamble above uncommon column names": "Owner,Support\nMonth,March\n"
+    + delimited([("Frage", "Art"), *ROWS]),
     "separator hint": "sep=;\n" + delimited([HEADER, *ROWS], delimiter=";"),
     "empty rows": CLEAN.replace("bug\n", "bug\n\n   \n,\n"),
     "trailing separator": delimited([(*row, "") for row in [HEADER, *ROWS]]),
@@ -52,9 +53,9 @@ SAVED_OTHER_WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", SAVED_OTHER_WAYS)
-def test_a_file_saved_another_way_gives_the_clean_rows(tmp_path, way):
-    dataset = dataset_of(tmp_path / "data.csv", SAVED_OTHER_WAYS[way])
+@pytest.mark.parametrize("variant", CSV_VARIANTS)
+def test_every_csv_variant_gives_the_same_rows(tmp_path, variant):
+    dataset = dataset_of(tmp_path / "data.csv", CSV_VARIANTS[variant])
     assert used(dataset) == ROWS
     assert dataset.account.skipped == []
 
@@ -68,11 +69,11 @@ def test_another_encoding_is_refused_with_its_line_and_read_once_named(tmp_path,
 
 def test_utf16_that_happens_to_be_valid_utf8_is_refused(tmp_path):
     with pytest.raises(InputError, match="--set encoding=utf-16-le"):
-        table_of(tmp_path / "data.csv", BODY.encode("utf-16-le"))
+        read_as_table(tmp_path / "data.csv", BODY.encode("utf-16-le"))
 
 
 def test_a_quoted_newline_and_an_inch_mark_both_survive_with_their_lines(tmp_path):
-    table = table_of(tmp_path / "a.csv", 'text,label\n"good, so\nfar",yes\n\n27" monitor,no\nfine,yes\n')
+    table = read_as_table(tmp_path / "a.csv", 'text,label\n"good, so\nfar",yes\n\n27" monitor,no\nfine,yes\n')
     assert cells(table) == [("good, so\nfar", "yes"), ('27" monitor', "no"), ("fine", "yes")]
     assert table.lines.tolist() == [2, 5, 6]
 
@@ -88,19 +89,19 @@ def test_a_quoted_newline_and_an_inch_mark_both_survive_with_their_lines(tmp_pat
 )
 def test_tab_separated_texts_keep_their_commas_and_lone_quotes(tmp_path, texts):
     rows = [(text, "1") for text in texts]
-    assert cells(table_of(tmp_path / "a.tsv", "".join(f"{text}\t1\n" for text in texts))) == rows
+    assert cells(read_as_table(tmp_path / "a.tsv", "".join(f"{text}\t1\n" for text in texts))) == rows
 
 
 @pytest.mark.parametrize("later", ["", '"properly, quoted",bug\n'])
-def test_a_stray_opening_quote_swallows_nothing(tmp_path, later):
-    table = table_of(tmp_path / "a.csv", f'text,label\n"never closed,bug\n{BODY}{later}')
+def test_a_stray_opening_quote_loses_no_rows(tmp_path, later):
+    table = read_as_table(tmp_path / "a.csv", f'text,label\n"never closed,bug\n{BODY}{later}')
     assert cells(table)[:61] == [('"never closed', "bug"), *messages(60)]
     assert len(table.lines) == 61 + bool(later)
     assert "line 2" in table.notes[0]
 
 
-def test_a_stray_quote_that_hides_a_comma_costs_one_listed_row(tmp_path):
-    table = table_of(tmp_path / "a.csv", f'text,label\n"never, closed,bug\n{BODY}')
+def test_a_stray_quote_before_a_comma_skips_only_its_row(tmp_path):
+    table = read_as_table(tmp_path / "a.csv", f'text,label\n"never, closed,bug\n{BODY}')
     assert cells(table) == messages(60)
     assert [(row.line, "quote" in row.reason) for row in table.skipped] == [(2, True)]
 
@@ -108,23 +109,23 @@ def test_a_stray_quote_that_hides_a_comma_costs_one_listed_row(tmp_path):
 @pytest.mark.parametrize(
     "hidden", ['"opens,bug\nbetween,other\nmy 27",bug\n', 'opens,"bug\nbetween,other\ncloses,bug"\n']
 )
-def test_stray_quotes_that_pair_up_stop_the_read(tmp_path, hidden):
+def test_stray_quotes_that_pair_up_are_an_error(tmp_path, hidden):
     with pytest.raises(InputError, match=r"a.csv, line 2: .* line 4.*--set quoting=double"):
-        table_of(tmp_path / "a.csv", f"text,label\n{hidden}{BODY}")
-    assert len(table_of(tmp_path / "a.csv", f"text,label\n{hidden}{BODY}", quoting="double").lines) == 61
+        read_as_table(tmp_path / "a.csv", f"text,label\n{hidden}{BODY}")
+    assert len(read_as_table(tmp_path / "a.csv", f"text,label\n{hidden}{BODY}", quoting="double").lines) == 61
 
 
 def test_many_open_quotes_are_read_in_linear_time(tmp_path):
     started = time.process_time()
-    table = table_of(tmp_path / "a.csv", "text,label\n" + 'size 27","bug\n' * 10_000)
+    table = read_as_table(tmp_path / "a.csv", "text,label\n" + 'size 27","bug\n' * 10_000)
     assert len(table.lines) == 10_000
     assert time.process_time() - started < 5
 
 
-def test_rows_that_do_not_fit_are_listed(tmp_path):
+def test_misaligned_rows_and_repeated_headers_are_skipped(tmp_path):
     header = "text,label,note\n"
     body = BODY.replace("\n", ",\n")
-    table = table_of(tmp_path / "a.csv", f"{header}yes, please,bug,\nhalf a row\n\ufeff{header}{body}")
+    table = read_as_table(tmp_path / "a.csv", f"{header}yes, please,bug,\nhalf a row\n\ufeff{header}{body}")
     assert [(row.line, row.reason) for row in table.skipped] == [
         (2, "4 fields where the table has 3"),
         (3, "1 field where the table has 3"),
@@ -133,22 +134,26 @@ def test_rows_that_do_not_fit_are_listed(tmp_path):
     assert len(table.lines) == 60
 
 
-def test_a_tab_inside_a_text_is_listed_but_a_run_of_fuller_rows_is_kept(tmp_path):
+def test_a_row_with_a_tab_in_its_text_is_skipped_but_a_run_of_wider_rows_is_kept(tmp_path):
     plain = delimited(messages(30), delimiter="\t")
-    fuller = delimited([(*row, "forum") for row in messages(12, 30)], delimiter="\t")
-    assert [row.line for row in table_of(tmp_path / "a.tsv", f"{plain}a\ttab\tbug\n").skipped] == [31]
-    assert [row[:2] for row in cells(table_of(tmp_path / "a.tsv", plain + fuller))] == messages(42)
+    wider = delimited([(*row, "forum") for row in messages(12, 30)], delimiter="\t")
+    assert [row.line for row in read_as_table(tmp_path / "a.tsv", f"{plain}a\ttab\tbug\n").skipped] == [31]
+    assert [row[:2] for row in cells(read_as_table(tmp_path / "a.tsv", plain + wider))] == messages(42)
 
 
 def test_a_carriage_return_or_nul_in_a_text_does_not_break_its_row(tmp_path):
-    table = table_of(tmp_path / "a.csv", f"text,label\nfirst\rsecond\0,bug\n{BODY}")
+    table = read_as_table(tmp_path / "a.csv", f"text,label\nfirst\rsecond\0,bug\n{BODY}")
     assert cells(table) == [("first second", "bug"), *messages(60)]
 
 
 @pytest.mark.parametrize("label", ["question", "rare"])
 def test_a_short_first_row_is_not_taken_for_a_header(tmp_path, label):
-    rows = [("hello", label), ("thanks", "question"), *[(f"item {n}", f"kind{n // 2}") for n in range(21)]]
-    assert cells(table_of(tmp_path / "a.csv", delimited(rows))) == rows
+    rows = [
+        ("hello", label),
+        ("thanks", "question"),
+        *[(f"item {number}", f"kind{number // 2}") for number in range(21)],
+    ]
+    assert cells(read_as_table(tmp_path / "a.csv", delimited(rows))) == rows
 
 
 @pytest.mark.parametrize(
@@ -159,29 +164,31 @@ def test_a_short_first_row_is_not_taken_for_a_header(tmp_path, label):
         ['"Great," she said', "nice, review", "no; never", "comment", "fine"],
     ],
 )
-def test_plain_lines_stay_whole(tmp_path, texts):
-    table = table_of(tmp_path / "texts.txt", "\n".join(texts))
+def test_plain_text_lines_are_not_split(tmp_path, texts):
+    table = read_as_table(tmp_path / "texts.txt", "\n".join(texts))
     assert cells(table) == [(text,) for text in texts]
     assert not table.has_header
 
 
 def test_a_text_file_may_still_be_a_table(tmp_path):
-    assert cells(table_of(tmp_path / "train.txt", delimited(messages(9), delimiter=";"))) == messages(9)
+    assert cells(read_as_table(tmp_path / "train.txt", delimited(messages(9), delimiter=";"))) == messages(9)
 
 
 @pytest.mark.parametrize(
     "content", ['Text\n"yes, please"\n"no, thanks"\n', "Text\nyes, please\nno, thanks\n"]
 )
 def test_a_csv_of_one_column(tmp_path, content):
-    assert table_of(tmp_path / "a.csv", content).columns.to_pydict() == {
+    assert read_as_table(tmp_path / "a.csv", content).columns.to_pydict() == {
         "Text": ["yes, please", "no, thanks"]
     }
 
 
 def test_the_format_can_be_set(tmp_path):
-    table = table_of(tmp_path / "a.csv", 'text~label\n"a,b"~c\n', separator="~", quoting="none", header=False)
+    table = read_as_table(
+        tmp_path / "a.csv", 'text~label\n"a,b"~c\n', separator="~", quoting="none", header=False
+    )
     assert table.columns.to_pydict() == {"1": ["text", '"a,b"'], "2": ["label", "c"]}
-    table = table_of(tmp_path / "a.csv", "7\t1\n8\t1\n", separator="tab", header=True)
+    table = read_as_table(tmp_path / "a.csv", "7\t1\n8\t1\n", separator="tab", header=True)
     assert table.columns.to_pydict() == {"7": ["8"], "1": ["1"]}
 
 
@@ -198,21 +205,21 @@ TEXTS = st.text(
     line_end=st.sampled_from(["\n", "\r\n"]),
     label_first=st.booleans(),
 )
-def test_what_the_csv_module_writes_comes_back(
+def test_output_of_the_csv_module_round_trips(
     tmp_path_factory, rows, separator, quoting, line_end, label_first
 ):
     header, *rows = [row[::-1] if label_first else row for row in [HEADER, *rows]]
     content = delimited([header, *rows], delimiter=separator, quoting=quoting, lineterminator=line_end)
-    table = table_of(tmp_path_factory.getbasetemp() / "round-trip.csv", content)
+    table = read_as_table(tmp_path_factory.getbasetemp() / "round-trip.csv", content)
     assert (tuple(table.columns.column_names), cells(table), table.skipped) == (header, rows, [])
 
 
 @pytest.mark.parametrize(("ending", "label"), [("", "BUG"), ("", "n/a"), ("", "#REF!"), (".", "bgu")])
 def test_a_first_row_with_an_odd_label_is_not_taken_for_a_header(tmp_path, ending, label):
     rows = [(f"the very first message came in late{ending}", label), *messages(30)]
-    assert cells(table_of(tmp_path / "a.csv", delimited(rows))) == rows
+    assert cells(read_as_table(tmp_path / "a.csv", delimited(rows))) == rows
 
 
 def test_a_first_row_with_a_comma_too_many_is_not_taken_for_a_header(tmp_path):
-    table = table_of(tmp_path / "a.csv", f"yes, please,bug\n{BODY}")
+    table = read_as_table(tmp_path / "a.csv", f"yes, please,bug\n{BODY}")
     assert (cells(table), [row.line for row in table.skipped]) == (messages(60), [1])

@@ -12,7 +12,7 @@ import pytest
 
 from common.errors import InputError
 from preprocessing.reading import files
-from tests.preprocessing.helpers import HEADER, cells, dataset_of, delimited, messages, table_of, used
+from tests.preprocessing.helpers import HEADER, cells, dataset_of, delimited, messages, read_as_table, used
 
 ROWS = [('Café, "two"\nlines', "bug"), *messages(30)]
 FRAME = pd.DataFrame(ROWS, columns=HEADER)
@@ -74,13 +74,13 @@ def test_tfrecord(tmp_path):
     for example in coder.RecordBatchToExamplesEncoder().encode(pa.RecordBatch.from_pydict(features)):
         _TFRecordUtil.write_record(stream, example)
 
-    table = table_of(tmp_path / "data-00000-of-00001.gz", gzip.compress(stream.getvalue()))
+    table = read_as_table(tmp_path / "data-00000-of-00001.gz", gzip.compress(stream.getvalue()))
     assert table.columns.to_pydict() == {"label": ["7", "8", "9"], "text": ["Café", "two", ""]}
     with pytest.raises(InputError, match=r"record 3: .*cut short"):
-        table_of(tmp_path / "a.tfrecord", stream.getvalue()[:-3])
+        read_as_table(tmp_path / "a.tfrecord", stream.getvalue()[:-3])
 
 
-def test_json_values_stay_as_typed_and_bad_lines_are_listed(tmp_path):
+def test_json_values_stay_as_written_and_bad_lines_are_skipped(tmp_path):
     lines = [
         r'{"text": "cut \ud83d", "label": 1.10, "user": {"id": true}}',
         '{"text": "broken',
@@ -88,7 +88,7 @@ def test_json_values_stay_as_typed_and_bad_lines_are_listed(tmp_path):
         "[1]",
         '{"label": null, "text": "last"}',
     ]
-    table = table_of(tmp_path / "a.jsonl", "\n".join(lines))
+    table = read_as_table(tmp_path / "a.jsonl", "\n".join(lines))
     assert table.columns.to_pydict() == {
         "text": ["cut \ufffd", "last"],
         "label": ["1.10", ""],
@@ -105,7 +105,7 @@ def test_parquet_values_become_strings(tmp_path):
     stream = io.BytesIO()
     columns = {"float": [1.0, float("nan")], "int": [None, 2], "bool": [True, None], "list": [[1, 2], []]}
     pq.write_table(pa.table(columns), stream)
-    assert cells(table_of(tmp_path / "a.parquet", stream.getvalue())) == [
+    assert cells(read_as_table(tmp_path / "a.parquet", stream.getvalue())) == [
         ("1", "", "true", "[1, 2]"),
         ("", "2", "", ""),
     ]
@@ -114,8 +114,8 @@ def test_parquet_values_become_strings(tmp_path):
 def test_a_workbook_keeps_its_row_numbers_and_asks_which_sheet(tmp_path):
     content = workbook(March=[HEADER, ("first", 1), [], ("second",)], April=[HEADER, ("third", "01")])
     with pytest.raises(InputError, match=r"--set sheet=NAME.*'March', 'April'"):
-        table_of(tmp_path / "a.xlsx", content)
-    table = table_of(tmp_path / "a.xlsx", content, sheet="march")
+        read_as_table(tmp_path / "a.xlsx", content)
+    table = read_as_table(tmp_path / "a.xlsx", content, sheet="march")
     assert (cells(table), table.lines.tolist()) == ([("first", "1"), ("second", "")], [2, 4])
 
 
@@ -137,14 +137,14 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_an_unusable_file_is_named_with_the_cause(tmp_path, name):
+def test_the_error_for_an_unusable_file_gives_its_name_and_the_cause(tmp_path, name):
     content, cause = REFUSED[name]
     with pytest.raises(InputError, match=rf"{name}.*{cause}|{cause}.*{name}"):
-        table_of(tmp_path / name, content())
+        read_as_table(tmp_path / name, content())
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda content: zipped({"a.csv": content})])
 def test_an_archive_may_not_expand_without_limit(tmp_path, monkeypatch, pack):
     monkeypatch.setattr(files, "ALWAYS_UNPACKED_BYTES", 100_000)
     with pytest.raises(InputError, match=r"unpacks to more than .* uncompressed"):
-        table_of(tmp_path / "a.packed", pack(b"a,b\n" * 100_000))
+        read_as_table(tmp_path / "a.packed", pack(b"a,b\n" * 100_000))

@@ -1,8 +1,8 @@
 import pytest
 
 from common.errors import InputError
-from preprocessing.labels.answers import Answers
-from preprocessing.labels.spans import Spans
+from preprocessing.labels.answers import AnswerReader
+from preprocessing.labels.spans import SpanReader
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import DataSettings, FormatSettings
 from tests import ROOT
@@ -12,7 +12,7 @@ DATA = ROOT.parent / "shared" / "data"
 
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
 
-TRUE_ROWS = {
+ROW_COUNTS = {
     "banking77/train.csv": 10_003,
     "banking77/test.csv": 3_080,
     "malaya/sentiment-data-v2.csv": 3_685,
@@ -37,10 +37,10 @@ TRUE_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", TRUE_ROWS)
-def test_every_table_has_its_true_rows(name):
+@pytest.mark.parametrize("name", ROW_COUNTS)
+def test_every_table_has_the_known_row_count(name):
     table = read_table(str(DATA / name), FormatSettings())
-    assert (table.columns.num_rows, table.skipped) == (TRUE_ROWS[name], [])
+    assert (table.columns.num_rows, table.skipped) == (ROW_COUNTS[name], [])
 
 
 @pytest.mark.parametrize(
@@ -76,14 +76,14 @@ def test_rotten_tomatoes_needs_its_group():
 
 
 @pytest.mark.parametrize(
-    ("name", "labelling", "rows"),
+    ("name", "label_reader", "rows"),
     [
-        ("wnut17/wnut17train.conll", Spans(), 3_394),
-        ("wnut17/emerging.dev.conll", Spans(), 1_009),
-        ("wnut17/emerging.test.annotated", Spans(), 1_287),
-        ("xquad/xquad.en.json", Answers(), 1_190),
+        ("wnut17/wnut17train.conll", SpanReader(), 3_394),
+        ("wnut17/emerging.dev.conll", SpanReader(), 1_009),
+        ("wnut17/emerging.test.annotated", SpanReader(), 1_287),
+        ("xquad/xquad.en.json", AnswerReader(), 1_190),
     ],
 )
-def test_the_other_formats_have_their_true_rows(name, label_reader, rows):
+def test_conll_and_squad_files_have_the_known_row_count(name, label_reader, rows):
     counts = read_dataset(DataSettings(data=str(DATA / name)), label_reader=label_reader).account.rows
     assert (counts["read"], counts["skipped"]) == (rows, 0)

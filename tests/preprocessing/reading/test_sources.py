@@ -37,10 +37,10 @@ def test_a_held_out_file_in_the_data_folder_has_one_role(tmp_path):
         find_sources(DataSettings(data=test, test_data=test))
 
 
-@pytest.mark.parametrize(("given", "cause"), [({}, "No data"), ({"data": "a", "query": "b"}, "Both")])
-def test_data_comes_from_one_place(given, cause):
+@pytest.mark.parametrize(("settings", "cause"), [({}, "No data"), ({"data": "a", "query": "b"}, "Both")])
+def test_exactly_one_of_data_and_query_is_required(settings, cause):
     with pytest.raises(InputError, match=cause):
-        find_sources(DataSettings(**given))
+        find_sources(DataSettings(**settings))
 
 
 def test_local_files_are_read_without_the_slow_imports(tmp_path):
@@ -84,14 +84,14 @@ def test_a_beam_file_system():
 
 @pytest.fixture
 def query_result(monkeypatch):
-    """The rows that a stand-in for Beam's BigQuery reader returns."""
+    """Returns the list of rows that a fake of Beam's BigQuery reader yields."""
     import apache_beam as beam
     from apache_beam.io.gcp.bigquery import _CustomBigQuerySource
 
     rows = []
 
     def read(**arguments):
-        # ReadFromBigQuery takes any keyword, and hands it to this class.
+        # ReadFromBigQuery accepts any keyword and passes it to this class, so check the keywords there.
         inspect.signature(_CustomBigQuerySource).bind_partial(**arguments)
         assert arguments == {"query": "SELECT 1", "use_standard_sql": True}
         return beam.Create(rows)
@@ -113,6 +113,6 @@ def test_a_query_is_staged_and_its_digest_ignores_row_order(tmp_path, query_resu
 
 
 @pytest.mark.parametrize(("beam_args", "cause"), [([], "--project=PROJECT"), (BEAM_ARGS, "no rows")])
-def test_a_query_that_cannot_give_data(query_result, beam_args, cause):
+def test_a_query_without_a_project_or_without_rows_is_an_error(query_result, beam_args, cause):
     with pytest.raises(InputError, match=cause):
         read_dataset(DataSettings(query="SELECT 1"), beam_args)
