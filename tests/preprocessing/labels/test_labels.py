@@ -357,7 +357,7 @@ def test_plain_text_is_never_taken_for_a_table(tmp_path):
 )
 def test_labelled_pairs_are_refused_for_the_embedding_task(tmp_path, header):
     content = delimited([header, *((text, text[::-1], 0) for text in TEXTS)])
-    with pytest.raises(InputError, match="takes every row for a matching pair"):
+    with pytest.raises(InputError, match="treats every row as a matching pair"):
         dataset_of(tmp_path / "a.csv", content, TextPairReader())
     with pytest.raises(InputError, match="takes no --label"):
         dataset_of(tmp_path / "a.csv", content, TextPairReader(), label="label")
