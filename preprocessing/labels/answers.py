@@ -101,7 +101,7 @@ def _locate_answers(context: str, cell: str, starts: str) -> str:
     for item in _cell_items(cell):
         answer = item if isinstance(item, dict) else {"text": item, "answer_start": first_start}
         text, stated_start = cell_text(answer.get("text")).strip(), str(answer.get("answer_start"))
-        start = int(stated_start) if stated_start.isdecimal() else -1
+        start = int(stated_start) if stated_start.isdecimal() else -1  # It may be missing, or slightly off.
         offsets = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context)] if text else []
         if offsets:
             answers.append([_best_offset(context, offsets, len(text), start), text])
@@ -111,10 +111,7 @@ def _locate_answers(context: str, cell: str, starts: str) -> str:
 
 
 def _best_offset(context: str, offsets: Sequence[int], length: int, start: int) -> int:
-    """Returns `start` if the answer occurs there, or else the nearest occurrence, preferring whole words.
-
-    The offset in a file can be slightly wrong. If it is missing, `start` is -1.
-    """
+    """Returns `start` if it is among `offsets`, or else the nearest one, preferring those that cut no word."""
 
     def cuts_word(edge: int) -> bool:
         return edge > 0 and context[edge - 1].isalnum() and context[edge : edge + 1].isalnum()

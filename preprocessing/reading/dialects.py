@@ -139,10 +139,7 @@ def _choose_separator(
 
 
 def _is_punctuation(rows: Sequence[list[str]], expect_prose: bool) -> bool:
-    """Returns whether the separator is punctuation: a space follows it, and no field repeats like a label.
-
-    With `expect_prose`, either sign is enough.
-    """
+    """Returns whether a space follows the separator and no field repeats (either, with `expect_prose`)."""
     spaced = sum(all(field.startswith(" ") for field in row[1:]) for row in rows) > len(rows) / 2
     repeating = any(len(set(column)) <= len(rows) / 2 for column in zip(*rows, strict=False))
     return (spaced or not repeating) if expect_prose else (spaced and not repeating)

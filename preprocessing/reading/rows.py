@@ -67,11 +67,7 @@ def filter_rows(table: pa.Table, mask: np.ndarray) -> pa.Table:
 
 
 def table_from_rows(
-    path: str,
-    names: Sequence[str],
-    rows: Mapping[int, Sequence[str]],
-    dialect: str,
-    skipped: Sequence[Skipped] = (),
+    path: str, names: list[str], rows: Mapping[int, list[str]], dialect: str, skipped: Sequence[Skipped] = ()
 ) -> Table:
     """Returns a table of `rows`, which maps each line number to that row's cells."""
     columns = [pa.array([row[index] for row in rows.values()], pa.string()) for index in range(len(names))]

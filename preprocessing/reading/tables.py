@@ -22,7 +22,7 @@ from preprocessing.settings import FormatSettings
 __all__ = ["Table", "read_table"]
 
 # Reads a task-specific format, such as CoNLL, from a file's name and lines. Returns None for other formats.
-type TaskFormat = Callable[[str, Sequence[str]], Table | None]
+type TaskParser = Callable[[str, Sequence[str]], Table | None]
 
 # For scale, a long novel has about 3 million characters.
 MAX_FIELD_CHARACTERS = 5_000_000
@@ -42,15 +42,12 @@ _UNSUPPORTED_FORMATS = {
 
 
 def read_table(
-    path: str,
-    settings: FormatSettings,
-    requested: Sequence[str] = (),
-    task_format: TaskFormat | None = None,
+    path: str, settings: FormatSettings, requested: Sequence[str] = (), parser: TaskParser | None = None
 ) -> Table:
     """Returns all columns of a file. `requested`, the columns that the user named, help find the header."""
     content = read_bytes(path)
     digest = hashlib.sha256(content).hexdigest()
-    table = _parse(path, *unpack(path, content), settings, requested, task_format)
+    table = _parse(path, *unpack(path, content), settings, requested, parser)
     if not table.columns.num_rows:
         remedy = "Export it again, or leave it out."
         if table.skipped:
@@ -67,7 +64,7 @@ def _parse(
     content: bytes,
     settings: FormatSettings,
     requested: Sequence[str],
-    task_format: TaskFormat | None,
+    parser: TaskParser | None,
 ) -> Table:
     name = os.path.basename(name).lower()
     for magic_bytes, description in _UNSUPPORTED_FORMATS.items():
@@ -82,7 +79,7 @@ def _parse(
         return read_tfrecord(path, content, settings.encoding)
 
     lines = Lines(path, content, settings.encoding)
-    if task_format and (table := task_format(name, lines)):
+    if parser and (table := parser(name, lines)):
         return table
     if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\[?\s*\{\s*"[^"]*"\s*:', lines[0]):
         return read_json(path, lines, one_per_line=not name.endswith(".json"))

@@ -244,9 +244,8 @@ def test_spans_are_validated(tmp_path, spans, outcome):
 
 
 def test_a_bad_line_skips_its_entire_sentence(tmp_path):
-    account = dataset_of(
-        tmp_path / "a.conll", "Ana B-PER\nLim\n\n" + conll(SCHEMES["BIO"]), SpanReader()
-    ).account
+    content = "Ana B-PER\nLim\n\n" + conll(SCHEMES["BIO"])
+    account = dataset_of(tmp_path / "a.conll", content, SpanReader()).account
     assert (account.rows["read"], [row.line for row in account.skipped]) == (61, [2])
 
 
@@ -257,9 +256,8 @@ def test_tags_are_read_as_seqeval_reads_them():
     for _ in range(300):
         tags = rng.choices(["O", "B-a", "I-a", "B-b", "I-b"], k=8)
         spans = spans_of_tags("w" * 8, tags)
-        assert [(entity_type, start // 2, end // 2) for start, end, entity_type in spans] == get_entities(
-            tags
-        )
+        entities = [(entity_type, start // 2, end // 2) for start, end, entity_type in spans]
+        assert entities == get_entities(tags)
 
 
 CONTEXTS = [f" In {number} it was 7, and then it was 7 again." for number in range(10, 40)]
@@ -275,18 +273,8 @@ def squad():
             if its_context == context
         ]
 
-    return json.dumps(
-        {
-            "data": [
-                {
-                    "paragraphs": [
-                        {"context": context, "qas": questions_about(context)} for context in CONTEXTS
-                    ]
-                }
-            ]
-        },
-        indent=1,
-    )
+    paragraphs = [{"context": context, "qas": questions_about(context)} for context in CONTEXTS]
+    return json.dumps({"data": [{"paragraphs": paragraphs}]}, indent=1)
 
 
 @pytest.mark.parametrize(
