@@ -111,7 +111,7 @@ def _locate_answers(context: str, cell: str, starts: str) -> str:
 
 
 def _best_offset(context: str, offsets: Sequence[int], length: int, start: int) -> int:
-    """Returns `start` if it is among `offsets`, or else the nearest one, preferring those that cut no word."""
+    """Returns `start` if it is among `offsets`, or else the nearest, preferring those that cut no word."""
 
     def cuts_word(edge: int) -> bool:
         return edge > 0 and context[edge - 1].isalnum() and context[edge : edge + 1].isalnum()
