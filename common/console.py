@@ -1,4 +1,4 @@
-"""The terminal. Our own lines reach it; all that libraries print, from Python or C++, goes to the log."""
+"""Terminal output. Only Bertline's messages are shown; what libraries print goes to the log file."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ from typing import Any, TextIO
 from common.errors import InputError, RunFailed
 from common.progress import log
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_QUIET_SECONDS = 30
+_UNSAFE_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PROGRESS_INTERVAL_SECONDS = 30
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal or reverse a line. With JSON's escapes, JSON stays valid."""
-    return _CONTROL.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
+    """Returns the text with control and text-direction characters escaped. Valid JSON stays valid."""
+    return _UNSAFE_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
 
 
 class Console(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._out, self._err = _duplicate(1), _duplicate(2)
+        self._stdout, self._stderr = _duplicate_stream(1), _duplicate_stream(2)
         self._bar: Any = None
         self._line_open = False
         self._activity = ""
-        self._started = self._reported = 0.0
-        self._first = 0
+        self._started_at = self._reported_at = 0.0
+        self._initial_done = 0
         self.log_file: Path | None = None
         self._indent = ""
         log.setLevel(logging.DEBUG)
@@ -42,7 +42,7 @@ class Console(logging.Handler):
         log.propagate = False
 
     def divert(self, log_file: Path) -> None:
-        """From here on, the process's standard output and error are the log file."""
+        """Redirects the process's standard output and error to the log file, including what C++ prints."""
         self.log_file = log_file
         with log_file.open("ab") as file:
             for descriptor in (1, 2):
@@ -50,26 +50,26 @@ class Console(logging.Handler):
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
 
     def begin(self, step: str) -> None:
-        """Opens a line that `end` completes, unless something is said in between."""
-        self._clear()
-        print(f"{step:27}", end="", file=self._err, flush=True)
+        """Prints a step's name. `end` completes the line, unless something else is printed in between."""
+        self._finish_line()
+        print(f"{step:27}", end="", file=self._stderr, flush=True)
         self._line_open, self._indent = True, " " * 8
 
     def end(self, outcome: str) -> None:
-        lead = "" if self._line_open else f"{self._indent}{'done':19}"
+        prefix = "" if self._line_open else f"{self._indent}{'done':19}"
         self._line_open, self._indent = False, ""
-        self.say(lead + outcome)
+        self.say(prefix + outcome)
 
     def result(self, text: str) -> None:
-        self._clear()
-        print(printable(text), file=self._out, flush=True)
+        self._finish_line()
+        print(printable(text), file=self._stdout, flush=True)
 
     def say(self, text: str) -> None:
-        self._clear()
-        print(printable(text), file=self._err, flush=True)
+        self._finish_line()
+        print(printable(text), file=self._stderr, flush=True)
 
     def explain(self, error: BaseException) -> tuple[int, str]:
-        """The exit status and a short message. An unexpected error leaves its traceback in the log."""
+        """Returns the exit status and a short message, and logs the traceback of an unexpected error."""
         if isinstance(error, InputError | RunFailed):
             return 2 if isinstance(error, InputError) else 1, str(error)
         if isinstance(error, KeyboardInterrupt):
@@ -83,7 +83,7 @@ class Console(logging.Handler):
 
     @contextlib.contextmanager
     def temporary_log(self) -> Iterator[None]:
-        """For commands with no output folder. The file is kept only if something unexpected happens."""
+        """Logs to a temporary file, kept only after a failure. For commands with no output folder."""
         descriptor, name = tempfile.mkstemp(prefix="bertline-", suffix=".log")
         os.close(descriptor)
         self.divert(Path(name))
@@ -96,50 +96,51 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if hasattr(record, "progress"):
-            self._progress(*record.progress)
+            self._show_progress(*record.progress)
             return
         if self.log_file:
             logging.root.handlers[0].handle(record)
         if record.levelno >= logging.INFO:
             self.say(self._indent + record.getMessage())
 
-    def _progress(self, activity: str, done: int, total: int) -> None:
+    def _show_progress(self, activity: str, done: int, total: int) -> None:
         from tqdm import tqdm
 
         now = time.monotonic()
         if activity != self._activity:
-            self._clear()
-            self._activity, self._started, self._reported, self._first = activity, now, now, done
-        if self._err.isatty():
+            self._finish_line()
+            self._activity, self._initial_done = activity, done
+            self._started_at = self._reported_at = now
+        if self._stderr.isatty():
             if self._bar is None:
-                shape = self._indent + "{desc} {percentage:3.0f}% |{bar:24}| {remaining} left"
+                bar_format = self._indent + "{desc} {percentage:3.0f}% |{bar:24}| {remaining} left"
                 self._bar = tqdm(
                     desc=activity,
                     total=total,
                     initial=done,
-                    file=self._err,
+                    file=self._stderr,
                     leave=False,
-                    bar_format=shape,
+                    bar_format=bar_format,
                     smoothing=0.02,
                 )
             self._bar.update(done - self._bar.n)
-        elif now - self._reported >= _QUIET_SECONDS and done > self._first:
-            left = (now - self._started) / (done - self._first) * (total - done)
-            self._reported = now
-            self.say(f"{self._indent}{activity} {done / total:.0%}, {tqdm.format_interval(left)} left")
+        elif now - self._reported_at >= _PROGRESS_INTERVAL_SECONDS and done > self._initial_done:
+            remaining = (now - self._started_at) / (done - self._initial_done) * (total - done)
+            self._reported_at = now
+            self.say(f"{self._indent}{activity} {done / total:.0%}, {tqdm.format_interval(remaining)} left")
         if done == total:
-            self._clear()
+            self._finish_line()
             self._activity = ""
 
-    def _clear(self) -> None:
-        """Leaves the cursor at the start of an empty line."""
+    def _finish_line(self) -> None:
+        """Closes any open line or progress bar, so that the cursor is at the start of an empty line."""
         if self._line_open:
-            print(file=self._err, flush=True)
+            print(file=self._stderr, flush=True)
             self._line_open = False
         if self._bar is not None:
             self._bar.close()
             self._bar = None
 
 
-def _duplicate(descriptor: int) -> TextIO:
+def _duplicate_stream(descriptor: int) -> TextIO:
     return os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")

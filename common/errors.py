@@ -1,4 +1,4 @@
-"""The errors that are the user's to act on."""
+"""Errors that the user can act on, as opposed to bugs."""
 
 
 class InputError(Exception):
@@ -6,8 +6,8 @@ class InputError(Exception):
 
 
 class DataRejected(Exception):
-    """The data gate stopped the run. The one argument is the list of reasons."""
+    """The data gate stopped the run. Its only argument is the list of reasons."""
 
 
 class RunFailed(Exception):
-    """A failure that is neither the input's fault nor a bug, with a message that says all there is to say."""
+    """A failure caused neither by the input nor by a bug. The message is shown with no traceback."""

@@ -1,4 +1,4 @@
-"""Checksums that tell a damaged file of an output folder from a whole one."""
+"""Checksums that detect damaged files in an output folder."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ import google_crc32c
 from common.errors import InputError
 from common.storage import BucketPath, StoragePath, replacing
 
-_SEAL = "checksum"
+_CHECKSUM_KEY = "checksum"
 
 
 class DamagedFile(InputError):
-    """A file that Bertline wrote is missing, cut short or changed."""
+    """A file that Bertline wrote is missing, truncated or modified."""
 
 
 def file_checksum(path: StoragePath) -> str | None:
-    """Returns the CRC32C, which a bucket knows without a download, or None if there is no such file."""
+    """Returns the file's CRC32C, or None if it is missing. A bucket reports it without a download."""
     if isinstance(path, BucketPath):
         blob = path.blob.bucket.get_blob(path.key)
         return blob and blob.crc32c
@@ -44,31 +44,31 @@ def folder_checksums(folder: Path) -> dict[str, str | None]:
 
 
 def write_json(path: StoragePath, value: Mapping[str, Any]) -> None:
-    """Writes a JSON object with its own checksum, whole or not at all."""
+    """Writes a JSON object atomically, adding a checksum of its content."""
     stored = json.loads(json.dumps(value))
     with replacing(path) as file:
-        file.write(json.dumps(stored | {_SEAL: _checksum(stored)}, indent=2).encode() + b"\n")
+        file.write(json.dumps(stored | {_CHECKSUM_KEY: _content_checksum(stored)}, indent=2).encode() + b"\n")
 
 
-def read_json(path: StoragePath, required: Collection[str] = ()) -> dict[str, Any]:
-    """Reads what `write_json` wrote, or the same from a release that stored no checksum."""
+def read_json(path: StoragePath, required_keys: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the verified object that `write_json` wrote. Older releases' files may have no checksum."""
     try:
         stored = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise DamagedFile(f"{path} is missing.") from None
     except ValueError:
         raise DamagedFile(f"{path} is damaged: it is not valid JSON.") from None
-    if not isinstance(stored, dict) or not stored.keys() >= set(required):
-        raise DamagedFile(f"{path} is damaged: it lacks some of its content.")
-    expected = _checksum(stored)
-    if stored.pop(_SEAL, expected) != expected:
+    if not isinstance(stored, dict) or not stored.keys() >= set(required_keys):
+        raise DamagedFile(f"{path} is damaged: some of its required keys are missing.")
+    expected = _content_checksum(stored)
+    if stored.pop(_CHECKSUM_KEY, expected) != expected:
         raise DamagedFile(f"{path} is damaged: it has changed since it was written.")
     return stored
 
 
-def read_json_or_none(path: StoragePath, required: Collection[str] = ()) -> dict[str, Any] | None:
+def read_json_or_none(path: StoragePath, required_keys: Collection[str] = ()) -> dict[str, Any] | None:
     with contextlib.suppress(DamagedFile):
-        return read_json(path, required)
+        return read_json(path, required_keys)
     return None
 
 
@@ -80,6 +80,6 @@ def is_intact_database(path: Path) -> bool:
         return False
 
 
-def _checksum(value: Mapping[str, Any]) -> str:
-    content = {key: item for key, item in value.items() if key != _SEAL}
+def _content_checksum(value: Mapping[str, Any]) -> str:
+    content = {key: item for key, item in value.items() if key != _CHECKSUM_KEY}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

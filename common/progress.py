@@ -1,4 +1,4 @@
-"""How steps speak to the user: log records, which the local runner shows and a cluster simply keeps."""
+"""The logger for messages and progress. The local runner displays its records; a cluster stores them."""
 
 import logging
 

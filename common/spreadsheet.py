@@ -1,4 +1,4 @@
-"""Delimited files that are safe to open in a spreadsheet."""
+"""Writes delimited files that are safe to open in a spreadsheet."""
 
 from __future__ import annotations
 
@@ -12,16 +12,15 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
-def write_rows(file: TextIO, rows: Iterable[Iterable[object]], separator: str = ",") -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    csv.writer(file, delimiter=separator).writerows([_as_text(cell) for cell in row] for row in rows)
+def write_rows(file: TextIO, rows: Iterable[Iterable[object]], delimiter: str = ",") -> None:
+    """Writes the rows, with an apostrophe before any text that a spreadsheet would run as a formula."""
+    csv.writer(file, delimiter=delimiter).writerows([_escape(cell) for cell in row] for row in rows)
 
 
-def _as_text(cell: object) -> object:
-    if isinstance(cell, str):
-        cell = cell.replace("\0", "\ufffd")  # many programs take NUL for the end of a text
+def _escape(cell: object) -> object:
     if isinstance(cell, list):
         return json.dumps(cell, ensure_ascii=False)
-    return (
-        f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
-    )
+    if not isinstance(cell, str):
+        return cell
+    text = cell.replace("\0", "\ufffd")  # many programs treat NUL as the end of a string
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,4 +1,4 @@
-"""Files that outlive a run, on a disk or in a Cloud Storage bucket."""
+"""One interface to the files that outlive a run, on a local disk or in a Cloud Storage bucket."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _client() -> Any:
 
 @dataclass(frozen=True, order=True)
 class BucketPath:
-    """The part of `pathlib.Path` that we use. A folder is only the beginning of some objects' names."""
+    """A gs:// path with the `pathlib.Path` methods that we use. A folder is just a prefix of object names."""
 
     bucket: str
     key: str
@@ -77,13 +77,13 @@ def place(address: str | Path) -> StoragePath:
     if not separator:
         return Path(address).absolute()
     if scheme != "gs":
-        raise InputError(f"{address}: models are kept in a folder or under gs://, not under {scheme}://.")
+        raise InputError(f"{address}: models are stored in a folder or under gs://, not under {scheme}://.")
     bucket, _, key = rest.partition("/")
     return BucketPath(bucket, key.strip("/"))
 
 
 def children(folder: StoragePath) -> list[StoragePath]:
-    # Only a missing folder is empty; any other failure to list must not pass for a first run.
+    # Only a missing folder counts as empty. Other errors propagate, or they would look like a first run.
     try:
         return sorted(folder.iterdir())
     except FileNotFoundError:
@@ -99,7 +99,7 @@ def modified(path: StoragePath) -> float:
 
 
 def remove(path: StoragePath) -> None:
-    """A file, or a folder with all that it holds."""
+    """Deletes a file, or a folder and its contents."""
     if isinstance(path, BucketPath):
         for blob in [path.blob] if path.exists() else list(path.objects()):
             blob.delete()
@@ -111,7 +111,7 @@ def remove(path: StoragePath) -> None:
 
 @contextlib.contextmanager
 def replacing(path: StoragePath) -> Iterator[IO[bytes]]:
-    """A file to write, which then appears at `path` whole or not at all."""
+    """Yields a temporary file to write, which atomically replaces `path` when the block succeeds."""
     if isinstance(path, BucketPath):
         with tempfile.NamedTemporaryFile() as file:
             yield file
@@ -119,7 +119,7 @@ def replacing(path: StoragePath) -> Iterator[IO[bytes]]:
             path.blob.upload_from_filename(file.name)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    # A name of its own, since on a cluster two runs may write one file at once.
+    # The name is unique because two runs on a cluster may write the same file at once.
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as stream:
@@ -131,19 +131,19 @@ def replacing(path: StoragePath) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def on_disk(folder: StoragePath, inside: Path | None = None) -> Iterator[Path]:
-    """The folder itself, or a passing copy of one in a bucket."""
+def on_disk(folder: StoragePath, temporary_root: Path | None = None) -> Iterator[Path]:
+    """Yields a local folder as it is, or a temporary local copy of a bucket folder."""
     if isinstance(folder, Path):
         yield folder
         return
-    with tempfile.TemporaryDirectory(prefix="bertline-", dir=inside) as copy:
+    with tempfile.TemporaryDirectory(prefix="bertline-", dir=temporary_root) as local_copy:
         for blob in folder.objects():
             name = blob.name.removeprefix(f"{folder.key}/")
             # TensorFlow marks each folder with an empty object.
             if not blob.name.endswith("/") and not {"", ".."} & set(name.split("/")):
-                Path(copy, name).parent.mkdir(parents=True, exist_ok=True)
-                blob.download_to_filename(os.path.join(copy, name))
-        yield Path(copy)
+                Path(local_copy, name).parent.mkdir(parents=True, exist_ok=True)
+                blob.download_to_filename(os.path.join(local_copy, name))
+        yield Path(local_copy)
 
 
 def sync(path: Path) -> None:

@@ -1,1 +1,1 @@
-"""Readers, splits, the in-graph tokenizer and batch packing. Nothing here imports TFX."""
+"""File readers, data splits, the in-graph tokenizer and batch packing. Nothing here imports TFX."""

@@ -1,24 +1,25 @@
-"""The names of the features that travel between steps and into the signatures."""
+"""The names of the features that pipeline steps exchange and that the serving signatures take."""
 
 from __future__ import annotations
 
 TEXTS = ("text", "text_pair")
 LABEL = "label"
-# A row's place in its split. Beam keeps no order, and seeded training needs one.
+# A row's index in its split. Beam does not preserve order, and reproducible training needs it.
 ROW = "row"
-# The hash of a row's normalised text, by which a later run knows what a model was trained on.
+# The hash of a row's normalised text, which tells a later run what a model was trained on.
 KEY = "key"
 # The hash that a row shares with its near copies.
 NEAR_COPY_KEY = "near_copy_key"
-# What is known of a row apart from its text.
+# The columns that describe a row without its text.
 INDEX_COLUMNS = ("file", "line", LABEL, KEY, NEAR_COPY_KEY)
-# Comes before the name of each column by which the gate slices.
+# The prefix of each column by which the gate slices its metrics.
 SLICE_PREFIX = "slice:"
-# A word, for the baseline and for explanations. In Chinese and Japanese each character counts as one.
+# Chinese and Japanese characters. They are written without spaces, so each counts as a word.
 UNSPACED_LETTERS = "\u3040-\u30ff\u3400-\u9fff"
-# The vowel signs of South and Southeast Asian scripts, and loose accents, are not among `\w`.
+# `\w` does not match combining accents or the vowel signs of South and Southeast Asian scripts.
 _LETTER = rf"(?:[^\W{UNSPACED_LETTERS}]|[\u0300-\u036f\u0900-\u0eff])"
+# Matches a word, for the TF-IDF baseline and for explanations.
 WORD = rf"[{UNSPACED_LETTERS}]|{_LETTER}+(?:['’]{_LETTER}+)*"
-# The bands in which each version counts its rows' tokens.
+# The bins of the histogram of row lengths, in tokens, that each model version stores.
 LENGTH_EDGES = (8, 16, 32, 64, 128, 256, 512)
 LENGTH_NAMES = (*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}")

@@ -1,6 +1,6 @@
-"""Which split a row belongs to.
+"""Hashes texts and assigns each hash to a split.
 
-The hashes here are a stored format: change one, and next week's test rows are this week's training rows.
+These hashes must never change, or rows that an earlier model was trained on would move into the test split.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 LEFT_OUT = -1
 
-# The key of a text or value with nothing in it.
+# The key (hash) of an empty text or value.
 BLANK = 0
 
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
@@ -28,7 +28,7 @@ _BATCH_BYTES = 2**21
 
 
 def normalise(text: str) -> str:
-    """The same for texts that differ only in case, spacing or the way that a character is encoded."""
+    """Returns a canonical form of the text that ignores case, spacing and Unicode variants."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
         text = text.replace("’", "'").replace("‘", "'").replace("“", '"').replace("”", '"')
@@ -41,7 +41,7 @@ def hash_text(text: str) -> int:
 
 
 def text_keys(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """A 64-bit hash of each normalised text."""
+    """Returns a 64-bit hash of each normalised text."""
     return np.fromiter(map(hash_text, map(normalise, iterate(texts))), "<u8", len(texts))
 
 
@@ -60,31 +60,31 @@ def text_bytes(rows: pa.Table) -> np.ndarray:
     return np.sum([pc.binary_length(column).to_numpy() for column in columns], axis=0, dtype=np.int64)
 
 
-def batches_by_size(sizes: np.ndarray, most: int) -> Iterator[slice]:
-    """Yields runs of rows whose sizes add up to at most `most`. A larger row is a batch of its own."""
+def batches_by_size(sizes: np.ndarray, max_size: int) -> Iterator[slice]:
+    """Yields slices of rows whose sizes add up to at most `max_size`. A larger row forms its own batch."""
     ends, start = np.cumsum(sizes, dtype=np.int64), 0
     while start < len(sizes):
-        stop = max(int(np.searchsorted(ends, ends[start] - sizes[start] + most, "right")), start + 1)
+        stop = max(int(np.searchsorted(ends, ends[start] - sizes[start] + max_size, "right")), start + 1)
         yield slice(start, stop)
         start = stop
 
 
 def value_keys(values: pa.ChunkedArray) -> np.ndarray:
-    """As `text_keys`, and quicker where values repeat."""
+    """Returns the same as `text_keys`, but faster when values repeat."""
     distinct, codes = encode(values)
     return text_keys(distinct)[codes]
 
 
 def encode(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
-    """The distinct values, and each row's index among them."""
+    """Returns the distinct values, and each row's index among them."""
     encoded = pa.concat_arrays(getattr(values, "chunks", [values])).dictionary_encode()
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
 def assign(keys: np.ndarray, held_out: Collection[int]) -> np.ndarray:
-    """Give each split in `held_out` its own tenth of the keys, so that neither depends on the other."""
-    tenth = keys % np.uint64(10)
+    """Returns each key's split. Each split in `held_out` takes a fixed tenth, independent of the other."""
+    remainder = keys % np.uint64(10)
     splits = np.full(len(keys), TRAIN, dtype=np.int8)
     for split in held_out:
-        splits[tenth == split] = split
+        splits[remainder == split] = split
     return splits

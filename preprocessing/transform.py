@@ -1,4 +1,4 @@
-"""Transform's preprocessing_fn: the graph that both training and the export tokenize with."""
+"""Transform's preprocessing_fn: the tokenizing graph that training and the exported model share."""
 
 from __future__ import annotations
 
@@ -15,47 +15,43 @@ from preprocessing.tokenization.vocabulary import Vocabulary
 
 
 def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]) -> dict[str, Any]:
-    """Gives `text_ids` and so on. `most_pieces` is None for a task that reads whole texts."""
-    tokenizer, most = (
-        Tokenizer(Vocabulary.from_json(custom_config["vocabulary"])),
-        custom_config["most_pieces"],
-    )
-    parts = {
-        name: tokenizer.pieces(
-            tf.reshape(inputs[name], [-1]), whole=not most, offsets=custom_config["offsets"]
-        )
+    """Returns the features `text_ids` and so on. `most_pieces` is None for a task that never truncates."""
+    tokenizer = Tokenizer(Vocabulary.from_json(custom_config["vocabulary"]))
+    max_tokens, offsets = custom_config["most_pieces"], custom_config["offsets"]
+    columns = {
+        name: tokenizer.pieces(tf.reshape(inputs[name], [-1]), whole=not max_tokens, offsets=offsets)
         for name in TEXTS
         if name in inputs
     }
     outputs = {name: inputs[name] for name in (LABEL, ROW, KEY, NEAR_COPY_KEY)}
-    for name, part in parts.items():
-        fields = {field: value for field, value in part._asdict().items() if value is not None}
-        fields["ids"], splits = part.ids.values, part.ids.row_splits
-        if most:
-            # The longer text of a pair stays the longer, since cutting the pair depends on that.
-            lengths, other = part.ids.row_lengths(), list(parts.values())[-1].ids.row_lengths()
-            kept = tf.minimum(lengths, most + tf.cast(lengths > other, tf.int64))
-            places = tf.ragged.range(splits[:-1], splits[:-1] + kept)
-            fields = {field: tf.gather(value, places.values) for field, value in fields.items()}
-            splits = places.row_splits
+    for name, column in columns.items():
+        fields = {field: value for field, value in column._asdict().items() if value is not None}
+        fields["ids"], row_splits = column.ids.values, column.ids.row_splits
+        if max_tokens:
+            # A longer first text keeps one extra token, because truncating a pair depends on which is longer.
+            lengths, last_lengths = column.ids.row_lengths(), list(columns.values())[-1].ids.row_lengths()
+            kept = tf.minimum(lengths, max_tokens + tf.cast(lengths > last_lengths, tf.int64))
+            indices = tf.ragged.range(row_splits[:-1], row_splits[:-1] + kept)
+            fields = {field: tf.gather(value, indices.values) for field, value in fields.items()}
+            row_splits = indices.row_splits
         for field, value in fields.items():
             outputs[f"{name}_{field}"] = tf.RaggedTensor.from_row_splits(
-                tf.cast(value, tf.int64), splits, validate=False
+                tf.cast(value, tf.int64), row_splits, validate=False
             )
     return outputs
 
 
 def pieces_in(features: Mapping[str, Any]) -> list[Pieces]:
-    """Each column's pieces, from the features that `preprocessing_fn` gave."""
-    parts = []
+    """Returns the tokens of each text column, from the output features of `preprocessing_fn`."""
+    columns = []
     for name in (name for name in TEXTS if f"{name}_ids" in features):
         ids, *offsets = (features[key] for field in Pieces._fields if (key := f"{name}_{field}") in features)
         if offsets:
-            starts, ends, opens = (ragged.values for ragged in offsets)
-            parts.append(Pieces(ids, starts, ends, opens > 0))
+            starts, ends, is_word_start = (ragged.values for ragged in offsets)
+            columns.append(Pieces(ids, starts, ends, is_word_start > 0))
         else:
-            parts.append(Pieces(ids))
-    return parts
+            columns.append(Pieces(ids))
+    return columns
 
 
 class SavedTransform(tf.Module):

@@ -1,4 +1,4 @@
-"""From files to three splits and an account of every row."""
+"""Builds the train, validation and test splits from data files, and reports what happened to every row."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from preprocessing.datasets.leaks import check_fragments
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.datasets.parsed_file import ParsedFile, read_source
 from preprocessing.datasets.sampling import sample_for_profile
-from preprocessing.datasets.splits import SPLIT_OF_ROLE, AllRows, apart_from_held_out, split_rows
+from preprocessing.datasets.splits import SPLIT_OF_ROLE, CombinedRows, exclude_held_out, split_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
 from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, encode, iterate, text_bytes
 from preprocessing.label_names import LabelMap
@@ -29,30 +29,20 @@ from preprocessing.reading.rows import Skipped, counted, listed
 from preprocessing.reading.sources import Source, find_files, find_sources
 from preprocessing.settings import DataSettings
 
-__all__ = [
-    "Dataset",
-    "IngestionReport",
-    "ParsedFile",
-    "Skipped",
-    "build_dataset",
-    "read_dataset",
-    "read_source",
-]
-
-# With fewer different texts than this, or than two a class, near copies cannot be kept in one split.
-_FEWEST_TEXTS = 10
+# Near copies are grouped only if that leaves this many groups to split, and at least two per class.
+_MIN_GROUPS = 10
 
 
 @dataclass(frozen=True)
 class Dataset:
     splits: dict[str, pa.Table]
     account: IngestionReport
-    # Of the training split.
+    # These two describe the training split only.
     label_counts: dict[str, int]
     label_statistics: dict[str, Any]
 
     def sample_texts(self) -> list[list[str]]:
-        """Returns each text column of the training rows that the token profile is made from."""
+        """Returns the sample of training texts that the token profile uses, as one list per text column."""
         train = self.splits["train"]
         sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), self.account.training_bytes)
         return [list(iterate(train[name], sample)) for name in TEXTS if name in train.column_names]
@@ -65,148 +55,152 @@ def read_dataset(
     split_by: str = NEAR_COPY_KEY,
 ) -> Dataset:
     with tempfile.TemporaryDirectory() as staging_folder:
-        sheets = [
+        files = [
             read_source(source, settings, label_reader)
             for source in find_sources(settings, beam_args, staging_folder)
         ]
-    return build_dataset(sheets, settings, label_reader, split_by)
+    return build_dataset(files, settings, label_reader, split_by)
 
 
 def read_held_out(
     pattern: str, settings: DataSettings, label_reader: LabelReader
 ) -> tuple[pa.Table, list[Skipped], list[str]]:
-    """Returns the usable rows of labelled files that are only to be scored, the skipped rows, and notes."""
+    """Reads labelled files for scoring only. Returns the usable rows, the skipped rows and notes."""
     settings = settings.model_copy(update={"test_data": pattern})
-    sheets = [read_source(Source(path, "test"), settings, label_reader) for path in find_files(pattern)]
-    _check_compatible(sheets, LabelMap(settings.label_map))
-    rows = AllRows(sheets)
+    files = [read_source(Source(path, "test"), settings, label_reader) for path in find_files(pattern)]
+    _check_compatible(files, LabelMap(settings.label_map))
+    rows = CombinedRows(files)
     labels = rows.table["label"].combine_chunks()
     if label_reader.has_classes:
-        usual, _ = spell_alike(
-            label_reader.count(rows.table["label"]), sheets[0].columns.labels[0], settings.max_classes
+        spellings, _ = spell_alike(
+            label_reader.count(rows.table["label"]), files[0].columns.labels[0], settings.max_classes
         )
-        labels = label_reader.mapped(labels, usual.__getitem__)
+        labels = label_reader.mapped(labels, spellings.__getitem__)
     if settings.near_copies:
         rows.find_near_copies(label_reader.codes(labels.to_pylist()))
-    skipped = [row for sheet in sheets for row in sheet.skipped]
-    return rows.select(np.ones(len(labels), bool), labels), skipped, _describe_sheets(sheets)
+    skipped = [row for file in files for row in file.skipped]
+    return rows.select(np.ones(len(labels), bool), labels), skipped, _describe_files(files)
 
 
 def build_dataset(
-    sheets: Sequence[ParsedFile],
+    files: Sequence[ParsedFile],
     settings: DataSettings,
     label_reader: LabelReader,
     split_by: str = NEAR_COPY_KEY,
 ) -> Dataset:
-    # Workers finish in any order.
-    sheets = sorted(sheets, key=lambda sheet: (SPLIT_OF_ROLE[sheet.source.role], sheet.source.path))
-    unlabelled = [sheet for sheet in sheets if sheet.source.role == "unlabelled"]
-    sheets = [*sheets[len(unlabelled) :], *unlabelled]
+    # Beam's workers finish in any order, so the files are sorted here.
+    files = sorted(files, key=lambda file: (SPLIT_OF_ROLE[file.source.role], file.source.path))
+    unlabelled = [file for file in files if file.source.role == "unlabelled"]
+    labelled = [file for file in files if file.source.role != "unlabelled"]
+    files = labelled + unlabelled
     label_map = LabelMap(settings.label_map)
-    _check_compatible(sheets, label_map)
-    rows = AllRows(sheets[: len(sheets) - len(unlabelled)])
-    columns = sheets[0].columns
+    _check_compatible(files, label_map)
+    rows = CombinedRows(labelled)
+    columns = files[0].columns
     labels = label_reader.finalize(rows.table["label"], columns.labels, settings.max_classes)
     classes = labels.classes
 
     label_codes = label_reader.codes(labels.values.to_pylist())
-    fewest_groups = max(_FEWEST_TEXTS, 2 * len(classes.names))
-    copy_notes = rows.find_near_copies(label_codes, fewest_groups) if settings.near_copies else []
+    min_groups = max(_MIN_GROUPS, 2 * len(classes.names))
+    near_copy_notes = rows.find_near_copies(label_codes, min_groups) if settings.near_copies else []
     splits, left_out, split_notes = split_rows(rows, classes, settings.longest_of_group, split_by)
-    repeats = _describe_repeats(rows, encode(labels.values)[1], splits)
-    notes = _describe_sheets(sheets) + classes.notes + copy_notes + repeats + split_notes
-    notes += check_coverage(classes, splits, rows.place)
+    duplicate_notes = _describe_duplicates(rows, encode(labels.values)[1], splits)
+    notes = _describe_files(files) + classes.notes + near_copy_notes + duplicate_notes + split_notes
+    notes += check_coverage(classes, splits, rows.location)
     if len(columns.text) == 1:
         notes += check_fragments(
             rows.table["text"],
             rows.text_keys,
             splits,
             rows.group_candidates,
-            rows.place,
+            rows.location,
             settings.allow_leaks,
         )
 
     tables = {name: rows.select(splits == split, labels.values) for split, name in enumerate(SPLITS)}
-    label_columns = _label_columns(sheets[0], label_map)
-    counts = label_reader.count(labels.values.filter(pa.array(splits != LEFT_OUT)), label_columns)
-    trained = label_reader.count(tables["train"]["label"], label_columns)
+    label_columns = _label_columns(files[0], label_map)
+    label_counts = label_reader.count(labels.values.filter(pa.array(splits != LEFT_OUT)), label_columns)
+    train_label_counts = label_reader.count(tables["train"]["label"], label_columns)
     distinct = distinct_rows(rows.near_copy_keys[splits == TRAIN], label_codes[splits == TRAIN])
-    if untrained := [name for name in counts if not trained.get(name)]:
-        notes.append(f"No training row has {listed(untrained)}, which the model will therefore miss.")
+    if untrained := [name for name in label_counts if not train_label_counts.get(name)]:
+        notes.append(f"No training row has {listed(untrained)}, so the model cannot learn to predict that.")
     if unlabelled:
-        more = AllRows(unlabelled)
+        unlabelled_rows = CombinedRows(unlabelled)
         if settings.near_copies:
-            more.find_near_copies(np.zeros(len(more.lines), np.int64))
-        tables["unlabelled"] = apart_from_held_out(more, rows, splits > TRAIN, left_out)
-    skipped = [row for sheet in sheets for row in sheet.skipped] + left_out
-    account = IngestionReport(
-        files=[_file_account(sheet) for sheet in sheets],
+            unlabelled_rows.find_near_copies(np.zeros(len(unlabelled_rows.lines), np.int64))
+        tables["unlabelled"] = exclude_held_out(unlabelled_rows, rows, splits > TRAIN, left_out)
+    skipped = [row for file in files for row in file.skipped] + left_out
+    report = IngestionReport(
+        files=[_file_report(file) for file in files],
         columns=columns,
         split_rows={name: table.num_rows for name, table in tables.items()},
-        labels=counts,
+        labels=label_counts,
         skipped=sorted(skipped, key=lambda row: (row.file, row.line)),
         notes=notes,
         distinct_training_texts=len(distinct),
         training_bytes=int(text_bytes(tables["train"]).sum()),
         split_by=split_by,
-        giveaway=_giveaway(tables["train"], distinct, label_reader, len(counts)),
+        giveaway=_check_label_leakage(tables["train"], distinct, label_reader, len(label_counts)),
     )
-    return Dataset(tables, account, trained, label_reader.statistics(tables["train"]["label"]))
+    return Dataset(tables, report, train_label_counts, label_reader.statistics(tables["train"]["label"]))
 
 
-def _giveaway(train: pa.Table, distinct: np.ndarray, label_reader: LabelReader, classes: int) -> str | None:
+def _check_label_leakage(
+    train: pa.Table, distinct: np.ndarray, label_reader: LabelReader, class_count: int
+) -> str | None:
     if not label_reader.has_classes:
         return None
-    chosen = np.sort(np.random.default_rng(0).permutation(distinct)[: label_leakage.sample_size(classes)])
+    rows = np.sort(np.random.default_rng(0).permutation(distinct)[: label_leakage.sample_size(class_count)])
     sample = {
-        name: list(map(label_leakage.shortened, iterate(train[name], chosen)))
+        name: list(map(label_leakage.searched_part, iterate(train[name], rows)))
         for name in TEXTS
         if name in train.column_names
-    } | train.select([LABEL, "file", "line"]).take(chosen).to_pydict()
+    } | train.select([LABEL, "file", "line"]).take(rows).to_pydict()
     return label_leakage.find_label_leakage(sample, label_reader)
 
 
-def _label_columns(sheet: ParsedFile, label_map: LabelMap) -> list[str]:
-    """Where there are several columns, each is named after a class."""
-    names = sheet.columns.labels
+def _label_columns(file: ParsedFile, label_map: LabelMap) -> list[str]:
+    """Returns the label columns' names. Several columns are named after classes, so `label_map` applies."""
+    names = file.columns.labels
     return list(filter(None, map(label_map, names)) if len(names) > 1 else names)
 
 
-def _check_compatible(sheets: Sequence[ParsedFile], label_map: LabelMap) -> None:
-    first = sheets[0]
-    for sheet in sheets:
-        own, usual = (set(map(name_key, _label_columns(one, label_map))) for one in (sheet, first))
-        if own != usual and own and max(len(own), len(usual)) > 1:
+def _check_compatible(files: Sequence[ParsedFile], label_map: LabelMap) -> None:
+    first = files[0]
+    expected = set(map(name_key, _label_columns(first, label_map)))
+    for file in files:
+        names = set(map(name_key, _label_columns(file, label_map)))
+        if names and names != expected and max(len(names), len(expected)) > 1:
             raise InputError(
-                f"{first.source.path} and {sheet.source.path} differ in the label columns "
-                f"{listed(sorted(own ^ usual))}. Name those that both have with --label."
+                f"{first.source.path} and {file.source.path} differ in the label columns "
+                f"{listed(sorted(names ^ expected))}. Use --label to name the columns that both files have."
             )
-        if len(sheet.columns.text) != len(first.columns.text):
+        if len(file.columns.text) != len(first.columns.text):
             raise InputError(
                 f"{first.source.path} has the text columns {list(first.columns.text)} and "
-                f"{sheet.source.path} has {list(sheet.columns.text)}. Name the same ones with --text."
+                f"{file.source.path} has {list(file.columns.text)}. Name the same ones with --text."
             )
-    if sum(sheet.rows.nbytes for sheet in sheets) > MAX_BYTES:
-        raise InputError(f"The files hold more than the limit of {MAX_BYTES:,} bytes of text. Give fewer.")
+    if sum(file.rows.nbytes for file in files) > MAX_BYTES:
+        raise InputError(f"The files exceed the limit of {MAX_BYTES:,} bytes of text. Use fewer files.")
 
 
-def _file_account(sheet: ParsedFile) -> FileReport:
-    read = sheet.rows.num_rows + len(sheet.skipped)
-    return FileReport(sheet.source.path, sheet.source.role, sheet.digest, sheet.dialect, read)
+def _file_report(file: ParsedFile) -> FileReport:
+    row_count = file.rows.num_rows + len(file.skipped)
+    return FileReport(file.source.path, file.source.role, file.digest, file.dialect, row_count)
 
 
-def _describe_sheets(sheets: Sequence[ParsedFile]) -> list[str]:
-    choices: dict[str, str] = {}
-    for sheet in sheets:
-        columns = sheet.columns
-        choice = f"text {' and '.join(map(repr, columns.text))}"
-        choice += f", label {listed(sorted(columns.labels), 20)}" if columns.labels else ""
-        choice += f", group {columns.group!r}" if columns.group else ""
-        where = f" in {sheet.source.path}" if choices else ""
-        choices.setdefault(name_key(choice), f"Columns{where}: {choice}.")
-    left_out = dict.fromkeys(note for sheet in sheets for note in sheet.source.notes)
-    notes = [*choices.values(), *left_out, *(note for sheet in sheets for note in sheet.notes)]
-    if skipped := [row for sheet in sheets for row in sheet.skipped]:
+def _describe_files(files: Sequence[ParsedFile]) -> list[str]:
+    column_notes: dict[str, str] = {}
+    for file in files:
+        columns = file.columns
+        description = f"text {' and '.join(map(repr, columns.text))}"
+        description += f", label {listed(sorted(columns.labels), 20)}" if columns.labels else ""
+        description += f", group {columns.group!r}" if columns.group else ""
+        where = f" in {file.source.path}" if column_notes else ""
+        column_notes.setdefault(name_key(description), f"Columns{where}: {description}.")
+    source_notes = dict.fromkeys(note for file in files for note in file.source.notes)
+    notes = [*column_notes.values(), *source_notes, *(note for file in files for note in file.notes)]
+    if skipped := [row for file in files for row in file.skipped]:
         first = skipped[0]
         notes.append(
             f"Skipped {counted(len(skipped), 'row')}, first {first.file}, line {first.line}: {first.reason}."
@@ -214,23 +208,22 @@ def _describe_sheets(sheets: Sequence[ParsedFile]) -> list[str]:
     return notes
 
 
-def _describe_repeats(rows: AllRows, labels: np.ndarray, splits: np.ndarray) -> list[str]:
+def _describe_duplicates(rows: CombinedRows, labels: np.ndarray, splits: np.ndarray) -> list[str]:
     used = np.flatnonzero(splits != LEFT_OUT)
-    _, firsts, text_of_row = np.unique(rows.text_keys[used], return_index=True, return_inverse=True)
-    originals = used[firsts[text_of_row]]
+    _, first_rows, text_of_row = np.unique(rows.text_keys[used], return_index=True, return_inverse=True)
+    originals = used[first_rows[text_of_row]]
     notes = []
-    if repeats := len(used) - len(firsts):
-        notes.append(f"Kept {counted(repeats, 'repeat')} of earlier texts, each in the split of the first.")
-    if near := len(firsts) - len(np.unique(rows.near_copy_keys[used])):
+    if duplicates := len(used) - len(first_rows):
+        notes.append(f"Kept {counted(duplicates, 'repeat')} of earlier texts, each in its original's split.")
+    if near_copies := len(first_rows) - len(np.unique(rows.near_copy_keys[used])):
         notes.append(
-            f"Kept {counted(near, 'text')} with a near copy, which differs only in numbers or punctuation. "
-            "Near copies share a split, and count once in validation and test."
+            f"Kept {counted(near_copies, 'text')} with a near copy, which differs only in numbers or "
+            "punctuation. Near copies share a split, and count once in validation and test."
         )
-    differing = np.flatnonzero(labels[used] != labels[originals])
-    if len(differing):
-        texts = np.unique(text_of_row[differing])
+    if len(conflicting := np.flatnonzero(labels[used] != labels[originals])):
+        texts = np.unique(text_of_row[conflicting])
         notes.append(
             f"Conflicting labels on {counted(len(texts), 'text')}, first at "
-            f"{rows.place(originals[differing[0]])} and {rows.place(used[differing[0]])}."
+            f"{rows.location(originals[conflicting[0]])} and {rows.location(used[conflicting[0]])}."
         )
     return notes

@@ -1,4 +1,4 @@
-"""What became of every row that was read."""
+"""The report of which files were read and what happened to each of their rows."""
 
 from __future__ import annotations
 
@@ -17,8 +17,7 @@ class FileReport:
     role: str
     digest: str
     dialect: str
-    # Skipped rows included.
-    rows: int
+    rows: int  # including skipped rows
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class IngestionReport:
     distinct_training_texts: int
     training_bytes: int
     split_by: str
-    # Says how the texts give their labels away, if they do.
+    # A message that describes label leakage in the texts, or None if there is none.
     giveaway: str | None
 
     @property
@@ -45,12 +44,12 @@ class IngestionReport:
 
     @property
     def digest(self) -> str:
-        """Changes with the files' bytes and roles, and not with their names or times."""
+        """A hash of the files' contents and roles. It ignores their names and modification times."""
         contents = sorted(f"{file.role} {file.digest}" for file in self.files)
         return hashlib.sha256("\n".join(contents).encode()).hexdigest()
 
     def to_json(self) -> dict[str, Any]:
-        """This ships with the model, so it holds names, counts and line numbers, and none of the texts."""
+        """Returns the part that ships with the model: names, counts and line numbers, but no texts."""
         labels = self.columns.labels
         return {
             "rows": self.rows,

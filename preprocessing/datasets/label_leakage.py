@@ -1,4 +1,4 @@
-"""Finds label leakage: a class's name, or a code for it, that has got into the texts."""
+"""Finds label leakage: a class's name, or a code for it, that appears in the texts themselves."""
 
 from __future__ import annotations
 
@@ -12,111 +12,113 @@ from preprocessing.hashing import normalise
 from preprocessing.labels.base import LabelReader, Rows
 
 _SAMPLE_ROWS, _ROWS_PER_CLASS = 2000, 10
-# Of a longer text, only this much of each end is searched.
+# In a long text, only this many characters at each end are searched.
 _END_CHARACTERS = 4000
-_FEWEST_ROWS = 5
-# A class is given away by its name if this share of its texts has it, and far fewer of the others do.
-_NAME_SHARE, _NAME_CONTRAST = 0.8, 0.6
-# A tag is one of a text's first or last words that is no plain word, such as "[17]" or "billing:". It gives a
-# class away if this share of its texts has it, and other texts have it this many times less often.
+_MIN_ROWS = 5
+# A class's name leaks if this fraction of its texts contains it, and the rate in others is this much lower.
+_MIN_NAME_RATE, _MIN_NAME_GAP = 0.8, 0.6
+# A tag is one of a text's first or last words that has a digit or symbol, such as "[17]" or "billing:". It
+# leaks if this fraction of a class's texts contains it, and it is this many times rarer in other texts.
 _TAG = re.compile(r"[\d_\[\](){}<>|:#=@]")
-_TAG_WORDS, _TAG_SHARE, _TAG_CONTRAST = 3, 0.2, 20
-# Some classes are naturally named in their texts, such as "weather", but not this share of all classes.
-_CLASS_SHARE = 0.75
-# Of two classes, one that is always marked gives both away.
-_ALWAYS, _NEVER = 0.95, 0.02
-# A few classes are enough if their earlier texts were not marked.
-_FEWEST_NEWLY_MARKED = 3
+_TAG_WORDS, _MIN_TAG_RATE, _MIN_TAG_RATIO = 3, 0.2, 20
+# Texts often name a class such as "weather" naturally, so this fraction of all classes must leak.
+_MIN_LEAKING_FRACTION = 0.75
+# With two classes, one marker is enough if it is nearly always in one class and nearly never in the other.
+_NEARLY_ALWAYS, _NEARLY_NEVER = 0.95, 0.02
+# This many leaking classes are enough if they did not leak in the earlier rows.
+_MIN_NEWLY_LEAKING = 3
 _SEPARATORS = re.compile(rf"[\W_]+|(?<=[{UNSPACED_LETTERS}])|(?=[{UNSPACED_LETTERS}])")
-_SHOWN = 3
+_MAX_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class _Mark:
-    name: str  # the class
-    marker: str
-    share: float  # of the class's texts
-    share_of_others: float
-    row: int  # an example
+class _Leak:
+    class_name: str
+    marker: str  # the class's name, or a tag
+    rate: float  # the fraction of the class's texts that contain the marker
+    rate_in_others: float
+    example_row: int
 
 
-def sample_size(classes: int) -> int:
-    return max(_SAMPLE_ROWS, _ROWS_PER_CLASS * classes)
+def sample_size(class_count: int) -> int:
+    return max(_SAMPLE_ROWS, _ROWS_PER_CLASS * class_count)
 
 
-def shortened(text: str) -> str:
-    """Returns the part of a text that is searched."""
+def searched_part(text: str) -> str:
     return text if len(text) <= 2 * _END_CHARACTERS else f"{text[:_END_CHARACTERS]} {text[-_END_CHARACTERS:]}"
 
 
 def find_label_leakage(rows: Rows, label_reader: LabelReader, earlier: Rows | None = None) -> str | None:
     """Returns a message if the texts of a sample of rows give their labels away.
 
-    `rows` have their `file` and `line`. `earlier` is a sample of older rows to compare with. The message is
-    stored with the model, so it quotes only what many rows have in common.
+    `rows` must include `file` and `line`. With `earlier`, a sample of older rows, only new leaks count. The
+    message is stored with the model, so it quotes only what many rows have in common.
     """
-    marks, classes = _marks(rows, label_reader)
-    found = len(marks) >= max(2, _CLASS_SHARE * len(classes))
+    leaks, classes = _find_leaks(rows, label_reader)
+    found = len(leaks) >= max(2, _MIN_LEAKING_FRACTION * len(classes))
     if len(classes) == 2 and earlier is None:
-        found |= any(mark.share >= _ALWAYS and mark.share_of_others <= _NEVER for mark in marks)
+        found |= any(leak.rate >= _NEARLY_ALWAYS and leak.rate_in_others <= _NEARLY_NEVER for leak in leaks)
     if earlier is not None:
-        old_marks, old_classes = _marks(earlier, label_reader, leniency=2)
-        marks = [mark for mark in marks if mark.name in old_classes - {old.name for old in old_marks}]
-        found = len(marks) >= max(min(_FEWEST_NEWLY_MARKED, len(old_classes) - 1), 1)
+        old_leaks, old_classes = _find_leaks(earlier, label_reader, leniency=2)
+        clean_before = old_classes - {leak.class_name for leak in old_leaks}
+        leaks = [leak for leak in leaks if leak.class_name in clean_before]
+        found = len(leaks) >= max(min(_MIN_NEWLY_LEAKING, len(old_classes) - 1), 1)
     if not found:
         return None
-    shown = "; ".join(
-        f"{mark.marker!r} is in {mark.share:.0%} of the texts labelled {mark.name!r} and "
-        f"{mark.share_of_others:.0%} of the others"
-        for mark in marks[:_SHOWN]
+    examples = "; ".join(
+        f"{leak.marker!r} is in {leak.rate:.0%} of the texts labelled {leak.class_name!r} and "
+        f"{leak.rate_in_others:.0%} of the others"
+        for leak in leaks[:_MAX_SHOWN]
     )
     return (
-        f"The {'texts' if earlier is None else 'new texts'} give the label away in {len(marks)} of "
-        f"{len(classes)} classes: {shown} (see {rows['file'][marks[0].row]}, line "
-        f"{rows['line'][marks[0].row]}). A model would learn to read that, and fail on texts without it. "
-        "Remove it from the texts. If the texts that the model will answer have it too, add --set "
-        "allow_leaks=true."
+        f"The {'texts' if earlier is None else 'new texts'} give the label away in {len(leaks)} of "
+        f"{len(classes)} classes: {examples} (see {rows['file'][leaks[0].example_row]}, line "
+        f"{rows['line'][leaks[0].example_row]}). A model would rely on that and fail on texts without it. "
+        "Remove it from the texts. If texts in production will contain it too, add --set allow_leaks=true."
     )
 
 
-def _marks(rows: Rows, label_reader: LabelReader, leniency: float = 1) -> tuple[list[_Mark], set[str]]:
-    """Returns the strongest mark of each class that has one, and the classes with enough rows to tell."""
-    columns = [[normalise(shortened(text)) for text in rows[name]] for name in TEXTS if name in rows]
-    words = [_spaced(" ".join(texts)) for texts in zip(*columns, strict=True)]
-    tags = [{tag for text in texts for tag in _tags(text)} for texts in zip(*columns, strict=True)]
-    tag_counts = collections.Counter(tag for own in tags for tag in own)
-    members: dict[str, list[int]] = collections.defaultdict(list)
+def _find_leaks(rows: Rows, label_reader: LabelReader, leniency: float = 1) -> tuple[list[_Leak], set[str]]:
+    """Returns at most one leak per class, strongest first, and the classes with enough rows to check.
+
+    A `leniency` above 1 relaxes the thresholds by that factor.
+    """
+    columns = [[normalise(searched_part(text)) for text in rows[name]] for name in TEXTS if name in rows]
+    texts = [_spaced_words(" ".join(row_texts)) for row_texts in zip(*columns, strict=True)]
+    tags = [{tag for text in row_texts for tag in _tags(text)} for row_texts in zip(*columns, strict=True)]
+    tag_counts = collections.Counter(tag for row_tags in tags for tag in row_tags)
+    rows_by_class: dict[str, list[int]] = collections.defaultdict(list)
     for row, label in enumerate(rows[LABEL]):
         for name in set(label_reader.names(label)):
-            members[name].append(row)
-    members = {name: own for name, own in sorted(members.items()) if _FEWEST_ROWS <= len(own) < len(words)}
+            rows_by_class[name].append(row)
+    classes = {name for name in rows_by_class if _MIN_ROWS <= len(rows_by_class[name]) < len(texts)}
 
-    def mark(name: str, marker: str, inside: Sequence[int], everywhere: int) -> _Mark:
-        size = len(members[name])
-        return _Mark(
-            name, marker, len(inside) / size, (everywhere - len(inside)) / (len(words) - size), inside[0]
-        )
+    def measure(name: str, marker: str, matches: Sequence[int], total_matches: int) -> _Leak:
+        class_size = len(rows_by_class[name])
+        rate_in_others = (total_matches - len(matches)) / (len(texts) - class_size)
+        return _Leak(name, marker, len(matches) / class_size, rate_in_others, matches[0])
 
-    marks = []
-    for name, own in members.items():
-        needle = _spaced(normalise(name))
-        named = [row for row in own if needle in words[row]] if needle.strip() else []
-        if len(named) * leniency >= _NAME_SHARE * len(own):
-            found = mark(name, name, named, sum(needle in text for text in words))
-            if (found.share - found.share_of_others) * leniency >= _NAME_CONTRAST:
-                marks.append(found)
+    leaks = []
+    for name in sorted(classes):
+        class_rows, spaced_name = rows_by_class[name], _spaced_words(normalise(name))
+        matches = [row for row in class_rows if spaced_name in texts[row]] if spaced_name.strip() else []
+        if len(matches) * leniency >= _MIN_NAME_RATE * len(class_rows):
+            leak = measure(name, name, matches, sum(spaced_name in text for text in texts))
+            if (leak.rate - leak.rate_in_others) * leniency >= _MIN_NAME_GAP:
+                leaks.append(leak)
                 continue
-        for tag, count in collections.Counter(tag for row in own for tag in sorted(tags[row])).most_common():
-            if count * leniency < max(_TAG_SHARE * len(own), _FEWEST_ROWS):
+        class_tags = collections.Counter(tag for row in class_rows for tag in sorted(tags[row]))
+        for tag, count in class_tags.most_common():
+            if count * leniency < max(_MIN_TAG_RATE * len(class_rows), _MIN_ROWS):
                 break
-            found = mark(name, tag, [row for row in own if tag in tags[row]], tag_counts[tag])
-            if found.share * leniency >= _TAG_CONTRAST * found.share_of_others:
-                marks.append(found)
+            leak = measure(name, tag, [row for row in class_rows if tag in tags[row]], tag_counts[tag])
+            if leak.rate * leniency >= _MIN_TAG_RATIO * leak.rate_in_others:
+                leaks.append(leak)
                 break
-    return sorted(marks, key=lambda one: one.share_of_others - one.share), set(members)
+    return sorted(leaks, key=lambda leak: leak.rate_in_others - leak.rate), classes
 
 
-def _spaced(text: str) -> str:
+def _spaced_words(text: str) -> str:
     """Returns the words with one space around each, so that "card_arrival" matches "card arrival"."""
     return f" {' '.join(_SEPARATORS.sub(' ', text).split())} "
 

@@ -1,4 +1,4 @@
-"""Keeping what a model trains on apart from what it is judged on."""
+"""Finds overlap between the splits: shared keys, and held-out texts that are part of a training text."""
 
 from __future__ import annotations
 
@@ -14,28 +14,28 @@ from common.errors import InputError
 from preprocessing.hashing import BLANK, LEFT_OUT, TRAIN, batches_by_size, iterate, normalise
 
 # Shorter texts occur inside others by chance.
-_FRAGMENT_WORDS = 3
-_PROBES = 200
-_BLOCK_BYTES = 2**19
-_FEWEST_FRAGMENTS = 10
+_MIN_FRAGMENT_WORDS = 3
+_MAX_PROBES = 200
+_BATCH_BYTES = 2**19
+_MIN_FRAGMENTS = 10
+# The fractions of held-out texts that, if they are fragments, cause a warning or stop the run.
+_WARN_FRACTION = 0.05
+# The limit is lower if a column explains the fragments, because then they are no coincidence.
+_STOP_FRACTION_WITH_COLUMN = 0.2
+_STOP_FRACTION = 0.5
 
-REPORT_SHARE = 0.05
-# Lower where a column explains the fragments, since then they are no coincidence of phrasing.
-STOP_SHARE_WITH_COLUMN = 0.2
-STOP_SHARE = 0.5
 
+def remove_overlap(splits: np.ndarray, keys: np.ndarray, order: Sequence[int]) -> dict[int, np.ndarray]:
+    """Keeps each key only in the first split of `order` that has it. Modifies `splits` in place.
 
-def separate(splits: np.ndarray, keys: np.ndarray, order: Sequence[int]) -> dict[int, np.ndarray]:
-    """Leave each key in only the first split of `order` that has it, changing `splits`.
-
-    Returns the rows that were left out, by the split that they clashed with.
+    Returns the rows that were left out, grouped by the split that they overlapped with.
     """
-    clashes = {}
+    overlaps = {}
     for position, split in enumerate(order[:-1]):
         later = np.flatnonzero(np.isin(splits, order[position + 1 :]) & (keys != BLANK))
-        clashes[split] = later[np.isin(keys[later], keys[splits == split])]
-        splits[clashes[split]] = LEFT_OUT
-    return clashes
+        overlaps[split] = later[np.isin(keys[later], keys[splits == split])]
+        splits[overlaps[split]] = LEFT_OUT
+    return overlaps
 
 
 def check_fragments(
@@ -43,64 +43,65 @@ def check_fragments(
     keys: np.ndarray,
     splits: np.ndarray,
     group_candidates: Mapping[str, np.ndarray],
-    place: Callable[[int], str],
-    allowed: bool,
+    location: Callable[[int], str],
+    allow_leaks: bool,
 ) -> list[str]:
-    """Stop if many held-out texts are pieces of training texts, as phrases of one sentence are."""
+    """Returns a warning if some held-out texts are substrings of training texts, and raises if many are."""
     probes = _choose_probes(texts, keys, splits)
     containers = _find_containers(texts, np.flatnonzero(splits == TRAIN), probes)
-    share = len(containers) / max(1, len(probes))
-    if len(containers) < _FEWEST_FRAGMENTS or share < REPORT_SHARE:
+    fraction = len(containers) / max(1, len(probes))
+    if len(containers) < _MIN_FRAGMENTS or fraction < _WARN_FRACTION:
         return []
 
-    column = _likely_group(containers, group_candidates)
-    finding = f"About {share:.0%} of the held-out texts are fragments of training texts"
-    if allowed or share < (STOP_SHARE_WITH_COLUMN if column else STOP_SHARE):
+    column = _likely_group_column(containers, group_candidates)
+    finding = f"About {fraction:.0%} of the held-out texts are fragments of training texts"
+    if allow_leaks or fraction < (_STOP_FRACTION_WITH_COLUMN if column else _STOP_FRACTION):
         return [f"{finding}, so scores may be too high." + (f" Try --group {column}." if column else "")]
     fragment, container = next(iter(containers.items()))
     remedy = (
         f"Related rows seem to share column {column!r}: add --group {shlex.quote(column)}"
         if column
-        else "Add a column that names each text's source, such as its document, and give it as --group"
+        else "Add a column that names each text's source, such as its document, and pass it as --group"
     )
     raise InputError(
         f"{finding}, so the score would be inflated. For example, {texts[fragment].as_py()[:60]!r} "
-        f"({place(fragment)}) is part of {place(container)}. {remedy}, so that they stay in one split. "
-        "To go on as it is, add --set allow_leaks=true."
+        f"({location(fragment)}) is part of {location(container)}. {remedy}, so that related rows stay in "
+        "one split. To continue anyway, add --set allow_leaks=true."
     )
 
 
 def _choose_probes(texts: pa.ChunkedArray, keys: np.ndarray, splits: np.ndarray) -> dict[int, str]:
-    """A sample of held-out texts by row. The order of hashes is random, and the same in every run."""
+    """Returns a sample of held-out texts by row. Taking them in hash order is random but repeatable."""
     held_out = np.flatnonzero(splits > TRAIN)
-    _, firsts = np.unique(keys[held_out], return_index=True)
-    rows = held_out[firsts[: 10 * _PROBES]]
+    _, first_rows = np.unique(keys[held_out], return_index=True)
+    rows = held_out[first_rows[: 10 * _MAX_PROBES]]
     sample = zip(rows.tolist(), map(normalise, iterate(texts, rows)), strict=True)
-    long_enough = ((row, text) for row, text in sample if text.count(" ") + 1 >= _FRAGMENT_WORDS)
-    return dict(itertools.islice(long_enough, _PROBES))
+    long_enough = ((row, text) for row, text in sample if text.count(" ") + 1 >= _MIN_FRAGMENT_WORDS)
+    return dict(itertools.islice(long_enough, _MAX_PROBES))
 
 
 def _find_containers(texts: pa.ChunkedArray, rows: np.ndarray, probes: Mapping[int, str]) -> dict[int, int]:
-    """For each probe that occurs word for word in one of `rows`, such a row."""
-    missing = {probe: f" {text} ".encode() for probe, text in probes.items()}
+    """Returns, for each probe text that occurs verbatim inside one of `rows`, the first such row."""
+    unmatched = {probe: f" {text} ".encode() for probe, text in probes.items()}
     containers = {}
-    for batch in batches_by_size(pc.binary_length(texts).to_numpy()[rows], _BLOCK_BYTES):
+    for batch in batches_by_size(pc.binary_length(texts).to_numpy()[rows], _BATCH_BYTES):
         haystack = "".join(f" {normalise(text)} \n" for text in iterate(texts, rows[batch])).encode()
-        for probe, needle in list(missing.items()):
+        for probe, needle in list(unmatched.items()):
             if (offset := haystack.find(needle)) >= 0:
                 containers[probe] = int(rows[batch.start + haystack.count(b"\n", 0, offset)])
-                del missing[probe]
+                del unmatched[probe]
     return containers
 
 
-def _likely_group(containers: Mapping[int, int], candidates: Mapping[str, np.ndarray]) -> str | None:
-    """The column in which fragments agree with their containers far more often than by chance."""
+def _likely_group_column(containers: Mapping[int, int], candidates: Mapping[str, np.ndarray]) -> str | None:
+    """Returns the column, if any, in which fragments match their containing rows far above chance."""
 
     def agreement(name: str) -> float:
-        fragments, wholes = candidates[name][list(containers)], candidates[name][list(containers.values())]
-        _, counts = np.unique(candidates[name], return_counts=True)
-        chance = np.square(counts / counts.sum()).sum()
-        return float(np.mean((fragments == wholes) & (fragments != BLANK)) - chance)
+        keys = candidates[name]
+        fragment_keys, container_keys = keys[list(containers)], keys[list(containers.values())]
+        _, counts = np.unique(keys, return_counts=True)
+        chance_agreement = np.square(counts / counts.sum()).sum()
+        return float(np.mean((fragment_keys == container_keys) & (fragment_keys != BLANK)) - chance_agreement)
 
     best = max(candidates, key=agreement, default=None)
     return best if best is not None and agreement(best) > 0.5 else None

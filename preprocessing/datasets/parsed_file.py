@@ -1,4 +1,4 @@
-"""The work that needs only one file: its columns chosen, its bad rows set aside, its texts hashed."""
+"""Parses one data file: chooses its columns, skips its bad rows and hashes its texts."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from preprocessing.reading.sources import Source
 from preprocessing.reading.tables import Table
 from preprocessing.settings import DataSettings
 
-# The gate tests each slice apart, so a column of ids would only bury it in noise.
-MOST_SLICE_VALUES = 500
-_MOST_GROUP_CANDIDATES = 10
+# The gate tests each slice separately, so slicing by a column of ids would only add noise.
+_MAX_SLICE_VALUES = 500
+_MAX_GROUP_CANDIDATES = 10
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class ParsedFile:
-    """The usable rows of one file. Each array has a hash for each row."""
+    """The usable rows of one file. Each array of keys holds one hash per row."""
 
     source: Source
     digest: str
@@ -46,9 +46,9 @@ class ParsedFile:
     rows: pa.Table
     text_keys: np.ndarray
     group_keys: np.ndarray
-    # Of the one text of a pair that several rows may share, such as a context.
+    # Hashes the text of a pair that several rows may share, such as a question's context.
     shared_keys: np.ndarray
-    # Unused columns whose values repeat, to suggest one as the group if texts leak.
+    # Unused columns whose values repeat. One may be suggested as --group if texts leak between splits.
     group_candidates: dict[str, np.ndarray]
     skipped: Sequence[Skipped]
     notes: Sequence[str]
@@ -57,38 +57,38 @@ class ParsedFile:
 def read_source(source: Source, settings: DataSettings, label_reader: LabelReader) -> ParsedFile:
     if source.role == "unlabelled":
         settings, label_reader = settings.model_copy(update={"label": ()}), WithoutLabels(label_reader)
-    most = label_reader.most_label_columns
-    if most is not None and len(settings.label) > most:
+    max_label_columns = label_reader.most_label_columns
+    if max_label_columns is not None and len(settings.label) > max_label_columns:
         raise InputError(
             f"--label was given {len(settings.label)} times, and this task takes one column. For columns of "
             "0 and 1, add --task multilabel."
-            if most
+            if max_label_columns
             else "This task takes no --label."
         )
-    wanted = [*settings.text, *settings.label, *filter(None, [settings.group]), *settings.slices]
-    table = label_reader.read(source.path, settings, wanted)
+    requested_columns = [*settings.text, *settings.label, *filter(None, [settings.group]), *settings.slices]
+    table = label_reader.read(source.path, settings, requested_columns)
     columns = _choose_columns(table, settings, source, label_reader)
 
     texts = [label_reader.trimmed(table.columns[name]) for name in columns.text]
     keys = [text_keys(column) for column in texts]
-    label, faults = label_reader.labels(table, columns.text, columns.labels)
-    blanks = {
+    labels, label_errors = label_reader.labels(table, columns.text, columns.labels)
+    rows_by_error = {
         f"no text in column {name!r}": key == BLANK for name, key in zip(columns.text, keys, strict=True)
-    } | faults
+    } | label_errors
 
     skipped = list(table.skipped)
     usable = np.ones(len(table.lines), dtype=bool)
-    for reason, blank in blanks.items():
-        skipped += [Skipped(source.path, int(line), reason) for line in table.lines[usable & blank]]
-        usable &= ~blank
+    for reason, has_error in rows_by_error.items():
+        skipped += [Skipped(source.path, int(line), reason) for line in table.lines[usable & has_error]]
+        usable &= ~has_error
     skipped.sort(key=lambda row: row.line)
     _check_skipped(table, skipped, int(usable.sum()), settings.max_skipped_share)
 
     if settings.label_map and source.role != "unlabelled":
         if not label_reader.has_classes:
             raise InputError("label_map: this task has no classes. Leave the setting out.")
-        label = label_reader.mapped(label, LabelMap(settings.label_map))
-        removed = usable & np.asarray(label.is_null())
+        labels = label_reader.mapped(labels, LabelMap(settings.label_map))
+        removed = usable & np.asarray(labels.is_null())
         skipped += [
             Skipped(source.path, int(line), "label_map removes its class") for line in table.lines[removed]
         ]
@@ -97,26 +97,23 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
     notes = list(table.notes)
     if settings.group and not columns.group:
         notes.append(f"{source.path} has no column {settings.group!r}, so its groups may be in training too.")
-    rows = pa.table({**dict(zip(TEXTS, texts, strict=False)), "label": label, "line": table.lines})
-    may_be_tested = source.role == ("test" if settings.test_data else "data")
+    rows = pa.table({**dict(zip(TEXTS, texts, strict=False)), "label": labels, "line": table.lines})
+    has_test_rows = source.role == ("test" if settings.test_data else "data")
     for name in settings.slices:
-        rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, may_be_tested))
-    groups = value_keys(table.columns[columns.group]) if columns.group else np.full_like(keys[0], BLANK)
-    shared = (
-        np.full_like(groups, BLANK)
-        if label_reader.grouping_text is None
-        else keys[label_reader.grouping_text]
-    )
+        rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, has_test_rows))
+    blank_keys = np.full_like(keys[0], BLANK)
+    group_keys = value_keys(table.columns[columns.group]) if columns.group else blank_keys
+    shared_keys = blank_keys if label_reader.grouping_text is None else keys[label_reader.grouping_text]
     return ParsedFile(
         source=source,
         digest=table.digest,
         dialect=table.dialect,
         columns=columns,
         rows=filter_rows(rows, usable),
-        # A sum, so that a pair and its mirror image stay together.
+        # A sum, so that the pairs (a, b) and (b, a) land in the same split.
         text_keys=np.sum(keys, axis=0, dtype=np.uint64)[usable],
-        group_keys=(groups if settings.group else shared)[usable],
-        shared_keys=shared[usable],
+        group_keys=(group_keys if settings.group else shared_keys)[usable],
+        shared_keys=shared_keys[usable],
         group_candidates={
             name: value_keys(table.columns[name])[usable] for name in _group_candidates(table, columns)
         },
@@ -134,45 +131,45 @@ def _choose_columns(
         group = named_column(table, settings.group, "--group")
     elif settings.group:
         group = find_column(table, settings.group)
-    sliced = [find_column(table, name) for name in settings.slices]
-    taken = [name for name in (*labels, group, *sliced) if name]
-    text = label_reader.text_columns(table, settings.text, taken)
-    labels = labels or label_reader.label_columns(table, [*text, *taken])
+    slice_columns = [find_column(table, name) for name in settings.slices]
+    reserved = [name for name in (*labels, group, *slice_columns) if name]
+    text = label_reader.text_columns(table, settings.text, reserved)
+    labels = labels or label_reader.label_columns(table, [*text, *reserved])
 
     name, uses = Counter([*text, *labels, group]).most_common(1)[0]
     if uses > 1:
         raise InputError(
-            f"{table.path}: column {name!r} is named twice. Give --text, --label and --group different ones."
+            f"{table.path}: column {name!r} is named twice. --text, --label and --group must all differ."
         )
     return Columns(tuple(text), tuple(labels), group)
 
 
-def _slice_values(table: Table, name: str, may_be_tested: bool) -> pa.ChunkedArray:
-    """Only test rows are sliced, so a file that gives none may lack the column."""
-    if not may_be_tested and not find_column(table, name):
+def _slice_values(table: Table, name: str, has_test_rows: bool) -> pa.ChunkedArray:
+    """Returns each row's slice. Only test rows are sliced, so a file without any may lack the column."""
+    if not has_test_rows and not find_column(table, name):
         return pa.chunked_array([pa.repeat("", table.columns.num_rows)])
     column = named_column(table, name, "slices")
-    if distinct_values(table, column) > MOST_SLICE_VALUES:
-        raise InputError(f"{table.path}: slices: column {column!r} has more than {MOST_SLICE_VALUES} values.")
+    if distinct_values(table, column) > _MAX_SLICE_VALUES:
+        raise InputError(f"{table.path}: slices: column {column!r} has more than {_MAX_SLICE_VALUES} values.")
     return pc.utf8_lower(pc.utf8_trim_whitespace(table.columns[column]))
 
 
 def _group_candidates(table: Table, columns: Columns) -> list[str]:
     used = {*columns.text, *columns.labels, columns.group}
-    variety = {name: distinct_values(table, name) for name in table.columns.column_names if name not in used}
-    repeating = [name for name, count in variety.items() if 2 < count < 0.9 * len(table.lines)]
-    return sorted(repeating, key=variety.__getitem__)[-_MOST_GROUP_CANDIDATES:]
+    counts = {name: distinct_values(table, name) for name in table.columns.column_names if name not in used}
+    repeating = [name for name, count in counts.items() if 2 < count < 0.9 * len(table.lines)]
+    return sorted(repeating, key=counts.__getitem__)[-_MAX_GROUP_CANDIDATES:]
 
 
-def _check_skipped(table: Table, skipped: Sequence[Skipped], usable: int, share: float) -> None:
-    read = usable + len(skipped)
-    if usable and len(skipped) <= math.ceil(share * read):
+def _check_skipped(table: Table, skipped: Sequence[Skipped], usable_count: int, max_fraction: float) -> None:
+    row_count = usable_count + len(skipped)
+    if usable_count and len(skipped) <= math.ceil(max_fraction * row_count):
         return
     examples = "".join(f"\n  line {row.line}: {row.reason}" for row in skipped[:5])
-    enough = math.ceil(100 * len(skipped) / read) / 100
+    needed_fraction = math.ceil(100 * len(skipped) / row_count) / 100
+    override = f" To continue without these rows, add --set max_skipped_share={needed_fraction:g}."
     raise InputError(
-        f"{table.path}: {len(skipped):,} of {read:,} rows cannot be used, and the limit is {100 * share:g}%."
-        f"{examples}\nThe file was read as {table.dialect}. Correct these rows, or check --text and --label."
-        + table.advice
-        + (f" To go on without these rows, add --set max_skipped_share={enough:g}." if usable else "")
+        f"{table.path}: {len(skipped):,} of {row_count:,} rows cannot be used, and the limit is "
+        f"{100 * max_fraction:g}%.{examples}\nThe file was read as {table.dialect}. Correct these rows, or "
+        f"check --text and --label.{table.advice}{override if usable_count else ''}"
     )

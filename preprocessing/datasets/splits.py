@@ -1,4 +1,4 @@
-"""Gives each row of all files its split, or the reason for which it is left out."""
+"""Assigns each row to a split, or records why it is left out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.datasets.leaks import separate
+from preprocessing.datasets.leaks import remove_overlap
 from preprocessing.datasets.near_copies import has_near_copy, near_copy_keys
 from preprocessing.datasets.parsed_file import ParsedFile
 from preprocessing.features import KEY, NEAR_COPY_KEY, TEXTS
@@ -26,55 +26,54 @@ SPLIT_OF_ROLE: dict[Role, int] = {
 }
 
 
-class AllRows:
-    """The rows of all sheets, end to end."""
+class CombinedRows:
+    """The rows of several files, concatenated."""
 
-    def __init__(self, sheets: Sequence[ParsedFile]) -> None:
-        sizes = [sheet.rows.num_rows for sheet in sheets]
+    def __init__(self, files: Sequence[ParsedFile]) -> None:
+        sizes = [file.rows.num_rows for file in files]
         if not sum(sizes):
             raise InputError("label_map removes the class of every row. Check it.")
-        self.table = pa.concat_tables([sheet.rows for sheet in sheets])
-        self.paths = [sheet.source.path for sheet in sheets]
-        self.files = np.repeat(np.arange(len(sheets)), sizes)
+        self.table = pa.concat_tables([file.rows for file in files])
+        self.paths = [file.source.path for file in files]
+        self.file_indices = np.repeat(np.arange(len(files)), sizes)
         self.lines = self.table["line"].to_numpy()
-        self.given = np.repeat([SPLIT_OF_ROLE[sheet.source.role] for sheet in sheets], sizes)
-        self.text_keys = np.concatenate([sheet.text_keys for sheet in sheets])
-        # Until `find_near_copies` is called, a text's only near copies are its repeats.
+        self.file_splits = np.repeat([SPLIT_OF_ROLE[file.source.role] for file in files], sizes)
+        self.text_keys = np.concatenate([file.text_keys for file in files])
+        # Until `find_near_copies` is called, a text's only near copies are its exact duplicates.
         self.near_copy_keys = self.text_keys
-        self.group_keys = np.concatenate([sheet.group_keys for sheet in sheets])
-        self.shared_keys = np.concatenate([sheet.shared_keys for sheet in sheets])
+        self.group_keys = np.concatenate([file.group_keys for file in files])
+        self.shared_keys = np.concatenate([file.shared_keys for file in files])
         self.group_candidates = {
             name: np.concatenate(
-                [sheet.group_candidates.get(name, np.full_like(sheet.text_keys, BLANK)) for sheet in sheets]
+                [file.group_candidates.get(name, np.full_like(file.text_keys, BLANK)) for file in files]
             )
-            for name in sheets[0].group_candidates
+            for name in files[0].group_candidates
         }
 
-    def find_near_copies(self, label_codes: np.ndarray, fewest_groups: int = 0) -> list[str]:
+    def find_near_copies(self, label_codes: np.ndarray, min_groups: int = 0) -> list[str]:
         """Sets `near_copy_keys`, unless that would leave too few different texts to split. Returns notes."""
         columns = [self.table[name] for name in TEXTS if name in self.table.column_names]
         keys = near_copy_keys(columns, self.text_keys, label_codes)
-        groups = len(np.unique(keys))
-        if groups < min(fewest_groups, len(np.unique(self.text_keys))):
+        count = len(np.unique(keys))
+        if count < min(min_groups, len(np.unique(self.text_keys))):
             return [
-                f"Apart from numbers and punctuation, the data has only {counted(groups, 'different text')}. "
-                "Their variants are split like different texts, so the scores hold only for more such "
-                "variants."
+                f"Ignoring numbers and punctuation, the data has only {counted(count, 'different text')}. "
+                "Their variants are split as separate texts, so the scores apply only to similar variants."
             ]
         self.near_copy_keys = keys
         return []
 
-    def place(self, row: int) -> str:
-        return f"{self.paths[self.files[row]]}, line {self.lines[row]}"
+    def location(self, row: int) -> str:
+        return f"{self.paths[self.file_indices[row]]}, line {self.lines[row]}"
 
     def skip(self, rows: np.ndarray, reason: str) -> list[Skipped]:
-        return [Skipped(self.paths[self.files[row]], int(self.lines[row]), reason) for row in rows]
+        return [Skipped(self.paths[self.file_indices[row]], int(self.lines[row]), reason) for row in rows]
 
     def select(self, rows: np.ndarray, labels: pa.Array) -> pa.Table:
         texts = filter_rows(self.table.drop(["label", "line"]), rows)
         return (
             texts.append_column("label", labels.filter(pa.array(rows)))
-            .append_column("file", pa.array(self.paths).take(self.files[rows]))
+            .append_column("file", pa.array(self.paths).take(self.file_indices[rows]))
             .append_column("line", pa.array(self.lines[rows]))
             .append_column(KEY, pa.array(self.text_keys[rows].view(np.int64)))
             .append_column(NEAR_COPY_KEY, pa.array(self.near_copy_keys[rows].view(np.int64)))
@@ -82,111 +81,117 @@ class AllRows:
 
 
 def split_rows(
-    rows: AllRows, classes: Classes, longest_of_group: bool, split_by: str
+    rows: CombinedRows, classes: Classes, longest_of_group: bool, split_by: str
 ) -> tuple[np.ndarray, list[Skipped], list[str]]:
-    """Each row's split, the rows that would have leaked, and notes.
+    """Returns each row's split, the rows that were left out, and notes.
 
-    `split_by` is the hash that splits a text with no near copy: NEAR_COPY_KEY, or KEY as in release 0.3.
+    `split_by` names the hash that assigns a text with no near copy: NEAR_COPY_KEY, or KEY as in release 0.3.
     """
-    free = rows.given == TRAIN
-    given = [split for split in (TEST, VALIDATION) if (rows.given == split).any()]
-    hashed = [split for split in (TEST, VALIDATION) if split not in given]
-    units = rows.near_copy_keys
+    movable = rows.file_splits == TRAIN
+    from_files = [split for split in (TEST, VALIDATION) if (rows.file_splits == split).any()]
+    from_hash = [split for split in (TEST, VALIDATION) if split not in from_files]
+    # Rows with the same split key are assigned to a split together.
+    split_keys = rows.near_copy_keys
     if split_by == KEY:
-        units = np.where(has_near_copy(units, rows.text_keys), units, rows.text_keys)
-    units = np.where(rows.group_keys == BLANK, units, rows.group_keys)
-    splits = rows.given.copy()
+        split_keys = np.where(has_near_copy(split_keys, rows.text_keys), split_keys, rows.text_keys)
+    split_keys = np.where(rows.group_keys == BLANK, split_keys, rows.group_keys)
+    splits = rows.file_splits.copy()
     left_out: list[Skipped] = []
     notes: list[str] = []
 
-    def keep_apart(keys: np.ndarray, order: Sequence[int], what: str) -> None:
-        for split, clashing in separate(splits, keys, order).items():
-            if len(clashing):
-                reason = f"its {what} is also in the {SPLITS[split]} {'file' if split in given else 'split'}"
-                left_out.extend(rows.skip(clashing, reason))
-                notes.append(f"Left out {counted(len(clashing), 'row')}, each because {reason}.")
+    def drop_overlap(keys: np.ndarray, order: Sequence[int], key_name: str) -> None:
+        for split, overlapping in remove_overlap(splits, keys, order).items():
+            if len(overlapping):
+                where = "file" if split in from_files else "split"
+                reason = f"its {key_name} is also in the {SPLITS[split]} {where}"
+                left_out.extend(rows.skip(overlapping, reason))
+                notes.append(f"Left out {counted(len(overlapping), 'row')}, each because {reason}.")
 
     if longest_of_group:
-        shorter = _shorter_of_groups(rows)
+        shorter = _all_but_longest_per_group(rows)
         splits[shorter] = LEFT_OUT
         left_out += rows.skip(shorter, "longest_of_group keeps another row of its group")
         notes.append(f"Left out {counted(len(shorter), 'row')}, keeping the longest text of each group.")
-    keep_apart(rows.text_keys, [*given, TRAIN], "text")
-    keep_apart(rows.near_copy_keys, [*given, TRAIN], "near copy")
-    keep_apart(rows.group_keys, [*given, TRAIN], "group")
-    keep_apart(rows.shared_keys, [*given, TRAIN], "shared text")
-    for split in [TRAIN, *given]:
+    drop_overlap(rows.text_keys, [*from_files, TRAIN], "text")
+    drop_overlap(rows.near_copy_keys, [*from_files, TRAIN], "near copy")
+    drop_overlap(rows.group_keys, [*from_files, TRAIN], "group")
+    drop_overlap(rows.shared_keys, [*from_files, TRAIN], "shared text")
+    for split in [TRAIN, *from_files]:
         if not (splits == split).any():
             raise InputError(
                 f"No {SPLITS[split]} rows are left: each has its text or group in a held-out file, as in "
-                f"{rows.place(int(np.argmax(rows.given == split)))}. Give files with different rows, or give "
-                "--data alone to have it split." + _near_copy_advice(rows)
+                f"{rows.location(int(np.argmax(rows.file_splits == split)))}. Use files with different "
+                "rows, or pass --data alone to have it split." + _near_copy_advice(rows)
             )
 
-    splits[splits == TRAIN] = assign(units[splits == TRAIN], hashed)
-    notes += train_every_class(classes, splits, units, free)
-    for split in hashed:
-        if not _is_usable(splits == split, splits, rows.near_copy_keys):
-            _fill(splits, split, units, rows, can_spare(classes, splits))
-            notes.append(f"The hash left the {SPLITS[split]} split empty, so it was filled from training.")
-    # Different groups may share a text. Training keeps it, since an earlier model may have learnt it.
-    keep_apart(rows.text_keys, [TRAIN, *hashed], "text")
-    keep_apart(rows.near_copy_keys, [TRAIN, *hashed], "near copy")
-    keep_apart(rows.shared_keys, [TRAIN, *hashed], "shared text")
-    if not all((splits == split).any() for split in hashed):
+    splits[splits == TRAIN] = assign(split_keys[splits == TRAIN], from_hash)
+    notes += train_every_class(classes, splits, split_keys, movable)
+    for split in from_hash:
+        if not _has_unique_text(splits == split, splits, rows.near_copy_keys):
+            _fill_empty_split(splits, split, split_keys, rows, can_spare(classes, splits))
+            notes.append(f"No usable row hashed to the {SPLITS[split]} split, so it got some training rows.")
+    # Different groups may share a text. Training keeps it, as an earlier model may have trained on it.
+    drop_overlap(rows.text_keys, [TRAIN, *from_hash], "text")
+    drop_overlap(rows.near_copy_keys, [TRAIN, *from_hash], "near copy")
+    drop_overlap(rows.shared_keys, [TRAIN, *from_hash], "shared text")
+    if not all((splits == split).any() for split in from_hash):
         raise InputError("Every held-out row shares a text with a row of another group. Leave out --group.")
     return splits, left_out, notes
 
 
-def apart_from_held_out(
-    own: AllRows, labelled: AllRows, held_out: np.ndarray, left_out: list[Skipped]
+def exclude_held_out(
+    unlabelled: CombinedRows, labelled: CombinedRows, held_out: np.ndarray, left_out: list[Skipped]
 ) -> pa.Table:
-    """A student that had heard its teacher on the test texts would seem closer to it than it is."""
-    clashing = np.zeros(len(own.lines), bool)
+    """Returns the unlabelled rows that overlap no held-out row, and adds the others to `left_out`.
+
+    A student that was distilled on the test texts would seem closer to its teacher than it is.
+    """
+    overlapping = np.zeros(len(unlabelled.lines), bool)
     for name in ("text_keys", "near_copy_keys", "group_keys", "shared_keys"):
-        keys = getattr(own, name)
-        clashing |= (keys != BLANK) & np.isin(keys, getattr(labelled, name)[held_out])
-    left_out += own.skip(np.flatnonzero(clashing), "its text or group is also in a held-out split")
-    return own.select(~clashing, own.table["label"].combine_chunks())
+        keys = getattr(unlabelled, name)
+        overlapping |= (keys != BLANK) & np.isin(keys, getattr(labelled, name)[held_out])
+    left_out += unlabelled.skip(np.flatnonzero(overlapping), "its text or group is also in a held-out split")
+    return unlabelled.select(~overlapping, unlabelled.table["label"].combine_chunks())
 
 
-def _shorter_of_groups(rows: AllRows) -> np.ndarray:
+def _all_but_longest_per_group(rows: CombinedRows) -> np.ndarray:
     if (rows.group_keys == BLANK).all():
         raise InputError("longest_of_group needs --group.")
-    order = np.lexsort((-pc.utf8_length(rows.table["text"]).to_numpy(), rows.group_keys, rows.given))
-    keys, given = rows.group_keys[order], rows.given[order]
-    return np.sort(order[1:][(keys[1:] == keys[:-1]) & (given[1:] == given[:-1]) & (keys[1:] != BLANK)])
+    order = np.lexsort((-pc.utf8_length(rows.table["text"]).to_numpy(), rows.group_keys, rows.file_splits))
+    keys, file_splits = rows.group_keys[order], rows.file_splits[order]
+    same_as_previous = (keys[1:] == keys[:-1]) & (file_splits[1:] == file_splits[:-1])
+    return np.sort(order[1:][same_as_previous & (keys[1:] != BLANK)])
 
 
-def _is_usable(held_out: np.ndarray, splits: np.ndarray, text_keys: np.ndarray) -> bool:
-    """Whether some of these rows have a text that no other split has."""
+def _has_unique_text(held_out: np.ndarray, splits: np.ndarray, text_keys: np.ndarray) -> bool:
+    """Returns whether some of these rows have a text that no other split has."""
     return not np.isin(text_keys[held_out], text_keys[~held_out & (splits != LEFT_OUT)]).all()
 
 
-def _fill(
+def _fill_empty_split(
     splits: np.ndarray,
     split: int,
-    units: np.ndarray,
-    rows: AllRows,
+    split_keys: np.ndarray,
+    rows: CombinedRows,
     is_spare: Callable[[np.ndarray], bool],
 ) -> None:
-    """Move the first text or group that training can do without."""
-    for unit in np.unique(units[splits == TRAIN])[:100]:
-        moving = (splits == TRAIN) & (units == unit)
-        if is_spare(moving) and _is_usable(moving, splits, rows.near_copy_keys):
+    """Fills an empty split with the first text or group that training can spare. Modifies `splits`."""
+    for key in np.unique(split_keys[splits == TRAIN])[:100]:
+        moving = (splits == TRAIN) & (split_keys == key)
+        if is_spare(moving) and _has_unique_text(moving, splits, rows.near_copy_keys):
             splits[moving] = split
             return
     grouped = (rows.group_keys != BLANK).any()
     raise InputError(
         f"There is too little data for a {SPLITS[split]} split: "
-        f"{counted(len(np.unique(units)), 'group' if grouped else 'different text')} in "
-        f"{counted(len(units), 'row')}, and training needs every class. Add more rows of each class"
+        f"{counted(len(np.unique(split_keys)), 'group' if grouped else 'different text')} in "
+        f"{counted(len(split_keys), 'row')}, and training needs every class. Add more rows of each class"
         + (", or choose a --group with more values that share fewer texts." if grouped else ".")
         + _near_copy_advice(rows)
     )
 
 
-def _near_copy_advice(rows: AllRows) -> str:
+def _near_copy_advice(rows: CombinedRows) -> str:
     if not has_near_copy(rows.near_copy_keys, rows.text_keys).any():
         return ""
     return (

@@ -1,4 +1,4 @@
-"""From texts' pieces to the sequences that an encoder reads. Training and the export share this code."""
+"""Builds the encoder's input sequences from tokenized texts, in training and in the exported model."""
 
 from __future__ import annotations
 
@@ -14,121 +14,120 @@ _START, _SEPARATOR = range(2)
 
 
 class Pieces(NamedTuple):
-    """One column of texts. The other fields go with `ids.values`, and are there for tasks that need them."""
+    """One tokenized text column. The optional fields align with `ids.values`, for tasks that need offsets."""
 
     ids: tf.RaggedTensor
-    # The characters of its text that each piece stands for.
+    # Each token's span of characters in its text.
     starts: Any = None
     ends: Any = None
-    opens: Any = None  # whether a word begins here
+    opens: Any = None  # whether the token begins a word
 
 
 class Sequences(NamedTuple):
-    """The other fields go with `token_ids.values`, except for `example_index`."""
+    """Encoder inputs. Every other field aligns with `token_ids.values`, except for `example_index`."""
 
     token_ids: tf.RaggedTensor
     segment_ids: tf.Tensor
-    example_index: tf.Tensor  # each sequence's row
-    pieces: tf.Tensor  # the place among all pieces of the last column, or -1
-    # Where windows overlap, a piece is central in just one: that in which it lies furthest from the edge.
+    example_index: tf.Tensor  # the input row of each sequence
+    pieces: tf.Tensor  # the token's index in the last column's `ids.values`, or -1 if it is not from there
+    # Where windows overlap, a token is central in just one: the window in which it is furthest from the edge.
     central: tf.Tensor
-    # The tokens that the head reads, or None if it reads whole sequences.
+    # A mask of the tokens that the head reads, or None if it reads one vector per sequence.
     output_positions: Any = None
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Adds the special tokens and fits texts into `max_length`, by truncation or with sliding windows."""
+
     vocabulary: Vocabulary
     max_length: int
 
-    def budget(self, texts: int) -> int:
-        """The pieces that fit beside the special tokens."""
-        return self.max_length - 2 - (texts - 1) * self.vocabulary.separators
+    def budget(self, text_count: int) -> int:
+        """Returns how many text tokens fit in a sequence beside the special tokens."""
+        return self.max_length - 2 - (text_count - 1) * self.vocabulary.separators
 
-    def cut(self, parts: Sequence[Pieces]) -> Sequences:
-        """One sequence for each row, the longer text of a pair being cut first."""
-        kept = trimmed_lengths([part.ids.row_lengths() for part in parts], self.budget(len(parts)))
-        return self._join(parts, tf.range(tf.size(kept[0], tf.int64)), 0, kept)
+    def cut(self, columns: Sequence[Pieces]) -> Sequences:
+        """Returns one sequence per row. The longer text of a pair is truncated first."""
+        kept = _truncated_lengths([column.ids.row_lengths() for column in columns], self.budget(len(columns)))
+        return self._join(columns, tf.range(tf.size(kept[0], tf.int64)), 0, kept)
 
-    def apart(self, parts: Sequence[Pieces]) -> Sequences:
-        """Each text of a pair with its own special tokens, one after the other, as segments 0 and 1."""
-        first, second = (self.cut([part]).token_ids for part in parts)
+    def apart(self, columns: Sequence[Pieces]) -> Sequences:
+        """Returns one sequence per pair, in which segments 0 and 1 each have their own special tokens."""
+        first, second = (self.cut([column]).token_ids for column in columns)
         token_ids = tf.concat([first, second], 1)
-        segments = tf.concat([tf.zeros_like(first), tf.ones_like(second)], 1).values
-        none = tf.zeros_like(segments, tf.int64) - 1
-        return Sequences(token_ids, segments, tf.range(token_ids.nrows()), none, none >= 0)
+        segment_ids = tf.concat([tf.zeros_like(first), tf.ones_like(second)], 1).values
+        no_indices = tf.zeros_like(segment_ids, tf.int64) - 1
+        return Sequences(token_ids, segment_ids, tf.range(token_ids.nrows()), no_indices, no_indices >= 0)
 
-    def windows(self, parts: Sequence[Pieces], overlap: float = 0.25) -> Sequences:
-        """As many sequences as hold all of the last text. A first text is in each, and gets half at most."""
-        budget, length = self.budget(len(parts)), parts[-1].ids.row_lengths()
-        lead = [trimmed_lengths([part.ids.row_lengths(), length], budget)[0] for part in parts[:-1]]
-        room = budget - (lead[0] if lead else tf.zeros_like(length))
+    def windows(self, columns: Sequence[Pieces], overlap: float = 0.25) -> Sequences:
+        """Returns sliding windows over each row's last text. A pair's first text is repeated in each.
+
+        With room for 8 tokens, a text of 14 has the windows 0-7 and 6-13, in which 0-6 and 7-13 are central.
+        If both texts are long, the first gets half of the room.
+        """
+        budget, length = self.budget(len(columns)), columns[-1].ids.row_lengths()
+        prefix = [_truncated_lengths([first.ids.row_lengths(), length], budget)[0] for first in columns[:-1]]
+        room = budget - (prefix[0] if prefix else tf.zeros_like(length))
         shared = tf.cast(tf.cast(room, tf.float32) * overlap, tf.int64)
-        step = tf.maximum(room - shared, 1)
-        numbers = tf.ragged.range(tf.maximum((length - shared + step - 1) // step, 1))
-        example_index, number = numbers.value_rowids(), numbers.values
-        length, room, shared, step, count, *lead = (
+        stride = tf.maximum(room - shared, 1)
+        windows = tf.ragged.range(tf.maximum((length - shared + stride - 1) // stride, 1))
+        example_index, window_index = windows.value_rowids(), windows.values
+        length, room, shared, stride, window_count, *prefix = (
             tf.gather(values, example_index)
-            for values in (length, room, shared, step, numbers.row_lengths(), *lead)
+            for values in (length, room, shared, stride, windows.row_lengths(), *prefix)
         )
-        begin = number * step
-        sequences = self._join(parts, example_index, begin, [*lead, tf.minimum(room, length - begin)])
+        start = window_index * stride
+        sequences = self._join(columns, example_index, start, [*prefix, tf.minimum(room, length - start)])
 
-        first = tf.gather(parts[-1].ids.row_splits, example_index)
-        low = first + tf.where(number > 0, begin + shared // 2, 0)
-        high = first + tf.where(number < count - 1, begin + step + shared // 2, length)
-        low, high = (tf.gather(edge, sequences.token_ids.value_rowids()) for edge in (low, high))
+        text_start = tf.gather(columns[-1].ids.row_splits, example_index)
+        low = text_start + tf.where(window_index > 0, start + shared // 2, 0)
+        high = text_start + tf.where(window_index < window_count - 1, start + stride + shared // 2, length)
+        low, high = (tf.gather(bound, sequences.token_ids.value_rowids()) for bound in (low, high))
         return sequences._replace(central=(sequences.pieces >= low) & (sequences.pieces < high))
 
     def _join(
-        self, parts: Sequence[Pieces], example_index: tf.Tensor, skipped: Any, kept: Sequence[tf.Tensor]
+        self, columns: Sequence[Pieces], example_index: tf.Tensor, skip: Any, lengths: Sequence[tf.Tensor]
     ) -> Sequences:
-        """A sequence is a few spans of one pool of ids: [CLS], the first text, [SEP], the second, [SEP]."""
-        vocabulary, one = self.vocabulary, tf.ones_like(example_index)
+        """Returns "[CLS] first [SEP] second [SEP]" with `lengths` tokens of each text.
+
+        The last text starts `skip` tokens in. All ids go into one pool, and one gather reads its spans.
+        """
+        vocabulary, ones = self.vocabulary, tf.ones_like(example_index)
         pool = [tf.constant([vocabulary.start_id, vocabulary.separator_id])]
-        spans, end = [(one * _START, one, 0)], 2
-        for number, (part, length) in enumerate(zip(parts, kept, strict=True)):
-            offset, last, segment = end, number == len(parts) - 1, number * vocabulary.second_segment
-            pool.append(tf.cast(part.ids.values, tf.int32))
-            end = offset + tf.size(pool[-1], tf.int64)
-            spans.append(
-                (
-                    offset + tf.gather(part.ids.row_splits, example_index) + (skipped if last else 0),
-                    length,
-                    segment,
-                )
-            )
-            spans += [(one * _SEPARATOR, one, segment)] * (1 if last else vocabulary.separators)
-        starts, lengths, segments = zip(*spans, strict=True)
-        first, size = (tf.reshape(tf.stack(columns, axis=1), [-1]) for columns in (starts, lengths))
-        places = tf.ragged.range(first, first + size)
+        spans, pool_size = [(ones * _START, ones, 0)], 2  # a span is (start in the pool, length, segment)
+        for index, (column, length) in enumerate(zip(columns, lengths, strict=True)):
+            offset, is_last, segment = pool_size, index == len(columns) - 1, index * vocabulary.second_segment
+            pool.append(tf.cast(column.ids.values, tf.int32))
+            pool_size = offset + tf.size(pool[-1], tf.int64)
+            start = offset + tf.gather(column.ids.row_splits, example_index) + (skip if is_last else 0)
+            spans.append((start, length, segment))
+            spans += [(ones * _SEPARATOR, ones, segment)] * (1 if is_last else vocabulary.separators)
+        span_starts, span_sizes, segments = zip(*spans, strict=True)
+        starts, sizes = (tf.reshape(tf.stack(values, axis=1), [-1]) for values in (span_starts, span_sizes))
+        indices = tf.ragged.range(starts, starts + sizes)
         token_ids = tf.RaggedTensor.from_row_splits(
-            tf.gather(tf.concat(pool, 0), places.values), places.row_splits[:: len(spans)], validate=False
+            tf.gather(tf.concat(pool, 0), indices.values), indices.row_splits[:: len(spans)], validate=False
         )
-        pieces = tf.maximum(places.values - offset, -1)
-        return Sequences(
-            token_ids,
-            tf.gather(segments, places.value_rowids() % len(spans)),
-            example_index,
-            pieces,
-            pieces >= 0,
-        )
+        source_indices = tf.maximum(indices.values - offset, -1)
+        segment_ids = tf.gather(segments, indices.value_rowids() % len(spans))
+        return Sequences(token_ids, segment_ids, example_index, source_indices, source_indices >= 0)
 
 
-def trimmed_lengths(lengths: Sequence[tf.Tensor], budget: int) -> list[tf.Tensor]:
-    """How many pieces each text keeps when the longer of a pair is cut first.
+def _truncated_lengths(lengths: Sequence[tf.Tensor], budget: int) -> list[tf.Tensor]:
+    """Returns how many tokens each text keeps when the longer of a pair is truncated first.
 
-    With a budget of 9, lengths (2, 20) keep (2, 7), and (20, 10) keep (5, 4): the odd piece goes to the
+    With a budget of 9, lengths (2, 20) keep (2, 7), and (20, 10) keep (5, 4): the odd token goes to the
     longer text, or to the second of two equal ones.
     """
     if len(lengths) == 1:
         return [tf.minimum(lengths[0], budget)]
     first, second = lengths
-    share = budget // 2 + tf.cast(first > second, first.dtype) * (budget % 2)
-    first = tf.minimum(first, tf.maximum(share, budget - second))
+    half = budget // 2 + tf.cast(first > second, first.dtype) * (budget % 2)
+    first = tf.minimum(first, tf.maximum(half, budget - second))
     return [first, tf.minimum(second, budget - first)]
 
 
-def of_pieces(values: tf.Tensor, pieces: tf.Tensor) -> tf.Tensor:
-    """The value for each of `Sequences.pieces`, and zero where that is -1."""
-    return tf.gather(tf.concat([tf.zeros([1], values.dtype), values], 0), pieces + 1)
+def of_pieces(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """Returns `values[indices]`, with zero where an index is -1."""
+    return tf.gather(tf.concat([tf.zeros([1], values.dtype), values], 0), indices + 1)

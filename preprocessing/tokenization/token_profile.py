@@ -1,4 +1,4 @@
-"""How a data set looks through an encoder's tokenizer."""
+"""Token statistics of a data set under an encoder's tokenizer, and the `max_length` that they suggest."""
 
 from __future__ import annotations
 
@@ -13,53 +13,53 @@ from preprocessing.features import LENGTH_EDGES
 from preprocessing.hashing import batches_by_size
 from preprocessing.tokenization.tokenizer import Tokenizer
 
-_WHOLE_SHARE = 0.99
-_LEAST_MAX_LENGTH = 64
+_LENGTH_QUANTILE = 0.99  # the default `max_length` leaves this fraction of the rows untruncated
+_MIN_DEFAULT_LENGTH = 64
 _VOCABULARY_BUCKETS = 128
-# The tokenizer holds some hundred bytes for each byte of text.
-_CHUNK_BYTES = 2**18
+# The tokenizer needs a hundred bytes of memory or more for each byte of text.
+_BATCH_BYTES = 2**18
 
 
 @dataclass(frozen=True)
 class TokenProfile:
-    """Counts only, never text: it is stored with each version."""
+    """Token statistics. They are stored with each model version, so they must not contain text."""
 
     rows: int
     max_length: int
     median_length: int
     truncated_share: float
     unknown_share: float
-    unreadable_share: float  # of rows that are at least one third unknown tokens
-    length_counts: list[int]  # rows up to each of LENGTH_EDGES, then the rest
-    vocabulary_counts: list[int]  # tokens by their id modulo a fixed number
+    unreadable_share: float  # the fraction of rows in which at least a third of the tokens are unknown
+    length_counts: list[int]  # a histogram of row lengths, with the bins of LENGTH_EDGES
+    vocabulary_counts: list[int]  # a histogram of token ids modulo _VOCABULARY_BUCKETS
 
 
 def profile_tokens(
-    tokenizer: Tokenizer, texts: Sequence[Sequence[str]], max_length: int | None, positions: int
+    tokenizer: Tokenizer, texts: Sequence[Sequence[str]], max_length: int | None, max_positions: int
 ) -> TokenProfile:
-    """`texts` holds one column, or two for pairs. `positions` is the most that the encoder can read."""
-    rows = len(texts[0])
-    pieces, unknown = np.zeros(rows, int), np.zeros(rows, int)
+    """Returns the statistics of one text column, or two for pairs. `max_positions` is the encoder's limit."""
+    rows, unknown_id = len(texts[0]), tokenizer.vocabulary.unknown_id
+    token_counts, unknown_counts = np.zeros(rows, int), np.zeros(rows, int)
     buckets = np.zeros(_VOCABULARY_BUCKETS, int)
     for column in texts:
-        for batch in batches_by_size(np.array([len(text) for text in column]), _CHUNK_BYTES):
-            chunk = tokenizer.pieces(tf.constant(list(column[batch]))).ids
-            ids, example_index = chunk.values.numpy(), chunk.value_rowids().numpy() + batch.start
-            pieces += np.bincount(example_index, minlength=rows)
-            unknown += np.bincount(example_index[ids == tokenizer.vocabulary.unknown_id], minlength=rows)
+        for batch in batches_by_size(np.array([len(text) for text in column]), _BATCH_BYTES):
+            tokens = tokenizer.pieces(tf.constant(list(column[batch]))).ids
+            ids, example_index = tokens.values.numpy(), tokens.value_rowids().numpy() + batch.start
+            token_counts += np.bincount(example_index, minlength=rows)
+            unknown_counts += np.bincount(example_index[ids == unknown_id], minlength=rows)
             buckets += np.bincount(ids % _VOCABULARY_BUCKETS, minlength=_VOCABULARY_BUCKETS)
 
-    lengths = pieces + 2 + (len(texts) - 1) * tokenizer.vocabulary.separators
-    # Short rows cost nothing for a high limit, so it leaves room for longer texts than the data holds.
-    fitting = 2 ** math.ceil(math.log2(np.quantile(lengths, _WHOLE_SHARE)))
-    max_length = max_length or min(max(fitting, _LEAST_MAX_LENGTH), positions)
+    lengths = token_counts + 2 + (len(texts) - 1) * tokenizer.vocabulary.separators
+    # A high limit costs short rows nothing, so the default leaves room for longer texts than the data has.
+    sufficient = 2 ** math.ceil(math.log2(np.quantile(lengths, _LENGTH_QUANTILE)))
+    max_length = max_length or min(max(sufficient, _MIN_DEFAULT_LENGTH), max_positions)
     return TokenProfile(
         rows=rows,
         max_length=max_length,
         median_length=int(np.median(lengths)),
         truncated_share=float(np.mean(lengths > max_length)),
-        unknown_share=float(unknown.sum() / max(pieces.sum(), 1)),
-        unreadable_share=float(np.mean(3 * unknown >= pieces)),
+        unknown_share=float(unknown_counts.sum() / max(token_counts.sum(), 1)),
+        unreadable_share=float(np.mean(3 * unknown_counts >= token_counts)),
         length_counts=np.bincount(
             np.searchsorted(LENGTH_EDGES, lengths), minlength=len(LENGTH_EDGES) + 1
         ).tolist(),

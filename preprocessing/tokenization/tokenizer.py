@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer as a TensorFlow graph, giving the ids of Hugging Face `tokenizers`."""
+"""A checkpoint's tokenizer as a TensorFlow graph, which gives the same ids as Hugging Face `tokenizers`."""
 
 from __future__ import annotations
 
@@ -10,52 +10,51 @@ from preprocessing.tokenization import subwords, words
 from preprocessing.tokenization.sequences import Layout, Pieces
 from preprocessing.tokenization.vocabulary import Vocabulary
 
-# Of a text that is to be cut, no more is read. 512 words of 100 four-byte characters fit within this.
-MOST_BYTES = 256 * 1024
+# A text that will be truncated is read only this far. 512 words of 100 four-byte characters fit within it.
+MAX_BYTES = 256 * 1024
 
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._split = subwords.splitter(vocabulary)
+        self._split = subwords.build_splitter(vocabulary)
 
     def encode(self, texts: Sequence[tf.Tensor], max_length: int) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
-        """Token and segment ids for one batch of texts, or for two batches that form pairs."""
+        """Returns token and segment ids for one batch of texts, or for two batches that form pairs."""
         sequences = Layout(self.vocabulary, max_length).cut([self.pieces(text) for text in texts])
         return sequences.token_ids, sequences.token_ids.with_values(sequences.segment_ids)
 
     def pieces(self, texts: tf.Tensor, *, whole: bool = False, offsets: bool = False) -> Pieces:
-        """Each text's pieces, with no special tokens and no trimming."""
-        letters = words.split_words(
-            self.vocabulary, texts if whole else tf.strings.substr(texts, 0, MOST_BYTES), offsets
+        """Returns each text's tokens, without special tokens. Unless `whole`, it reads at most MAX_BYTES."""
+        texts = texts if whole else tf.strings.substr(texts, 0, MAX_BYTES)
+        characters = words.split_words(self.vocabulary, texts, offsets)
+        character_count = tf.size(characters.code_points, tf.int64)
+        word_splits = tf.concat([tf.where(characters.is_word_start)[:, 0], [character_count]], 0)
+        ids_by_word, start_bytes, end_bytes = self._split(
+            words.encode(characters.code_points, word_splits), word_splits[1:] - word_splits[:-1]
         )
-        word_splits = tf.concat([tf.where(letters.opens)[:, 0], [tf.size(letters.points, tf.int64)]], 0)
-        by_word, first_bytes, end_bytes = self._split(
-            words.encode(letters.points, word_splits), word_splits[1:] - word_splits[:-1]
-        )
-        first_words = tf.gather(words.running(letters.opens), letters.text_splits)
+        first_words = tf.gather(words.prefix_sums(characters.is_word_start), characters.text_splits)
         ids = tf.RaggedTensor.from_row_splits(
-            by_word.values, tf.gather(by_word.row_splits, first_words), validate=False
+            ids_by_word.values, tf.gather(ids_by_word.row_splits, first_words), validate=False
         )
         if not offsets:
             return Pieces(ids)
 
-        sizes = words.utf8_sizes(letters.points)
-        letter_of_byte = tf.ragged.range(sizes).value_rowids()
-        word = by_word.value_rowids()
-        base, limit = (
-            tf.gather(words.running(sizes), tf.gather(word_splits, word + side)) for side in (0, 1)
+        # Convert each token's span of bytes in its word to a span of characters in the original text.
+        sizes = words.utf8_sizes(characters.code_points)
+        character_of_byte = tf.ragged.range(sizes).value_rowids()
+        word_index = ids_by_word.value_rowids()
+        word_start, word_end = (
+            tf.gather(words.prefix_sums(sizes), tf.gather(word_splits, word_index + side)) for side in (0, 1)
         )
-        first = tf.minimum(base + first_bytes, limit - 1)
-        last = tf.clip_by_value(base + end_bytes - 1, first, limit - 1)
-        opens = tf.not_equal(word, tf.concat([tf.constant([-1], tf.int64), word], 0)[:-1])
+        first_byte = tf.minimum(word_start + start_bytes, word_end - 1)
+        last_byte = tf.clip_by_value(word_start + end_bytes - 1, first_byte, word_end - 1)
+        is_word_start = tf.not_equal(word_index, tf.concat([tf.constant([-1], tf.int64), word_index], 0)[:-1])
         if self.vocabulary.model == "unigram":
-            left, right = (tf.gather(edge, ids.values) for edge in subwords.word_edges(self.vocabulary))
-            # A piece that is only the mark of a space has no bytes, and belongs with the next.
-            opens |= ~(left & tf.concat([[False], right], 0)[:-1]) & (first_bytes > 0)
-        return Pieces(
-            ids,
-            tf.gather(letters.starts, tf.gather(letter_of_byte, first)),
-            tf.gather(letters.ends, tf.gather(letter_of_byte, last)),
-            opens,
-        )
+            tables = subwords.word_continuations(self.vocabulary)
+            joins_previous, joins_next = (tf.gather(table, ids.values) for table in tables)
+            # A token that is only the space marker has no bytes, and belongs to the token after it.
+            is_word_start |= ~(joins_previous & tf.concat([[False], joins_next], 0)[:-1]) & (start_bytes > 0)
+        starts = tf.gather(characters.starts, tf.gather(character_of_byte, first_byte))
+        ends = tf.gather(characters.ends, tf.gather(character_of_byte, last_byte))
+        return Pieces(ids, starts, ends, is_word_start)

@@ -1,4 +1,4 @@
-"""A tokenizer's first half, in the graph: texts are cleaned and cut into words."""
+"""The first stage of the in-graph tokenizer: normalizes texts and splits them into words."""
 
 from __future__ import annotations
 
@@ -8,24 +8,24 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from preprocessing.tokenization import characters
-from preprocessing.tokenization.characters import PAGE, SPACE, WHITE_SPACE, CharacterTable
+from preprocessing.tokenization.characters import PAGE_SIZE, SPACE, WHITE_SPACE, CharacterTable
 from preprocessing.tokenization.vocabulary import Vocabulary
 
 _CONTRACTIONS = ("'s", "'t", "'m", "'d", "'re", "'ve", "'ll")
 
 
-class Letters(NamedTuple):
-    """The code points of all words of a batch of texts, end to end."""
+class WordCharacters(NamedTuple):
+    """The characters of all words in a batch of texts, concatenated."""
 
-    points: tf.Tensor
-    opens: tf.Tensor  # whether a word begins here
-    # The characters of its text that each letter stands for. Computed only when asked for.
+    code_points: tf.Tensor
+    is_word_start: tf.Tensor
+    # The span of the original text that each character stands for, or None if offsets were not requested.
     starts: tf.Tensor | None
     ends: tf.Tensor | None
-    text_splits: tf.Tensor
+    text_splits: tf.Tensor  # the row splits that divide the characters into texts
 
 
-def split_words(vocabulary: Vocabulary, texts: tf.Tensor, offsets: bool) -> Letters:
+def split_words(vocabulary: Vocabulary, texts: tf.Tensor, offsets: bool) -> WordCharacters:
     if vocabulary.model == "bpe":
         return _split_bytes(texts, vocabulary.prefix_space, offsets)
     if vocabulary.model == "wordpiece":
@@ -38,128 +38,130 @@ def split_words(vocabulary: Vocabulary, texts: tf.Tensor, offsets: bool) -> Lett
     else:
         table = characters.sentencepiece_table(vocabulary.normalizers, vocabulary.character_map)
         for old, new in vocabulary.replacements:
-            filled = new.ljust(len(old), characters.GAP).replace("\\", "\\\\")
-            texts = tf.strings.regex_replace(texts, re.escape(old), filled)
+            padded = new.ljust(len(old), characters.PLACEHOLDER).replace("\\", "\\\\")
+            texts = tf.strings.regex_replace(texts, re.escape(old), padded)
     return _split_at_spaces(decode(texts), table, offsets)
 
 
 def decode(texts: tf.Tensor) -> tf.RaggedTensor:
-    """Invalid UTF-8, as where a cut falls inside a character, becomes U+FFFD."""
+    """Returns each text's code points. Invalid UTF-8, such as a truncated character, becomes U+FFFD."""
     decoded = tf.raw_ops.UnicodeDecode(input=texts, input_encoding="UTF-8")
     return tf.RaggedTensor.from_row_splits(decoded.char_values, decoded.row_splits, validate=False)
 
 
-def encode(points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.UnicodeEncode(input_values=points, input_splits=splits, output_encoding="UTF-8")
+def encode(code_points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.UnicodeEncode(input_values=code_points, input_splits=splits, output_encoding="UTF-8")
 
 
 def excerpts(texts: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
-    """`texts[row][start:end]` for each of `rows`, counting characters."""
-    points = decode(texts)
-    first = tf.gather(points.row_splits, rows)
-    places = tf.ragged.range(first + starts, first + tf.maximum(starts, ends))
-    return encode(tf.gather(points.values, places.values), places.row_splits)
+    """Returns `texts[row][start:end]` for each of `rows`, with offsets counted in characters."""
+    code_points = decode(texts)
+    text_starts = tf.gather(code_points.row_splits, rows)
+    indices = tf.ragged.range(text_starts + starts, text_starts + tf.maximum(starts, ends))
+    return encode(tf.gather(code_points.values, indices.values), indices.row_splits)
 
 
-def utf8_sizes(points: tf.Tensor) -> tf.Tensor:
-    return 1 + tf.add_n([tf.cast(points >= edge, tf.int64) for edge in (0x80, 0x800, 0x10000)])
+def utf8_sizes(code_points: tf.Tensor) -> tf.Tensor:
+    return 1 + tf.add_n([tf.cast(code_points >= limit, tf.int64) for limit in (0x80, 0x800, 0x10000)])
 
 
-def running(counts: tf.Tensor) -> tf.Tensor:
-    """Zero, and then the total up to each place."""
+def prefix_sums(counts: tf.Tensor) -> tf.Tensor:
+    """Returns the cumulative sums with a leading zero: [2, 3] gives [0, 2, 5]."""
     return tf.concat([tf.zeros([1], tf.int64), tf.cumsum(tf.cast(counts, tf.int64))], 0)
 
 
-def _split_at_spaces(original: tf.RaggedTensor, table: CharacterTable, offsets: bool) -> Letters:
+def _split_at_spaces(original: tf.RaggedTensor, table: CharacterTable, offsets: bool) -> WordCharacters:
     rules = _look_up(table.pages, table.rules, original.values)
-    first = tf.gather(table.starts, rules)
-    steps = tf.ragged.range(first, first + tf.gather(table.lengths, rules))
-    sources = steps.value_rowids()
-    kept = tf.gather(table.relative, steps.values) * tf.gather(original.values, sources)
-    points = tf.gather(table.offsets, steps.values) + kept
-    text_splits = tf.gather(steps.row_splits, original.row_splits)
+    rule_starts = tf.gather(table.starts, rules)
+    outputs = tf.ragged.range(rule_starts, rule_starts + tf.gather(table.lengths, rules))
+    sources = outputs.value_rowids()
+    bases = tf.gather(table.relative, outputs.values) * tf.gather(original.values, sources)
+    code_points = tf.gather(table.offsets, outputs.values) + bases
+    text_splits = tf.gather(outputs.row_splits, original.row_splits)
 
-    # "hi , you" has letters h i , y o u, and words that begin at letters 0, 2 and 3.
-    is_letter = tf.not_equal(points, SPACE)
-    opens = ~_shifted(is_letter, 1) | _marked(text_splits, points)
-    letters = tf.where(is_letter)[:, 0]
+    # "hi , you" keeps the characters h i , y o u, and its words begin at 0, 2 and 3.
+    is_kept = tf.not_equal(code_points, SPACE)
+    is_word_start = ~_shifted(is_kept, 1) | _is_row_start(text_splits, code_points)
+    kept = tf.where(is_kept)[:, 0]
     starts = ends = None
     if offsets:
-        # A letter also stands for what was deleted after it, such as its accent.
-        following = tf.concat([sources, [tf.size(rules, tf.int64)]], 0)[1:]
-        own = tf.gather(sources, letters)
-        rows = tf.gather(original.value_rowids(), own)
+        # A character also stands for what was deleted after it, such as its accent.
+        next_sources = tf.concat([sources, [tf.size(rules, tf.int64)]], 0)[1:]
+        origins = tf.gather(sources, kept)
+        rows = tf.gather(original.value_rowids(), origins)
         text_start, text_end = (tf.gather(original.row_splits, rows + side) for side in (0, 1))
-        starts = own - text_start
-        ends = tf.minimum(tf.maximum(tf.gather(following, letters), own + 1), text_end) - text_start
-    return Letters(
-        tf.gather(points, letters),
-        tf.gather(opens, letters),
+        starts = origins - text_start
+        ends = tf.minimum(tf.maximum(tf.gather(next_sources, kept), origins + 1), text_end) - text_start
+    return WordCharacters(
+        tf.gather(code_points, kept),
+        tf.gather(is_word_start, kept),
         starts,
         ends,
-        tf.gather(running(is_letter), text_splits),
+        tf.gather(prefix_sums(is_kept), text_splits),
     )
 
 
-def _split_bytes(texts: tf.Tensor, prefix_space: bool, offsets: bool) -> Letters:
-    """GPT-2's rule: runs of letters, of digits, of other marks or of white space, and a few contractions.
+def _split_bytes(texts: tf.Tensor, prefix_space: bool, offsets: bool) -> WordCharacters:
+    """Splits as GPT-2 does, into runs of letters, digits, symbols or white space, and a few contractions.
 
-    A run takes in one space before it. Each of a word's bytes is then one letter.
+    A word includes one preceding space. Each of its UTF-8 bytes then becomes one character.
     """
-    added = tf.zeros_like(texts, tf.bool)
+    space_added = tf.zeros_like(texts, tf.bool)
     if prefix_space:
         first_byte = tf.strings.substr(texts, 0, 1)
-        added = tf.not_equal(first_byte, " ") & tf.not_equal(first_byte, "")
-        texts = tf.where(added, " " + texts, texts)
+        space_added = tf.not_equal(first_byte, " ") & tf.not_equal(first_byte, "")
+        texts = tf.where(space_added, " " + texts, texts)
     original = decode(texts)
-    points, first = original.values, _marked(original.row_splits, original.values)
-    kinds = _look_up(*characters.kind_table(), points)
-    white, space = tf.equal(kinds, WHITE_SPACE), tf.equal(points, SPACE)
-    changes = tf.not_equal(kinds, _shifted(kinds, 1))
-    before_word = _shifted(~white & ~first, -1)
-    opens = first | tf.where(white, changes | before_word, changes & ~_shifted(space, 1))
+    code_points = original.values
+    is_first = _is_row_start(original.row_splits, code_points)
+    categories = _look_up(*characters.category_table(), code_points)
+    is_white, is_space = tf.equal(categories, WHITE_SPACE), tf.equal(code_points, SPACE)
+    differs = tf.not_equal(categories, _shifted(categories, 1))
+    before_word = _shifted(~is_white & ~is_first, -1)
+    is_word_start = is_first | tf.where(is_white, differs | before_word, differs & ~_shifted(is_space, 1))
 
-    joined = parted = tf.zeros_like(opens)
+    no_break = forced_break = tf.zeros_like(is_word_start)
     for contraction in _CONTRACTIONS:
-        found = opens & tf.equal(points, ord("'"))
-        for place, letter in enumerate(contraction[1:], 1):
-            found &= _shifted(tf.equal(points, ord(letter)) & ~first, -place)
-        joined |= _shifted(found, 1)
-        parted |= _shifted(found, len(contraction))
-    opens = (opens & ~joined) | parted
+        matches = is_word_start & tf.equal(code_points, ord("'"))
+        for distance, letter in enumerate(contraction[1:], 1):
+            matches &= _shifted(tf.equal(code_points, ord(letter)) & ~is_first, -distance)
+        no_break |= _shifted(matches, 1)
+        forced_break |= _shifted(matches, len(contraction))
+    is_word_start = (is_word_start & ~no_break) | forced_break
 
-    # UTF-8 by arithmetic, since TensorFlow's encoder writes U+FFFD for a non-character.
-    sizes = tf.cast(utf8_sizes(points), tf.int32)
-    places = tf.ragged.range(sizes)
-    sources = places.value_rowids()
+    # UTF-8 is computed by hand, because TensorFlow's encoder writes U+FFFD for a non-character.
+    sizes = tf.cast(utf8_sizes(code_points), tf.int32)
+    byte_indices = tf.ragged.range(sizes)
+    sources = byte_indices.value_rowids()
     size = tf.gather(sizes, sources)
-    bits = tf.bitwise.right_shift(tf.gather(points, sources), 6 * (size - 1 - places.values))
-    content = tf.where(places.values > 0, 0x80 + bits % 64, tf.gather([0, 0, 0xC0, 0xE0, 0xF0], size) + bits)
+    bits = tf.bitwise.right_shift(tf.gather(code_points, sources), 6 * (size - 1 - byte_indices.values))
+    leading_bytes = tf.gather([0, 0, 0xC0, 0xE0, 0xF0], size) + bits
+    byte_values = tf.where(byte_indices.values > 0, 0x80 + bits % 64, leading_bytes)
     starts = ends = None
     if offsets:
         rows = original.value_rowids()
-        own = tf.range(tf.size(points, tf.int64)) - tf.gather(
-            original.row_starts() + tf.cast(added, tf.int64), rows
-        )
-        starts, ends = tf.gather(own + tf.cast(space, tf.int64), sources), tf.gather(own + 1, sources)
-    return Letters(
-        tf.gather(characters.byte_characters(), content),
-        tf.gather(opens, sources) & tf.equal(places.values, 0),
+        text_starts = tf.gather(original.row_starts() + tf.cast(space_added, tf.int64), rows)
+        positions = tf.range(tf.size(code_points, tf.int64)) - text_starts
+        starts = tf.gather(positions + tf.cast(is_space, tf.int64), sources)
+        ends = tf.gather(positions + 1, sources)
+    return WordCharacters(
+        tf.gather(characters.byte_characters(), byte_values),
+        tf.gather(is_word_start, sources) & tf.equal(byte_indices.values, 0),
         starts,
         ends,
-        tf.gather(places.row_splits, original.row_splits),
+        tf.gather(byte_indices.row_splits, original.row_splits),
     )
 
 
-def _look_up(pages: tf.Tensor, values: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
-    return tf.gather(values, tf.gather(pages, points // PAGE) + points % PAGE)
+def _look_up(pages: tf.Tensor, values: tf.Tensor, code_points: tf.Tensor) -> tf.Tensor:
+    return tf.gather(values, tf.gather(pages, code_points // PAGE_SIZE) + code_points % PAGE_SIZE)
 
 
-def _marked(splits: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    return tf.scatter_nd(splits[:, None], tf.ones_like(splits), [tf.size(like, tf.int64) + 1])[:-1] > 0
+def _is_row_start(splits: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return tf.scatter_nd(splits[:, None], tf.ones_like(splits), [tf.size(values, tf.int64) + 1])[:-1] > 0
 
 
 def _shifted(values: tf.Tensor, by: int) -> tf.Tensor:
-    """Each place gets the value `by` places before it, or else zero."""
+    """Returns the values shifted right by `by` positions, or left if it is negative, padded with zeros."""
     zeros = tf.zeros([abs(by)], values.dtype)
     return tf.concat([zeros, values], 0)[:-by] if by > 0 else tf.concat([values, zeros], 0)[-by:]

@@ -13,14 +13,17 @@ from tokenizers import Truncation, models, normalizers, pre_tokenizers, processo
 
 from common.errors import InputError
 from models.encoders.checkpoint import open_checkpoint
-from preprocessing.tokenization.tokenizer import MOST_BYTES, Tokenizer
+from preprocessing.tokenization.characters import PLACEHOLDER
+from preprocessing.tokenization.tokenizer import MAX_BYTES, Tokenizer
 from preprocessing.tokenization.vocabulary import read_vocabulary
 from tests.toys import VOCABULARY, write_tokenizer
 
-# Lower case, and accents stripped.
-MODES = [(True, None), (False, None), (True, False), (False, True)]
+# Pairs of (do_lower_case, strip_accents).
+CASING_MODES = [(True, None), (False, None), (True, False), (False, True)]
 FRAGMENTS = [" ", "  ", "\n", "\t", "'s", "'re", "'", "ll", "``", "refund", "my", "42", "!", "é", "A"]
-TRICKY = [
+# A known difference: the unigram tokenizer deletes its own placeholder, which the reference reads as unknown.
+CHARACTERS = st.characters(codec="utf-8", exclude_characters=PLACEHOLDER)
+EDGE_CASES = [
     *(
         "Straße",
         "wait…",
@@ -62,11 +65,11 @@ TRICKY = [
 
 @functools.cache
 def every_character():
-    return [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
+    return [chr(code_point) for code_point in range(0x110000) if not 0xD800 <= code_point < 0xE000]
 
 
 @pytest.fixture(scope="module")
-def spelling_vocabulary(tmp_path_factory):
+def character_vocabulary(tmp_path_factory):
     """Spells nearly any word letter by letter, so that no difference hides inside an [UNK]."""
     letters = [
         letter
@@ -78,33 +81,36 @@ def spelling_vocabulary(tmp_path_factory):
     return list(tokens), tmp_path_factory.mktemp("vocabularies")
 
 
-@pytest.fixture(scope="module", params=MODES, ids=str)
-def both(request, spelling_vocabulary):
-    (tokens, root), (lower_case, strip_accents) = spelling_vocabulary, request.param
+@pytest.fixture(scope="module", params=CASING_MODES, ids=str)
+def wordpiece(request, character_vocabulary):
+    """Our WordPiece tokenizer and the reference from `tokenizers`."""
+    (tokens, root), (lower_case, strip_accents) = character_vocabulary, request.param
     folder = root / f"{lower_case}-{strip_accents}"
     folder.mkdir()
     (folder / "vocab.txt").write_text("\n".join(tokens), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"do_lower_case": lower_case, "strip_accents": strip_accents})
     )
-    made = Reference(
-        models.WordPiece({token: number for number, token in enumerate(tokens)}, max_input_chars_per_word=100)
+    reference = Reference(
+        models.WordPiece(
+            {token: token_id for token_id, token in enumerate(tokens)}, max_input_chars_per_word=100
+        )
     )
-    made.normalizer = normalizers.BertNormalizer(lowercase=lower_case, strip_accents=strip_accents)
-    made.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    reference.normalizer = normalizers.BertNormalizer(lowercase=lower_case, strip_accents=strip_accents)
+    reference.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     start, end = ({"ids": [tokens.index(token)]} for token in ("[CLS]", "[SEP]"))
     single = [start, {"seq": "A"}, end]
-    made.post_processor = processors.TemplateProcessing(
+    reference.post_processor = processors.TemplateProcessing(
         single, [*single, {"seq": "B", "type_id": 1}, end | {"type_id": 1}]
     )
-    return Tokenizer(read_vocabulary(folder)), as_plain_text(made)
+    return Tokenizer(read_vocabulary(folder)), reference_encoder(reference)
 
 
-def as_plain_text(reference):
+def reference_encoder(reference):
     return functools.partial(reference.compile().encode_batch, encode_special_tokens=True, padding=None)
 
 
-def assert_same(ours, reference, columns, max_length=512):
+def assert_same_ids(ours, reference, columns, max_length=512):
     rows = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
     token_ids, segment_ids = ours.encode([tf.constant(column) for column in columns], max_length)
     results = zip(
@@ -118,42 +124,52 @@ def assert_same(ours, reference, columns, max_length=512):
         assert (ids, segments) == (expected.ids, expected.type_ids), ascii(row)
 
 
-def test_known_traps(both):
-    assert_same(*both, [TRICKY])
+def test_edge_cases_match_the_reference(wordpiece):
+    assert_same_ids(*wordpiece, [EDGE_CASES])
 
 
 @settings(max_examples=40)
 @given(texts=st.lists(st.text(st.characters(codec="utf-8") | st.sampled_from("aB .é\u0301\n")), min_size=1))
-def test_any_unicode(both, texts):
-    assert_same(*both, [texts])
+def test_any_unicode_matches_the_reference(wordpiece, texts):
+    assert_same_ids(*wordpiece, [texts])
 
 
-def test_every_assigned_plane(both):
+def test_every_unicode_plane_matches_the_reference(wordpiece):
     characters = every_character()
-    chosen = characters[:0x1F800] + characters[0x1F800::97]
-    assert_same(
-        *both, [[f"a{'a a'.join(chosen[start : start + 50])}a" for start in range(0, len(chosen), 50)]]
+    sample = characters[:0x1F800] + characters[0x1F800::97]
+    assert_same_ids(
+        *wordpiece, [[f"a{'a a'.join(sample[start : start + 50])}a" for start in range(0, len(sample), 50)]]
     )
 
 
 @pytest.mark.parametrize("max_length", [8, 11, 12])
-def test_pairs_are_cut_longest_first(both, max_length):
+def test_pairs_are_truncated_longest_first(wordpiece, max_length):
     pairs = [("a " * first, "b " * second) for first in range(15) for second in range(15)]
-    assert_same(*both, list(map(list, zip(*pairs, strict=True))), max_length)
+    assert_same_ids(*wordpiece, list(map(list, zip(*pairs, strict=True))), max_length)
 
 
-def test_a_typed_separator_stays_text(encoder):
+def test_a_special_token_in_the_text_is_ordinary_text(encoder):
     vocabulary = read_vocabulary(encoder)
     [ids] = Tokenizer(vocabulary).encode([tf.constant(["[SEP]"])], 16)[0].to_list()
-    assert [vocabulary.tokens[number] for number in ids] == ["[CLS]", "[", "s", "##e", "##p", "]", "[SEP]"]
+    assert [vocabulary.tokens[token_id] for token_id in ids] == [
+        "[CLS]",
+        "[",
+        "s",
+        "##e",
+        "##p",
+        "]",
+        "[SEP]",
+    ]
 
 
 def test_invalid_bytes_are_dropped_and_a_huge_text_is_read_in_part(encoder):
-    def pieces(texts):
+    def tokenize(texts):
         return Tokenizer(read_vocabulary(encoder)).pieces(texts).ids
 
-    assert pieces(tf.constant([b"re\xfffund \xc3"])).to_list() == pieces(tf.constant(["refund"])).to_list()
-    assert pieces(tf.constant(["a " * MOST_BYTES])).row_lengths() == [MOST_BYTES // 2]
+    assert (
+        tokenize(tf.constant([b"re\xfffund \xc3"])).to_list() == tokenize(tf.constant(["refund"])).to_list()
+    )
+    assert tokenize(tf.constant(["a " * MAX_BYTES])).row_lengths() == [MAX_BYTES // 2]
 
 
 @pytest.mark.parametrize(("words", "lower_case"), [(["word"], True), (["word", "Word"], False)])
@@ -172,55 +188,56 @@ def test_casing_follows_the_vocabulary_where_no_file_states_it(tmp_path, words, 
         ("tokenizer_config.json", {"cls_token": "<s>"}, "lacks <s>"),
         (
             "tokenizer.json",
-            {"model": {"type": "WordLevel", "vocab": {t: n for n, t in enumerate(VOCABULARY)}}},
+            {
+                "model": {
+                    "type": "WordLevel",
+                    "vocab": {token: index for index, token in enumerate(VOCABULARY)},
+                }
+            },
             "WordLevel",
         ),
         ("added_tokens.json", {"covid": 900}, "covid"),
     ],
 )
-def test_a_tokenizer_that_would_differ_is_refused(tmp_path, file, content, cause):
+def test_an_unsupported_tokenizer_is_rejected(tmp_path, file, content, cause):
     (tmp_path / "vocab.txt").write_text("\n".join(VOCABULARY))
     (tmp_path / file).write_text(json.dumps(content))
     with pytest.raises(InputError, match=cause):
         read_vocabulary(tmp_path)
 
 
-def test_offsets_select_the_original_text(both):
+def test_offsets_select_the_original_text(wordpiece):
     texts = ["Café α refund", "İİ ﬁ ǅ e\u0301 refund", "a" * 150 + " \u200b東京 refund\u0301!", ""]
-    pieces = both[0].pieces(tf.constant(texts), offsets=True)
-    starts, ends, opens = (pieces.ids.with_values(values).to_list() for values in pieces[1:])
-    for text, *row in zip(texts, starts, ends, opens, strict=True):
+    tokens = wordpiece[0].pieces(tf.constant(texts), offsets=True)
+    starts, ends, is_word_start = (tokens.ids.with_values(values).to_list() for values in tokens[1:])
+    for text, *row in zip(texts, starts, ends, is_word_start, strict=True):
         words = []
-        for start, end, fresh in zip(*row, strict=True):
-            words[len(words) - (not fresh) :] = [(start if fresh else words[-1][0], end)]
+        for start, end, starts_word in zip(*row, strict=True):
+            words.append((start if starts_word else words.pop()[0], end))
         expected = text.replace("\u200b東京", "東 京").replace("!", " !").split()
         assert [text[start:end] for start, end in words] == expected
 
 
-def test_malaya_s_vocabulary(public_data):
+def test_the_malaya_vocabulary_gives_the_known_ids(public_data):
     vocabulary = read_vocabulary(public_data / "malaya", public_data / "malaya" / "BERT.wordpiece")
     ids, _ = Tokenizer(vocabulary).encode([tf.constant(["Husein Comel tersangat sangatlah"])], 16)
     assert ids.to_list() == [[2, 31560, 17094, 26759, 30559, 3]]
 
 
 @pytest.fixture(scope="module", params=["bpe", "bpe with a space first", "unigram"])
-def trained(request, tmp_path_factory):
-    """Our tokenizer and the reference, for a vocabulary of another model than WordPiece."""
+def bpe_or_unigram(request, tmp_path_factory):
+    """Our tokenizer and the reference, for a BPE or unigram vocabulary."""
     folder = write_tokenizer(tmp_path_factory.mktemp("trained"), request.param)
-    return Tokenizer(read_vocabulary(folder)), as_plain_text(
+    return Tokenizer(read_vocabulary(folder)), reference_encoder(
         Reference.from_file(str(folder / "tokenizer.json"))
     )
 
 
 @settings(max_examples=60)
-@given(
-    texts=st.lists(
-        st.lists(st.characters(codec="utf-8") | st.sampled_from(FRAGMENTS)).map("".join), min_size=1
-    )
-)
-def test_any_unicode_with_the_other_models(trained, texts):
-    assert_same(*trained, [texts + TRICKY])
-    assert_same(*trained, [texts, texts[::-1]], 13)
+@given(texts=st.lists(st.lists(CHARACTERS | st.sampled_from(FRAGMENTS)).map("".join), min_size=1))
+def test_any_unicode_matches_the_reference_with_bpe_and_unigram(bpe_or_unigram, texts):
+    assert_same_ids(*bpe_or_unigram, [texts + EDGE_CASES])
+    assert_same_ids(*bpe_or_unigram, [texts, texts[::-1]], 13)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "bpe with a space first", "unigram"])
@@ -232,11 +249,14 @@ def test_both_versions_of_tokenizer_json_give_the_same_vocabulary(tmp_path, kind
     assert read_vocabulary(tmp_path) == expected
 
 
-def test_offsets_with_the_other_models(trained):
+def test_offsets_select_words_with_bpe_and_unigram(bpe_or_unigram):
     text = "my  Café's 😀 ''refund'', please"
-    pieces = trained[0].pieces(tf.constant(["", text]), offsets=True)
-    starts, ends, opens = (values.numpy() for values in pieces[1:])
-    words = [text[start:end] for start, end in zip(starts[opens], ends[np.roll(opens, -1)], strict=True)]
+    tokens = bpe_or_unigram[0].pieces(tf.constant(["", text]), offsets=True)
+    starts, ends, is_word_start = (values.numpy() for values in tokens[1:])
+    words = [
+        text[start:end]
+        for start, end in zip(starts[is_word_start], ends[np.roll(is_word_start, -1)], strict=True)
+    ]
     assert {"my", "Café", "😀", "refund", "please"} <= set(words)
 
 
@@ -245,7 +265,7 @@ def public_lines(folder):
     lines = set()
     for path in (path for path in folder.rglob("*") if path.is_file() and ".ckpt" not in path.name):
         content = zipfile.ZipFile(path).read("train.tsv") if path.suffix == ".zip" else path.read_bytes()
-        # Long lines go in pieces, so that all of each is compared.
+        # Long lines are split into chunks, so that truncation hides no difference.
         for line in content.decode(errors="replace").split("\n"):
             lines.update(line[start : start + 500] for start in range(0, len(line), 500))
     return sorted(lines)
@@ -259,24 +279,24 @@ def public_lines(folder):
         *("FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "albert/albert-base-v2"),
     ],
 )
-def test_every_line_of_the_public_data(public_data, name):
+def test_the_public_data_matches_the_reference(public_data, name):
     checkpoint, lines = open_checkpoint(name), public_lines(public_data)
     ours, vocabulary = Tokenizer(checkpoint.vocabulary), checkpoint.vocabulary
-    reference = as_plain_text(Reference.from_file(str(checkpoint.folder / "tokenizer.json")))
-    assert_same(ours, reference, [["a short one", "x " * 30], ["and its partner", "y " * 9]], 20)
+    reference = reference_encoder(Reference.from_file(str(checkpoint.folder / "tokenizer.json")))
+    assert_same_ids(ours, reference, [["a short one", "x " * 30], ["and its partner", "y " * 9]], 20)
     differing = []
     for start in range(0, len(lines), 20_000):
-        part = lines[start : start + 20_000]
+        batch = lines[start : start + 20_000]
         results = zip(
-            part,
-            ours.encode([tf.constant(part)], 4096)[0].to_list(),
-            reference(part, truncation=None),
+            batch,
+            ours.encode([tf.constant(batch)], 4096)[0].to_list(),
+            reference(batch, truncation=None),
             strict=True,
         )
         differing += [(line, ids, expected.ids) for line, ids, expected in results if ids != expected.ids]
     print(f"{name}: {len(differing)} of {len(lines):,} lines differ")
     assert len(differing) <= (20 if vocabulary.model == "unigram" else 0)
-    for line, *both in differing:
+    for line, *encodings in differing:
         # The two differences that docs/encoders.md states.
-        first, second = (sum(vocabulary.scores[number] or 0 for number in ids) for ids in both)
+        first, second = (sum(vocabulary.scores[token_id] or 0 for token_id in ids) for ids in encodings)
         assert first == pytest.approx(second, abs=1e-4) or re.search("[\u0300-\u036f]{3}", line), ascii(line)

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from preprocessing.datasets.dataset import Skipped, build_dataset, read_source
+from preprocessing.datasets.dataset import build_dataset, read_source
 from preprocessing.hashing import normalise, text_keys
 from preprocessing.labels.plain import OneClass
+from preprocessing.reading.rows import Skipped
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 from tests.preprocessing.helpers import (
@@ -26,18 +27,18 @@ from tests.preprocessing.helpers import (
 )
 
 
-def grouped(rows):
+def csv_with_groups(rows):
     return delimited([(*HEADER, "source"), *rows])
 
 
-def phrases(sentences):
-    """Each sentence with all its beginnings, as in a treebank."""
-    words = random.Random(0)
+def sentence_prefixes(sentences):
+    """Returns a file with each sentence and all its prefixes, as in a treebank."""
+    rng = random.Random(0)
     rows = []
     for number in range(sentences):
-        sentence = [f"word{words.randrange(999)}" for _ in range(12)]
+        sentence = [f"word{rng.randrange(999)}" for _ in range(12)]
         rows += [(" ".join(sentence[:end]), "ab"[end % 2], number) for end in range(3, 13)]
-    return grouped(rows)
+    return csv_with_groups(rows)
 
 
 def test_the_hash_never_changes():
@@ -53,11 +54,11 @@ def test_a_text_keeps_its_split_whatever_else_changes(tmp_path):
 
 
 @pytest.mark.parametrize(("held_out", "hashed"), [("test", "validation"), ("validation", "test")])
-def test_a_given_file_is_kept_whole_and_the_other_split_stays_as_it_was(tmp_path, held_out, hashed):
-    given_rows = [*messages(20, 1000), *messages(2, 1000)]
-    path = write(tmp_path / "given.csv", given_rows)
+def test_a_held_out_file_keeps_all_its_rows_and_the_other_split_is_unchanged(tmp_path, held_out, hashed):
+    held_out_rows = [*messages(20, 1000), *messages(2, 1000)]
+    path = write(tmp_path / "given.csv", held_out_rows)
     dataset = dataset_of(tmp_path / "a.csv", messages(300), **{f"{held_out}_data": path})
-    assert dataset.splits[held_out]["text"].to_pylist() == [text for text, _ in given_rows]
+    assert dataset.splits[held_out]["text"].to_pylist() == [text for text, _ in held_out_rows]
     assert dataset.splits[hashed] == dataset_of(tmp_path / "a.csv", messages(300)).splits[hashed]
 
 
@@ -79,14 +80,14 @@ def test_rows_that_are_in_a_held_out_file_are_dropped_and_listed(tmp_path):
 
 def test_a_group_in_the_test_file_is_not_trained_on(tmp_path):
     rows = [(*row, number // 2) for number, row in enumerate(messages(60))]
-    test = write(tmp_path / "test.csv", grouped([("something new", "bug", 0)]))
-    dataset = dataset_of(tmp_path / "a.csv", grouped(rows), test_data=test, group="source")
+    test = write(tmp_path / "test.csv", csv_with_groups([("something new", "bug", 0)]))
+    dataset = dataset_of(tmp_path / "a.csv", csv_with_groups(rows), test_data=test, group="source")
     assert [(row.line, row.reason) for row in dataset.account.skipped] == [
         (line, "its group is also in the test file") for line in (2, 3)
     ]
 
 
-def test_repeats_and_conflicts_are_kept_together_and_reported_without_their_text(tmp_path):
+def test_duplicates_share_a_split_and_are_reported_without_their_text(tmp_path):
     spellings = ["Café isn't open", "CAFE\u0301 isn’t\u00a0open", "café  isn't open"]
     dataset = dataset_of(
         tmp_path / "a.csv", [*zip(spellings, ["bug", "bug", "other"], strict=True), *messages(60)]
@@ -94,14 +95,15 @@ def test_repeats_and_conflicts_are_kept_together_and_reported_without_their_text
     assert len({split_of(dataset)[text] for text in spellings}) == 1
     assert "Kept 2 repeats" in notes(dataset)
     assert "Conflicting labels on 1 text" in notes(dataset)
-    shipped = json.dumps(dataset.account.to_json())
-    assert "t open" not in shipped
-    assert "needs an answer" not in shipped
+    report = json.dumps(dataset.account.to_json())
+    assert "t open" not in report
+    assert "needs an answer" not in report
 
 
-def test_a_pair_stays_with_its_mirror_image(tmp_path):
+def test_a_pair_and_its_swapped_pair_share_a_split(tmp_path):
     pairs = [(f"first {number}", f"second {number}", number % 2) for number in range(100)]
-    content = delimited([("sentence1", "sentence2", "label"), *pairs, *[(b, a, y) for a, b, y in pairs]])
+    swapped = [(second, first, label) for first, second, label in pairs]
+    content = delimited([("sentence1", "sentence2", "label"), *pairs, *swapped])
     for split in dataset_of(tmp_path / "a.csv", content).splits.values():
         assert split.column_names == ["text", "text_pair", "label", "file", "line", "key", "near_copy_key"]
         assert set(split["text"].to_pylist()) == set(split["text_pair"].to_pylist())
@@ -124,7 +126,9 @@ def test_many_bad_rows_stop_the_run_until_they_are_allowed(tmp_path):
 
 def test_labels_stay_as_typed_except_for_case_and_spaces(tmp_path):
     labels = ["007", "7", "7.0", "NA", "None", "Bug", "Bug", " bug ", "BUG"] * 5
-    dataset = dataset_of(tmp_path / "a.csv", [(f"text {n}", label) for n, label in enumerate(labels)])
+    dataset = dataset_of(
+        tmp_path / "a.csv", [(f"text {number}", label) for number, label in enumerate(labels)]
+    )
     assert dataset.account.labels == {"007": 5, "7": 5, "7.0": 5, "Bug": 20, "NA": 5, "None": 5}
     assert "merged into 'Bug'" in notes(dataset)
     assert "'7' and '7.0' are two classes" in notes(dataset)
@@ -133,7 +137,7 @@ def test_labels_stay_as_typed_except_for_case_and_spaces(tmp_path):
 def test_a_rare_class_is_trained_on(tmp_path):
     held_out = dataset_of(tmp_path / "a.csv", messages(60)).splits["test"]["text"][0].as_py()
     dataset = dataset_of(
-        tmp_path / "a.csv", [(text, "rare" if text == held_out else y) for text, y in messages(60)]
+        tmp_path / "a.csv", [(text, "rare" if text == held_out else label) for text, label in messages(60)]
     )
     assert split_of(dataset)[held_out] == "train"
     assert "none labelled 'rare'" in notes(dataset)
@@ -143,12 +147,12 @@ def test_a_rare_class_is_trained_on(tmp_path):
     ("rows", "options", "message"),
     [
         ([(text, "same") for text, _ in messages(30)], {}, "Every row has the label 'same'"),
-        ([(text, f"id{n}") for n, (text, _) in enumerate(messages(30))], {}, "occur only once"),
+        ([(text, f"id{number}") for number, (text, _) in enumerate(messages(30))], {}, "occur only once"),
         (messages(30), {"max_classes": 2}, "more than 2 different labels.*max_classes"),
         (messages(3) * 9, {}, "too little data for a test split: 3 different texts"),
     ],
 )
-def test_data_that_cannot_train_a_classifier(tmp_path, rows, options, message):
+def test_data_that_cannot_train_a_classifier_is_rejected(tmp_path, rows, options, message):
     with pytest.raises(InputError, match=message):
         dataset_of(tmp_path / "a.csv", rows, **options)
 
@@ -160,30 +164,30 @@ def test_data_that_cannot_train_a_classifier(tmp_path, rows, options, message):
         (messages(30), "No train rows"),
     ],
 )
-def test_a_test_file_that_cannot_judge_the_model(tmp_path, test_rows, message):
+def test_a_test_file_that_cannot_evaluate_the_model_is_rejected(tmp_path, test_rows, message):
     with pytest.raises(InputError, match=message):
         dataset_of(tmp_path / "a.csv", messages(30), test_data=write(tmp_path / "test.csv", test_rows))
 
 
 def test_fragments_stop_the_run_and_name_the_group(tmp_path):
     with pytest.raises(InputError, match=r"fragments.*a.csv, line \d+.*--group source"):
-        dataset_of(tmp_path / "a.csv", phrases(60))
-    assert "fragments" not in notes(dataset_of(tmp_path / "a.csv", phrases(60), group="source"))
-    assert "fragments" in notes(dataset_of(tmp_path / "a.csv", phrases(60), allow_leaks=True))
+        dataset_of(tmp_path / "a.csv", sentence_prefixes(60))
+    assert "fragments" not in notes(dataset_of(tmp_path / "a.csv", sentence_prefixes(60), group="source"))
+    assert "fragments" in notes(dataset_of(tmp_path / "a.csv", sentence_prefixes(60), allow_leaks=True))
 
 
-def test_sheets_from_workers_give_the_same_dataset_in_any_order(tmp_path):
+def test_parsed_files_give_the_same_dataset_in_any_order(tmp_path):
     write(tmp_path / "a.csv", messages(30))
     write(
         tmp_path / "b.tsv",
         delimited([row[::-1] for row in [("Text", "Label"), *messages(30, 30)]], delimiter="\t"),
     )
     options = DataSettings(data=str(tmp_path))
-    sheets = [
+    files = [
         pickle.loads(pickle.dumps(read_source(source, options, OneClass())))
         for source in find_sources(options)
     ]
-    assert build_dataset(sheets[::-1], options, OneClass()) == read_dataset(options)
+    assert build_dataset(files[::-1], options, OneClass()) == read_dataset(options)
     assert used(read_dataset(options)) == messages(60)
 
 
@@ -207,8 +211,8 @@ def test_the_digest_follows_content_and_role_but_not_the_name(tmp_path):
     ),
     group=st.sampled_from([None, "source"]),
 )
-def test_any_small_set_is_split_soundly_or_refused(tmp_path_factory, rows, group):
-    content = grouped([(f"text {number}", label, source) for number, label, source in rows])
+def test_any_small_dataset_is_split_without_overlap_or_rejected(tmp_path_factory, rows, group):
+    content = csv_with_groups([(f"text {number}", label, source) for number, label, source in rows])
     try:
         dataset = dataset_of(tmp_path_factory.getbasetemp() / "small.csv", content, group=group)
     except InputError as error:
@@ -219,8 +223,10 @@ def test_any_small_set_is_split_soundly_or_refused(tmp_path_factory, rows, group
     accounted = [*lines[0], *lines[1], *lines[2], *(row.line for row in dataset.account.skipped)]
     assert sorted(accounted) == list(range(2, len(rows) + 2))
     assert set(dataset.splits["train"]["label"].to_pylist()) == set(dataset.account.labels)
-    sides = [[{normalise(text) for text in split["text"].to_pylist()} for split in dataset.splits.values()]]
+    values_by_split = [
+        [{normalise(text) for text in split["text"].to_pylist()} for split in dataset.splits.values()]
+    ]
     if group:
-        sides.append([{rows[line - 2][2] for line in split} - {""} for split in lines])
-    for train, validation, test in sides:
+        values_by_split.append([{rows[line - 2][2] for line in split} - {""} for split in lines])
+    for train, validation, test in values_by_split:
         assert not (train & validation or train & test or validation & test)

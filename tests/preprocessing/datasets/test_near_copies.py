@@ -19,7 +19,7 @@ ALPHABETS = {
     "Chinese": ("我的卡片在哪里订单退款包裹密码", ""),
     "Thai": (["กา", "ขี", "คุ", "งั", "จ่", "นา", "มี", "รู"], ""),
 }
-FORMS = {
+TEMPLATES = {
     "punctuation": ["{}", "{}?", "{}!!", "¿{}…", "{}。", "{} 🙂\ufe0f"],
     "a bare number": ["{} #{}"] * 3 + ["{}{}"] * 3,
     "other digits": ["{}", *["{} ١{}"] * 5],
@@ -29,23 +29,32 @@ FORMS = {
 }
 
 
-def texts(script, count=200):
-    chance, (letters, space) = random.Random(0), ALPHABETS[script]
-    return [space.join("".join(chance.choices(letters, k=4)) for _ in range(5)) for _ in range(count)]
+def random_texts(script, count=200):
+    rng, (letters, space) = random.Random(0), ALPHABETS[script]
+    return [space.join("".join(rng.choices(letters, k=4)) for _ in range(5)) for _ in range(count)]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", TEMPLATES)
 @pytest.mark.parametrize("script", ALPHABETS)
 def test_near_copies_have_the_split_of_their_text(tmp_path, script, form):
-    chance, rows = random.Random(1), [(text, "ab"[number % 2]) for number, text in enumerate(texts(script))]
+    rng, rows = (
+        random.Random(1),
+        [(text, "ab"[number % 2]) for number, text in enumerate(random_texts(script))],
+    )
     # A number that touches Latin letters is read as part of an identifier.
-    forms = [one.replace("{}{}", "{} {}") if script == "Latin" else one for one in FORMS[form]]
+    templates = [
+        template.replace("{}{}", "{} {}") if script == "Latin" else template for template in TEMPLATES[form]
+    ]
     copies = {
-        one.format(text, chance.randrange(10**6)): (text, label) for text, label in rows for one in forms
+        template.format(text, rng.randrange(10**6)): (text, label)
+        for text, label in rows
+        for template in templates
     }
-    plain = split_of(dataset_of(tmp_path / "a.csv", rows))
-    found = split_of(dataset_of(tmp_path / "b.csv", [(copy, label) for copy, (_, label) in copies.items()]))
-    assert found == {copy: plain[text] for copy, (text, _) in copies.items()}
+    original_splits = split_of(dataset_of(tmp_path / "a.csv", rows))
+    copy_splits = split_of(
+        dataset_of(tmp_path / "b.csv", [(copy, label) for copy, (_, label) in copies.items()])
+    )
+    assert copy_splits == {copy: original_splits[text] for copy, (text, _) in copies.items()}
 
 
 def test_the_key_never_changes(tmp_path):
@@ -70,7 +79,7 @@ def test_a_near_copy_of_a_test_row_is_not_trained_on(tmp_path):
 def test_numbers_that_decide_the_label_make_different_texts(tmp_path):
     rows = [
         (f"{street}, {size} square metres", 9 * size)
-        for street in texts("Latin", 12)
+        for street in random_texts("Latin", 12)
         for size in range(20, 70)
     ]
     dataset = dataset_of(tmp_path / "a.csv", rows, label_reader=Numbers())
@@ -90,6 +99,6 @@ def test_a_folder_from_release_0_3_keeps_its_splits(tmp_path):
         assert set(assign(rows[KEY].to_numpy().view(np.uint64), [TEST, VALIDATION])) == {SPLITS.index(name)}
 
 
-def test_each_text_counts_once_with_its_commonest_label():
+def test_each_text_counts_once_with_its_most_frequent_label():
     keys, labels = np.array([5, 5, 5, 7, 7, 9]), np.array([1, 0, 0, 1, 2, 0])
     assert distinct_rows(keys, labels).tolist() == [1, 3, 4, 5]
