@@ -1,4 +1,4 @@
-"""`bertline check`: what a run would see."""
+"""`bertline check`: describes the data as a run would read it, without training."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from pipeline.inputs import hash_for_splits
 from pipeline.settings import Settings, settings_from
 from preprocessing.settings import DataSettings
 
-_SHOWN = 12
-_BAR = 30
+_MAX_SECTION_LINES = 12
+_BAR_WIDTH = 30
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
@@ -35,7 +35,7 @@ def _examine(settings: Settings) -> dict[str, Any]:
     dataset = read_dataset(data, label_reader, settings.beam_options(), hash_for_splits(settings))
     texts, dataset = dataset.sample_texts(), dataclasses.replace(dataset, splits={})
     pyarrow.default_memory_pool().release_unused()
-    # Imported only now, so that TensorFlow's memory does not come on top of the data's.
+    # Imported only now, so that TensorFlow's memory is not added to the data's.
     from evaluation.data_gate.checks import check_gate_settings
     from models.preparation import PreparedDataset
 
@@ -63,9 +63,9 @@ def _describe(findings: dict[str, Any]) -> str:
         "Rows": [", ".join(f"{count:,} {name}" for name, count in findings["rows"].items())],
         "Skipped": [f"{row['file']}, line {row['line']}: {row['reason']}" for row in findings["skipped"]],
         f"Classes ({len(labels):,})": _histogram(labels),
-        f"Tokens in each of {findings['sampled_rows']:,} training rows": [
+        f"Length in tokens, over {findings['sampled_rows']:,} training rows": [
             *_histogram(lengths),
-            f"The maximum length is {findings['max_length']}, which cuts "
+            f"The maximum length is {findings['max_length']}, which truncates "
             f"{findings['truncated_share']:.1%} of rows. "
             f"{findings['unknown_share']:.2%} of tokens are unknown to the encoder.",
         ],
@@ -74,17 +74,21 @@ def _describe(findings: dict[str, Any]) -> str:
     }
     blocks = []
     for heading, lines in sections.items():
-        if len(lines) > _SHOWN + 1:
+        if len(lines) > _MAX_SECTION_LINES + 1:
             # The last line of a sorted list, such as the rarest class, matters as much as the first.
-            lines = [*lines[: _SHOWN - 1], f"... {len(lines) - _SHOWN:,} more, which --json lists", lines[-1]]
+            lines = [
+                *lines[: _MAX_SECTION_LINES - 1],
+                f"... {len(lines) - _MAX_SECTION_LINES:,} more, which --json lists",
+                lines[-1],
+            ]
         if lines:
             blocks.append("\n  ".join([heading, *lines]))
     return "\n".join(blocks)
 
 
 def _histogram(counts: dict[str, int]) -> list[str]:
-    width, most = max(map(len, counts), default=0), max(counts.values(), default=1)
+    width, largest = max(map(len, counts), default=0), max(counts.values(), default=1)
     return [
-        f"{name:{width}} {count:9,} {'#' * round(_BAR * count / most)}".rstrip()
+        f"{name:{width}} {count:9,} {'#' * round(_BAR_WIDTH * count / largest)}".rstrip()
         for name, count in counts.items()
     ]

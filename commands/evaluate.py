@@ -1,4 +1,4 @@
-"""`bertline evaluate`: scores a version, and another to compare it with, on any labelled file."""
+"""`bertline evaluate`: scores a version on any labelled file, optionally against another version."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.rows import counted, listed
 from preprocessing.settings import DataSettings
-from registry.serving_folder import DETAILS, FIGURES, new_run_id
+from registry.serving_folder import DETAILS, REPORT_JSON, new_run_id
 from registry.versions import Manifest, find_version, read_verified
 
 if TYPE_CHECKING:
     from evaluation.comparison import Comparison
     from evaluation.judged_model import JudgedModel
 
-_LEVEL = 0.025
+_ONE_SIDED_ALPHA = 0.025
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
@@ -44,8 +44,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     recorded = manifests[0]["settings"]
     label_map = recorded.get("label_map", {}) | settings.label_map
     with console.temporary_log(), contextlib.ExitStack() as stack:
-        rows, skipped, notes = _read(arguments.data, settings, manifests[0], label_map)
-        # TensorFlow prints as it is imported, so that waits until the log has been opened.
+        rows, skipped, notes = _read_rows(arguments.data, settings, manifests[0], label_map)
+        # Imported late because TensorFlow prints on import, and that output belongs in the log.
         from evaluation.comparison import Comparison
         from evaluation.judged_model import JudgedModel
 
@@ -61,48 +61,55 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         comparison = Comparison.of(model, next(iter(others), None), rows, positive_class)
         if not comparison:
             raise InputError(
-                f"Every row of {arguments.data} was trained on, so a score would be too high. Give other "
-                "rows."
+                f"Every row of {arguments.data} was trained on, so a score would be too high. "
+                "Use held-out rows."
             )
-        notes = [*comparison.notes(), *_unknown_classes(model, comparison), *notes]
+        notes = [*comparison.notes(), *_unknown_class_notes(model, comparison), *notes]
         summary = _summarize(comparison, versions, len(rows[LABEL]) + skipped, skipped, notes)
         summary["report"] = str(_write_report(summary, comparison, versions[0], manifests[0]))
     console.result(json.dumps(summary) if arguments.json else _describe(summary))
     return 0
 
 
-def _read(
+def _read_rows(
     pattern: str, settings: EvaluateSettings, manifest: Manifest, label_map: dict[str, str | None]
 ) -> tuple[dict[str, list[Any]], int, list[str]]:
-    """Reads the named columns, or else those that the model was trained on, or else the obvious ones."""
+    """Returns the rows by column, the number of skipped rows, and notes.
+
+    It reads the columns that the user named, or else those that the model was trained on, or else detects
+    them.
+    """
     label_reader, recorded = label_reader_for(manifest["task"]), manifest["settings"]
-    given = settings.model_dump(exclude={"positive_class"}, exclude_unset=True) | {"label_map": label_map}
-    given = {"near_copies": recorded.get("near_copies", True)} | given
-    trained_on = {name: recorded[name] for name in ("text", "label")}
+    overrides = settings.model_dump(exclude={"positive_class"}, exclude_unset=True) | {"label_map": label_map}
+    overrides = {"near_copies": recorded.get("near_copies", True)} | overrides
+    training_columns = {name: recorded[name] for name in ("text", "label")}
     try:
-        table, skipped, notes = read_held_out(pattern, DataSettings(**trained_on | given), label_reader)
+        table, skipped, notes = read_held_out(
+            pattern, DataSettings(**training_columns | overrides), label_reader
+        )
     except InputError:
-        if not any(trained_on.values()):
+        if not any(training_columns.values()):
             raise
-        table, skipped, notes = read_held_out(pattern, DataSettings(**given), label_reader)
-    texts = len(manifest["data"]["columns"]["text"])
-    if ("text_pair" in table.column_names) != (texts == 2):
-        raise InputError(f"The model reads {counted(texts, 'text column')}. Give --text once for each.")
+        table, skipped, notes = read_held_out(pattern, DataSettings(**overrides), label_reader)
+    text_count = len(manifest["data"]["columns"]["text"])
+    if ("text_pair" in table.column_names) != (text_count == 2):
+        raise InputError(f"The model reads {counted(text_count, 'text column')}. Give --text once for each.")
     return table.to_pydict(), len(skipped), notes
 
 
-def _unknown_classes(model: JudgedModel, comparison: Comparison) -> list[str]:
+def _unknown_class_notes(model: JudgedModel, comparison: Comparison) -> list[str]:
     names = {name for label in set(comparison.rows[LABEL]) for name in model.task.label_reader.names(label)}
     known = model.class_keys
     if not (unknown := sorted(name for name in names if label_key(name) not in known)):
         return []
     return [
-        f"The model lacks the classes {listed(unknown)}, which count as missed. label_map declares a rename."
+        f"The model lacks the classes {listed(unknown)}, so their rows count as errors. "
+        "If they were renamed, declare that in label_map."
     ]
 
 
 def _summarize(
-    comparison: Comparison, versions: list[StoragePath], read: int, skipped: int, notes: list[str]
+    comparison: Comparison, versions: list[StoragePath], read_rows: int, skipped_rows: int, notes: list[str]
 ) -> dict[str, Any]:
     task, overall = comparison.task, comparison.overall
     low, high = overall.interval()
@@ -129,8 +136,8 @@ def _summarize(
         "model": str(versions[0]),
         "reasons": reasons + notes,
         "rows": {
-            "read": read,
-            "skipped": skipped,
+            "read": read_rows,
+            "skipped": skipped_rows,
             "trained_on": comparison.rows_seen_in_training,
             "repeated": comparison.repeated_rows,
             "scored": overall.rows,
@@ -142,7 +149,7 @@ def _summarize(
 
 
 def _verdict(paired: PairedComparison) -> str:
-    if abs(paired.change) <= paired.margin(_LEVEL):
+    if abs(paired.change) <= paired.margin(_ONE_SIDED_ALPHA):
         return "within noise"
     return "better" if paired.change > 0 else "worse"
 
@@ -153,19 +160,21 @@ def _write_report(
     from evaluation.comparison import slice_metrics
     from evaluation.details import report_details
 
-    name, folder = new_run_id(), None
+    run_id, folder = new_run_id(), None
     if isinstance(version, Path) and version.parent.name == "serving":
-        # Someone who may only read the models gets a temporary folder.
+        # A user without write access to the output folder gets a temporary folder instead.
         with contextlib.suppress(OSError):
-            make_private(version.parents[1], ("evaluations",), others=False)
-            (version.parents[1] / "evaluations" / name).mkdir()
-            folder = version.parents[1] / "evaluations" / name
+            make_private(version.parents[1], ("evaluations",), restrict_others=False)
+            (version.parents[1] / "evaluations" / run_id).mkdir()
+            folder = version.parents[1] / "evaluations" / run_id
     folder = folder or Path(tempfile.mkdtemp(prefix="bertline-"))
     gate = {
         "reference": "live model" if summary["against"] else "",
         "slices": slice_metrics(comparison.slices()),
     }
-    integrity.write_json(folder / FIGURES, summary | {"status": "evaluation", "run": name, "gate": gate})
+    integrity.write_json(
+        folder / REPORT_JSON, summary | {"status": "evaluation", "run": run_id, "gate": gate}
+    )
     integrity.write_json(folder / DETAILS, report_details(comparison, manifest["task"]))
     write_evaluation(folder)
     return folder / PAGE
@@ -173,7 +182,7 @@ def _write_report(
 
 def _describe(summary: dict[str, Any]) -> str:
     lines = [summary["model"], *(f"  {reason}" for reason in summary["reasons"])]
-    for heading, one in (("Model:  ", summary), ("Other:  ", summary["against"])):
-        if one:
-            lines.append(heading + describe_metrics(one["metrics"], summary["positive_class"]))
+    for heading, result in (("Model:  ", summary), ("Other:  ", summary["against"])):
+        if result:
+            lines.append(heading + describe_metrics(result["metrics"], summary["positive_class"]))
     return "\n".join([*lines, f"Report: {summary['report']}"])

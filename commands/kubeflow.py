@@ -1,4 +1,4 @@
-"""`bertline kubeflow compile`, `run` and `schedule`."""
+"""`bertline kubeflow`: compiles, runs or schedules the pipeline on Kubeflow Pipelines or Vertex AI."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from commands.schedule import refuse_forced
 from common.console import Console
 from common.errors import InputError, RunFailed
 from pipeline.kubeflow import checks
@@ -24,25 +23,24 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         stem = re.sub("[^a-z0-9]+", "-", Path(arguments.config).stem.lower())
         settings = settings.model_copy(update={"pipeline_name": f"bertline-{stem[:50]}".rstrip("-")})
     checks.check_for_compiling(settings)
+    action = {"compile": _compile, "run": _run, "schedule": _schedule}[arguments.action]
     with console.temporary_log():
-        return {"compile": _compile, "run": _run, "schedule": _schedule}[arguments.action](
-            settings, arguments, console
-        )
+        return action(settings, arguments, console)
 
 
 def _compile(settings: Settings, arguments: argparse.Namespace, console: Console) -> int:
     output = Path(arguments.output)
-    endings = (".yaml", ".yml") if settings.target == "kfp" else (".yaml", ".yml", ".json")
-    if output.suffix not in endings or output.resolve() == Path(arguments.config).resolve():
-        raise InputError(f"--output {output}: name a new file that ends in {' or '.join(endings)}.")
+    suffixes = (".yaml", ".yml") if settings.target == "kfp" else (".yaml", ".yml", ".json")
+    if output.suffix not in suffixes or output.resolve() == Path(arguments.config).resolve():
+        raise InputError(f"--output {output}: name a new file that ends in {' or '.join(suffixes)}.")
     from pipeline.kubeflow.spec import write_package
 
-    job = _job(settings)
+    job = _compile_job(settings)
     try:
         write_package(job, settings, output)
     except OSError as error:
         raise InputError(f"--output {output}: cannot write there: {error.strerror}.") from error
-    if warning := checks.passing_out(settings):
+    if warning := checks.ephemeral_output_error(settings):
         console.say(f"This spec will refuse to run in a pod. {warning}")
     console.result(f"Wrote {output}")
     return 0
@@ -50,22 +48,22 @@ def _compile(settings: Settings, arguments: argparse.Namespace, console: Console
 
 def _run(settings: Settings, arguments: argparse.Namespace, console: Console) -> int:
     checks.check_for_submitting(settings)
-    job, service = _job(settings), _service(settings)
-    # A volume's files are out of this machine's sight.
+    job, service = _compile_job(settings), _connect(settings)
+    # The decision can be read from a bucket, but not from a volume of the cluster.
     serving = ServingFolder(settings.out) if arguments.wait and settings.out.startswith("gs://") else None
-    before = serving and serving.decision()
-    run = service.start(job)
+    previous_decision = serving and serving.decision()
+    run = service.start_run(job)
     console.result(f"Started {run}")
     if not arguments.wait:
         return 0
-    failure = wait_for(lambda: service.failure(run))
+    failure = wait_for(lambda: service.poll(run))
     decision = serving and serving.decision()
-    if decision and decision != before:
+    if decision and decision != previous_decision:
         console.result("\n  ".join([f"{decision['status'].capitalize()}.", *decision["reasons"]]))
         if EXIT_STATUS[decision["status"]]:
             return EXIT_STATUS[decision["status"]]
     elif not failure:
-        console.result("Unchanged." if serving else "Finished. Its last step's `status` is the verdict.")
+        console.result("Unchanged." if serving else "Finished. See `status` on the run's last step.")
     if failure:
         raise RunFailed(f"The run failed: {failure}")
     return 0
@@ -73,30 +71,31 @@ def _run(settings: Settings, arguments: argparse.Namespace, console: Console) ->
 
 def _schedule(settings: Settings, arguments: argparse.Namespace, console: Console) -> int:
     cron = Cron.parse(arguments.cron)
-    refuse_forced(settings)
+    settings.check_for_scheduling()
     checks.check_for_submitting(settings)
-    job, service = _job(settings), _service(settings)
-    earlier = service.schedules()
-    # The new one first, so that a refusal leaves the old one at work.
-    console.result(f"Scheduled {settings.pipeline_name} at '{cron}' (UTC) as {service.schedule(job, cron)}")
+    job, service = _compile_job(settings), _connect(settings)
+    earlier = service.list_schedules()
+    # The new schedule is created first, so that the old one stays active if that fails.
+    created = service.create_schedule(job, cron)
+    console.result(f"Scheduled {settings.pipeline_name} at '{cron}' (UTC) as {created}")
     for schedule in earlier:
         try:
-            service.unschedule(schedule)
+            service.delete_schedule(schedule)
         except RunFailed as error:
             raise RunFailed(
-                f"The earlier schedule {schedule} is still there too, so run this again. {error}"
+                f"The earlier schedule {schedule} is still there too. Run this command again. {error}"
             ) from error
         console.result(f"It replaces {schedule}")
     return 0
 
 
-def _job(settings: Settings) -> dict[str, Any]:
+def _compile_job(settings: Settings) -> dict[str, Any]:
     from pipeline.kubeflow.spec import compile_job
 
     return compile_job(settings)
 
 
-def _service(settings: Settings) -> Service:
+def _connect(settings: Settings) -> Service:
     if settings.target == "kfp":
         from pipeline.kubeflow.kfp import Kfp
 

@@ -1,4 +1,4 @@
-"""`bertline models`: the versions in a serving folder, and the last decision."""
+"""`bertline models`: lists the versions in a serving folder, and the gate's last decision."""
 
 from __future__ import annotations
 
@@ -20,15 +20,16 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         raise InputError(f"{arguments.out} is not the output folder of a run that reached a decision.")
     withdrawn = serving.withdrawn()
     versions = [
-        _version(serving, number, withdrawn) | {"live": number == live} for number in serving.versions()[::-1]
+        _version_summary(serving, number, withdrawn) | {"live": number == live}
+        for number in serving.versions()[::-1]
     ]
-    last = decision and {key: decision[key] for key in ("run", "status", "reasons")}
-    listing = {"live": live, "versions": versions, "last_decision": last}
-    console.result(json.dumps(listing) if arguments.json else _describe(versions, last))
+    last_decision = decision and {key: decision[key] for key in ("run", "status", "reasons")}
+    listing = {"live": live, "versions": versions, "last_decision": last_decision}
+    console.result(json.dumps(listing) if arguments.json else _describe(versions, last_decision))
     return 0
 
 
-def _version(serving: ServingFolder, number: int, withdrawn: dict[str, str]) -> dict[str, Any]:
+def _version_summary(serving: ServingFolder, number: int, withdrawn: dict[str, str]) -> dict[str, Any]:
     try:
         manifest = read_verified(serving.folder(number))
     except DamagedVersion as error:
@@ -47,9 +48,9 @@ def _version(serving: ServingFolder, number: int, withdrawn: dict[str, str]) -> 
     }
 
 
-def _describe(versions: list[dict[str, Any]], last: dict[str, Any] | None) -> str:
+def _describe(versions: list[dict[str, Any]], last_decision: dict[str, Any] | None) -> str:
     lines = (
-        [f"{'version':>7}  {'pushed (UTC)':16}  {'trained on':>10}  test metrics"]
+        [f"{'version':>7}  {'pushed (UTC)':16}  {'train rows':>10}  test metrics"]
         if versions
         else ["No versions."]
     )
@@ -60,16 +61,16 @@ def _describe(versions: list[dict[str, Any]], last: dict[str, Any] | None) -> st
             )
             continue
         metrics = describe_metrics(version["metrics"], version["positive_class"])
-        marks = [name.replace("_", " ") for name in ("live", "forced", "rolled_back") if version[name]]
+        flags = [name.replace("_", " ") for name in ("live", "forced", "rolled_back") if version[name]]
         if version["restored_from"]:
-            marks.append(f"restored from {version['restored_from']}")
+            flags.append(f"restored from {version['restored_from']}")
         pushed = version["pushed"][:16].replace("T", " ")
-        remark = f"  ({', '.join(marks)})" if marks else ""
+        remark = f"  ({', '.join(flags)})" if flags else ""
         lines.append(f"{version['version']:7}  {pushed}  {version['rows']['train']:10,}  {metrics}{remark}")
-    if last:
+    if last_decision:
         lines += [
             "",
-            f"Last decision, in run {last['run']}: {last['status']}.",
-            *(f"  {reason}" for reason in last["reasons"]),
+            f"Last decision, in run {last_decision['run']}: {last_decision['status']}.",
+            *(f"  {reason}" for reason in last_decision["reasons"]),
         ]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""`bertline run`: one run on this machine, from the lock to the summary."""
+"""`bertline run`: runs the pipeline on this machine, prints the summary and calls the notify command."""
 
 from __future__ import annotations
 
@@ -44,23 +44,23 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 def _run(settings: Settings, workspace: Workspace, console: Console) -> outcome.Summary:
     if settings.beam == "dataflow":
         raise InputError(
-            "beam = dataflow: its workers cannot see this machine's files. "
+            "beam = dataflow: its workers cannot read this machine's files. "
             "Use `bertline kubeflow run --target vertex`, which keeps them in a bucket."
         )
     if settings.beam == "flink" and settings.runs_in_containers():
         raise InputError(
-            "beam = flink: workers that start from `image` cannot see this machine's files. "
+            "beam = flink: workers that start from `image` cannot read this machine's files. "
             "Run a worker pool beside each task manager, and set flink_worker_pool."
         )
     started, inputs = time.monotonic(), survey(settings)
     seconds: dict[str, float] = {}
-    if not (unchanged := outcome.nothing_new(settings, inputs)):
+    if not (unchanged := outcome.summary_if_unchanged(settings, inputs)):
         console.say("Starting TFX")
         from pipeline.local.runner import run_locally
 
         try:
             run_locally(settings, inputs, workspace, console, seconds)
         except DataRejected as rejection:
-            outcome.record_stop(settings, rejection, inputs.everything, workspace.run)
-    summary = outcome.conclude(settings, seconds) | (unchanged or {})
+            outcome.record_data_rejection(settings, rejection, inputs.everything, workspace.run)
+    summary = outcome.finish_run(settings, seconds) | (unchanged or {})
     return summary | {"seconds": seconds | {"total": round(time.monotonic() - started, 1)}}

@@ -1,1 +1,1 @@
-"""Settings, the one DAG and the command line."""
+"""The TFX graph, its settings and its report, and the orchestrators that run it."""

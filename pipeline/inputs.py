@@ -1,4 +1,4 @@
-"""Looks at everything outside the pipeline that a run reads, before TFX is even imported."""
+"""Computes digests of everything that a run reads from outside the pipeline, without importing TFX."""
 
 from __future__ import annotations
 
@@ -24,34 +24,37 @@ from registry.push_check import require_loadable
 from registry.serving_folder import DAMAGED, ServingFolder
 from registry.versions import MANIFEST, DamagedVersion, find_version, read_verified, split_by, version_at
 
-_OUTPUTS = (*TEXT_FOLDERS, "serving")
+_OUTPUT_FOLDERS = (*TEXT_FOLDERS, "serving")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Digests of content, never of times. TFX's cache sees a step's settings, but not the files they name."""
+    """Content digests and other facts about a run's inputs. Modification times are never used.
 
-    data: str  # and the code, since every later step follows from the data
+    TFX's cache compares a step's parameters but not the files they name, so digests go in as parameters.
+    """
+
+    data: str  # also covers the code, since every later step depends on the data
     encoder: str
     must_pass: str
     live: str
-    everything: str  # that decides the outcome, which the live version alone must not reopen
-    split_by: str
-    teacher: str  # the path from `teacher` to its live version
+    everything: str  # all that decides the outcome; excludes `live`, so a push or rollback causes no new run
+    split_by: str  # the name of the hash that assigns rows to splits
+    teacher: str  # the path from the `teacher` setting to its live version
     data_bytes: int = 0
-    # What the window leaves out.
+    # Notes on the subfolders that --window skips.
     notes: tuple[str, ...] = ()
 
 
 def survey(settings: Settings, check_live: bool = True) -> Inputs:
     data = settings.section(DataSettings)
     files, data_bytes = [], 0
-    # What a query returns cannot be known without running it.
+    # A query's result is unknown until it runs, so it gets a random digest below.
     sources = [] if data.query else find_sources(data)
     for source in sources:
-        if any(Path(source.path).is_relative_to(Path(settings.out, name)) for name in _OUTPUTS):
+        if any(Path(source.path).is_relative_to(Path(settings.out, name)) for name in _OUTPUT_FOLDERS):
             raise InputError(
-                f"--data takes in {source.path}, which a run writes. Keep --out outside the data's folder."
+                f"--data includes {source.path}, which a run writes. Keep --out outside the data's folder."
             )
         if source.role != "test" and source.path == settings.must_pass:
             raise InputError(
@@ -64,36 +67,38 @@ def survey(settings: Settings, check_live: bool = True) -> Inputs:
     serving = ServingFolder(settings.out)
     if settings.teacher and place(settings.teacher) in (serving.out, serving.path):
         raise InputError(
-            "--teacher and --out are one folder, so each student would teach the next. Give two."
+            "--teacher and --out are the same folder, so each student would teach the next. Change --out."
         )
     if settings.unlabelled_data and not settings.teacher:
-        raise InputError("unlabelled_data is for a student to learn from a --teacher.")
-    teacher = ""
+        raise InputError("unlabelled_data is used only for distillation, so it needs --teacher.")
+    teacher_version = ""
     if settings.teacher:
         open_teacher(settings.teacher)
-        # Never empty, since a cluster may drop a property that is.
-        teacher = str(find_version(settings.teacher)).removeprefix(str(place(settings.teacher))) or "/"
-    fixed = settings.with_teacher_version(teacher)
-    names = dict.fromkeys(filter(None, (fixed.encoder, fixed.teacher)))
-    encoder = digest_of([open_checkpoint(name).digest() for name in names])
-    must_pass = (
+        # Never empty, because a cluster may drop an empty property.
+        teacher_version = (
+            str(find_version(settings.teacher)).removeprefix(str(place(settings.teacher))) or "/"
+        )
+    pinned = settings.with_teacher_version(teacher_version)
+    checkpoint_names = dict.fromkeys(filter(None, (pinned.encoder, pinned.teacher)))
+    encoder_digest = digest_of([open_checkpoint(name).digest() for name in checkpoint_names])
+    must_pass_digest = (
         read_must_pass(settings.must_pass, data, settings.task).digest if settings.must_pass else "none"
     )
     return Inputs(
         data=data_digest,
-        encoder=encoder,
-        must_pass=must_pass,
+        encoder=encoder_digest,
+        must_pass=must_pass_digest,
         live=_live_digest(serving, settings.force) if check_live else "",
-        everything=digest_of(data_digest, encoder, must_pass, settings.recorded()),
+        everything=digest_of(data_digest, encoder_digest, must_pass_digest, settings.recorded()),
         split_by=hash_for_splits(settings),
-        teacher=teacher or "/",
+        teacher=teacher_version or "/",
         data_bytes=data_bytes,
         notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
     )
 
 
 def hash_for_splits(settings: Settings) -> str:
-    """Returns the hash that split the live version's data, or else the teacher's or the encoder's."""
+    """Returns the name of the hash that split the data of the live version, the teacher or the encoder."""
     manifests = [next(ServingFolder(settings.out).readable_manifests(), None)]
     for name in filter(None, (settings.teacher, settings.encoder)):
         if ("://" in name or Path(name).is_dir()) and (version := version_at(place(name))):
@@ -102,7 +107,7 @@ def hash_for_splits(settings: Settings) -> str:
 
 
 def _live_digest(serving: ServingFolder, force: bool) -> str:
-    """A damaged live version stops the run, unless the run is forced to replace it."""
+    """Returns a digest of the live version. A damaged one raises an error, unless `force` is set."""
     if (live := serving.live()) is None:
         return digest_of(None)
     try:

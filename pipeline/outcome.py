@@ -1,4 +1,4 @@
-"""How a run begins and ends on every orchestrator: is anything new, what is kept, and who is told."""
+"""The start and end of a run on every orchestrator: change detection, report, retention and notification."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ from pipeline.environment import user_environment
 from pipeline.inputs import Inputs
 from pipeline.report.page import PAGE, is_intact_page, write_report
 from pipeline.settings import Settings
-from registry.serving_folder import DECISION_KEYS, FIGURES, ServingFolder
+from registry.serving_folder import DECISION_KEYS, REPORT_JSON, ServingFolder
 
 EXIT_STATUS = {"pushed": 0, "unchanged": 0, "rejected": 3}
 _NOTIFY_SECONDS = 120
 _SHOWN_REASONS = 8
 _KEPT_RUNS = 100
-# Only what bears our own names is ever removed: --out may be a folder with other things in it.
-_CHECKPOINT = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.[0-9a-f]{8}\.partial")
+# Only files with our naming pattern are removed, because --out may contain the user's files too.
+_CHECKPOINT_NAME = re.compile(r"[0-9a-f]{16}|\.[0-9a-f]{16}\.[0-9a-f]{8}\.partial")
 
 type Summary = dict[str, Any]
 
 
-def nothing_new(settings: Settings, inputs: Inputs) -> Summary | None:
-    """The status and reasons of a run that need not be, because the last decision still holds."""
+def summary_if_unchanged(settings: Settings, inputs: Inputs) -> Summary | None:
+    """Returns a status and reasons if the last decision still holds, or None if the pipeline must run."""
     serving = ServingFolder(settings.out)
     decision = serving.decision()
-    # --force reopens any decision, and an emptied serving folder one that had filled it.
+    # --force always starts a new run, and so does a serving folder that was emptied after a push.
     if not decision or decision["digest"] != inputs.everything or settings.force:
         return None
-    reasons = ["The data, settings, encoder and code are as in the last decided run."]
+    reasons = ["The data, settings, encoder and code are unchanged since the last decision."]
     if decision["status"] == "rejected":
         reasons += [f"Its candidate was rejected: {reason}" for reason in decision["reasons"]]
     elif serving.live() is None:
@@ -45,7 +45,7 @@ def nothing_new(settings: Settings, inputs: Inputs) -> Summary | None:
     return {"status": "unchanged", "reasons": [*reasons, *inputs.notes]}
 
 
-def record_stop(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
+def record_data_rejection(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
     reasons = [*rejection.args[0], "The data gate stopped the run before training; --force overrides it."]
     ServingFolder(settings.out).record(
         {
@@ -58,24 +58,24 @@ def record_stop(settings: Settings, rejection: DataRejected, digest: str, run: s
     )
 
 
-def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | None = None) -> Summary:
-    """Writes the report of `decision`, or else of the last one, tidies up and sums up.
+def finish_run(settings: Settings, seconds: dict[str, float], decision: Summary | None = None) -> Summary:
+    """Writes the report of `decision` (by default the last), deletes old files and returns the summary.
 
-    Also called when nothing is new, in case the run that decided was killed before it got here.
+    It is also called when nothing has changed, in case the deciding run was killed before it got here.
     """
     serving = ServingFolder(settings.out)
     decision = decision or serving.decision()
     assert decision is not None
     report = serving.run_folder(decision["run"]) / PAGE
-    if not integrity.read_json_or_none(report.parent / FIGURES, DECISION_KEYS):
-        integrity.write_json(report.parent / FIGURES, decision | {"seconds": seconds})
+    if not integrity.read_json_or_none(report.parent / REPORT_JSON, DECISION_KEYS):
+        integrity.write_json(report.parent / REPORT_JSON, decision | {"seconds": seconds})
     if not is_intact_page(report):
         try:
             write_report(serving, decision["run"])
-        # The verdict stands, and a model may be live: a picture that fails must not make that a failed run.
+        # The decision is already recorded and a model may be live, so a chart error must not fail the run.
         except Exception as error:
-            log.warning("The report could not be drawn (%s); `bertline report` tries again.", error)
-    forget_checkpoints(settings.out, keep_newest=1)
+            log.warning("The report could not be written (%s). Try `bertline report`.", error)
+    prune_checkpoints(settings.out, keep_newest=1)
     serving.prune(settings.keep_versions)
     for path in serving.runs()[:-_KEPT_RUNS]:
         if path.name != decision["run"]:
@@ -90,10 +90,10 @@ def conclude(settings: Settings, seconds: dict[str, float], decision: Summary | 
     }
 
 
-def forget_checkpoints(out: str, keep_newest: int) -> None:
-    """The newest spares the training when only test rows, slices or floors change."""
-    files = [path for path in children(place(out) / "checkpoints") if _CHECKPOINT.fullmatch(path.name)]
-    # A half-written one never displaces a whole one.
+def prune_checkpoints(out: str, keep_newest: int) -> None:
+    """Removes old checkpoints. The newest avoids retraining when only test rows, slices or floors change."""
+    files = [path for path in children(place(out) / "checkpoints") if _CHECKPOINT_NAME.fullmatch(path.name)]
+    # Partial files sort last, so that they never displace a complete checkpoint.
     for path in sorted(files, key=lambda path: (path.name.startswith("."), -modified(path)))[keep_newest:]:
         remove(path)
 
@@ -104,7 +104,7 @@ def describe(summary: Summary) -> str:
     if len(reasons) > _SHOWN_REASONS:
         lines.append(f"  The report has {len(reasons) - _SHOWN_REASONS} more.")
     if summary["status"] == "rejected" and summary["metrics"]:
-        lines.append("  If the model is right as it is, --force pushes it.")
+        lines.append("  To push this model anyway, use --force.")
     if summary["metrics"] and summary["status"] != "unchanged":
         lines.append(f"Test:   {describe_metrics(summary['metrics'], summary['positive_class'])}")
     return "\n".join(
@@ -113,7 +113,10 @@ def describe(summary: Summary) -> str:
 
 
 def notify(settings: Settings, summary: Summary, status: int, folder: Path | None = None) -> None:
-    """The summary goes to standard input and never through a shell, since it quotes labels and file names."""
+    """Runs the notify command with the summary on standard input.
+
+    No shell is involved, because the summary quotes the user's labels and file names.
+    """
     if not settings.notify:
         return
     try:
@@ -127,6 +130,6 @@ def notify(settings: Settings, summary: Summary, status: int, folder: Path | Non
             timeout=_NOTIFY_SECONDS,
         )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        # Not the error's own text, which repeats the command and any token in it.
+        # The error's text is left out, because it repeats the command and any token in it.
         cause = getattr(error, "strerror", None) or getattr(error, "returncode", None) or type(error).__name__
         log.warning("bertline: the notify command failed (%s).", cause)

@@ -1,4 +1,4 @@
-"""The one graph that every orchestrator runs."""
+"""The TFX graph. Every orchestrator runs the same one."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ def create_pipeline(
     *,
     name: str = "bertline",
     root: str | None = None,
-    surround: Callable[[Callable[[], Steps]], Steps] = lambda steps: steps(),
+    wrap_steps: Callable[[Callable[[], Steps]], Steps] = lambda steps: steps(),
 ) -> Pipeline:
-    """`surround` lets an orchestrator put the steps under a condition, and its own before and after."""
+    """Returns the pipeline. With `wrap_steps`, an orchestrator can add steps or make these conditional."""
     return Pipeline(
         pipeline_name=name,
         pipeline_root=root or os.path.join(settings.out, "pipeline"),
-        components=surround(lambda: _steps(settings, inputs, run)),
+        components=wrap_steps(lambda: _create_steps(settings, inputs, run)),
         metadata_connection_config=ConnectionConfig(
             sqlite={"filename_uri": os.path.join(settings.out, "metadata.sqlite")}
         ),
@@ -51,12 +51,12 @@ def create_pipeline(
     )
 
 
-def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
-    """Each step gets only its own settings and digests, so the cache reruns just what a change affects."""
+def _create_steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
+    """Returns the steps. Each gets only the settings and digests it uses, so that caching skips the rest."""
     data, gate = settings.section(DataSettings), settings.section(GateSettings)
     training = settings.with_teacher_version(inputs.teacher)
 
-    live = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
+    live_model = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
     example_gen = ExampleGen(data, settings.task, inputs.data, inputs.split_by).with_id("example-gen")
     examples = example_gen.outputs["examples"]
     statistics = StatisticsGen(examples).with_id("statistics-gen")
@@ -75,18 +75,18 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
         examples=examples,
         anomalies=validator.outputs["anomalies"],
         profile=profile.outputs["profile"],
-        live=live.outputs["model"],
+        live=live_model.outputs["model"],
     ).with_id("data-gate")
 
     transform = Transform(examples, schema.outputs["schema"], profile.outputs["profile"]).with_id("transform")
-    # An order and not an input, or a new live version would make Transform and Trainer run again.
+    # This only orders the steps. As an input, it would rerun Transform and Trainer for each new live version.
     transform.add_upstream_node(data_gate)
     trainer = Trainer(
         run_fn="components.trainer.run_fn",
         examples=transform.outputs["transformed_examples"],
         transform_graph=transform.outputs["transform_graph"],
         hyperparameters=profile.outputs["profile"],
-        base_model=live.outputs["model"] if settings.warm_start else None,
+        base_model=live_model.outputs["model"] if settings.warm_start else None,
         eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
         custom_config={
             "settings": training.section(TrainingSettings).model_dump(),
@@ -96,16 +96,16 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     model = trainer.outputs["model"]
 
     predict = Predict(
-        data, gate, inputs.must_pass, examples=examples, model=model, live=live.outputs["model"]
+        data, gate, inputs.must_pass, examples=examples, model=model, live=live_model.outputs["model"]
     ).with_id("predict")
     evaluator = Evaluator(
         gate,
         examples=predict.outputs["scores"],
         model=model,
-        baseline_model=live.outputs["model"],
+        baseline_model=live_model.outputs["model"],
         findings=data_gate.outputs["findings"],
     ).with_id("evaluator")
-    push = Pusher(
+    push_step = Pusher(
         model=model,
         model_blessing=evaluator.outputs["blessing"],
         custom_config={
@@ -119,6 +119,6 @@ def _steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     ).with_id("pusher")
 
     for step in (statistics, transform):
-        step.with_beam_pipeline_args(settings.process_options(inputs.data_bytes))
+        step.with_beam_pipeline_args(settings.multiprocessing_options(inputs.data_bytes))
     checks = [statistics, schema, validator, profile, data_gate]
-    return [example_gen, live, *checks, transform, trainer, predict, evaluator, push]
+    return [example_gen, live_model, *checks, transform, trainer, predict, evaluator, push_step]

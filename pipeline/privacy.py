@@ -1,4 +1,4 @@
-"""Keeps the folders that hold users' texts private to their owner."""
+"""Restricts the folders that contain the user's texts to their owner."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ RUN_FOLDERS = ("runs", "pipeline", "checkpoints")
 TEXT_FOLDERS = (*RUN_FOLDERS, "tuning", "evaluations")
 
 
-def make_private(out: str | Path, create: tuple[str, ...], others: bool = True) -> None:
-    """Creates private folders, and with `others` closes the rest too. A bucket has its own access rules."""
+def make_private(out: str | Path, create: tuple[str, ...], restrict_others: bool = True) -> None:
+    """Creates the folders in `create` with mode 700, and optionally restricts the other text folders.
+
+    It does nothing in a bucket, which has separate access rules.
+    """
     root = place(out)
     if not isinstance(root, Path):
         return
-    for name in TEXT_FOLDERS if others else create:
+    for name in TEXT_FOLDERS if restrict_others else create:
         folder = root / name
         if name in create:
             folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""All settings of a run: a YAML file, then options, then --set, checked together before any work."""
+"""Loads a run's settings from a YAML file, then options, then --set, and validates them all at once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,16 @@ from pipeline.kubeflow.settings import KubeflowSettings
 from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, Section
 from registry.settings import ServingSettings
 
-_PATHS = ("data", "validation_data", "test_data", "unlabelled_data", "teacher", "must_pass", "out", "scratch")
+_PATH_SETTINGS = (
+    "data",
+    "validation_data",
+    "test_data",
+    "unlabelled_data",
+    "teacher",
+    "must_pass",
+    "out",
+    "scratch",
+)
 
 
 class PredictSettings(FormatSettings, BeamSettings):
@@ -34,22 +43,28 @@ class EvaluateSettings(ColumnSettings):
 class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings, KubeflowSettings):
     notify: str | None = None
 
-    def section[Part: Section](self, kind: type[Part]) -> Part:
-        return kind(**{name: getattr(self, name) for name in kind.model_fields})
+    def section[SectionType: Section](self, section_type: type[SectionType]) -> SectionType:
+        return section_type(**{name: getattr(self, name) for name in section_type.model_fields})
 
-    def with_teacher_version(self, path_inside: str) -> Settings:
-        """Returns the settings with the teacher fixed to one version, whatever is pushed there meanwhile."""
+    def with_teacher_version(self, version_path: str) -> Settings:
+        """Returns the settings with the teacher pinned to one version, which later pushes cannot change."""
         if not self.teacher:
             return self
         names = ("teacher", "encoder") if self.encoder == self.teacher else ("teacher",)
-        return self.model_copy(update=dict.fromkeys(names, self.teacher.rstrip("/") + path_inside))
+        return self.model_copy(update=dict.fromkeys(names, self.teacher.rstrip("/") + version_path))
 
     def recorded(self) -> dict[str, Any]:
-        """The settings that decide a run's outcome. Others may hold secrets, and stay out of manifests."""
+        """Returns the settings that decide a run's outcome. The rest may hold secrets and are not stored."""
         names = {
-            name for kind in (DataSettings, TrainingSettings, GateSettings) for name in kind.model_fields
+            name
+            for section in (DataSettings, TrainingSettings, GateSettings)
+            for name in section.model_fields
         }
         return self.model_dump(mode="json", include=names - {"force", "checkpoint_seconds"})
+
+    def check_for_scheduling(self) -> None:
+        if self.force:
+            raise InputError("force: a schedule with this would push every model, however bad. Remove it.")
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
@@ -58,14 +73,14 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 
 def load_settings(config: str | None, options: Mapping[str, Any], assignments: Iterable[str]) -> Settings:
-    """Paths in the file start from the file's folder, and all others from the working directory."""
+    """Returns the settings. Paths in the file are relative to it, and others to the working directory."""
     values = anchored(_read_yaml(Path(config)), Path(config).absolute().parent) if config else {}
     for name, value in anchored({**options, **parse_assignments(assignments)}, Path.cwd()).items():
-        both_tables = isinstance(value, dict) and isinstance(values.get(name), dict)
-        values[name] = values[name] | value if both_tables else value
+        both_mappings = isinstance(value, dict) and isinstance(values.get(name), dict)
+        values[name] = values[name] | value if both_mappings else value
     values = {name: value for name, value in values.items() if value not in NULLS}
-    student = {"encoder": values["teacher"]} if "teacher" in values else {}
-    return validated(Settings, anchored({"out": "out"}, Path.cwd()) | student | values)
+    default_encoder = {"encoder": values["teacher"]} if "teacher" in values else {}
+    return validated(Settings, anchored({"out": "out"}, Path.cwd()) | default_encoder | values)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -76,32 +91,35 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"--set {assignment}: write it as key=value.")
         value = _parse_yaml(text, f"--set {key}") if text.startswith(("[", "{")) else text
         name, dot, entry = key.partition(".")
-        name = _plain_key(name)
-        # A class's name stays as it was typed.
-        entry = entry.strip() if name in ("label_map", "class_weights") else _plain_key(entry)
+        name = _normalize_key(name)
+        # Class names are kept exactly as typed.
+        entry = entry.strip() if name in ("label_map", "class_weights") else _normalize_key(entry)
         earlier = values.get(name)
         values[name] = {**(earlier if isinstance(earlier, dict) else {}), entry: value} if dot else value
     return values
 
 
-def validated[Part: Section](kind: type[Part], values: Mapping[str, Any]) -> Part:
+def validated[SectionType: Section](
+    section_type: type[SectionType], values: Mapping[str, Any]
+) -> SectionType:
     try:
-        return kind(**values)
+        return section_type(**values)
     except pydantic.ValidationError as error:
-        faults = []
-        for fault in error.errors():
-            name = ".".join(str(part) for part in fault["loc"] if part != "[key]")
-            if fault["type"] == "extra_forbidden":
-                close = difflib.get_close_matches(name, list(kind.model_fields), 1)
-                faults.append(
-                    f"{name}: there is no such setting." + (f" Did you mean {close[0]}?" if close else "")
+        messages = []
+        for problem in error.errors():
+            name = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+            if problem["type"] == "extra_forbidden":
+                suggestions = difflib.get_close_matches(name, list(section_type.model_fields), 1)
+                messages.append(
+                    f"{name}: there is no such setting."
+                    + (f" Did you mean {suggestions[0]}?" if suggestions else "")
                 )
             else:
-                # What was typed for a secret's name may be the secret itself.
-                value = "" if name.startswith("secret_") else f" = {fault['input']!r}"
-                where = f"{name}{value}: " if name else ""
-                faults.append(f"{where}{fault['msg'].removeprefix('Value error, ')}.")
-        raise InputError("\n  ".join(["Bad settings:", *faults])) from None
+                # The value is not shown, because the user may have typed a secret in place of its name.
+                shown_value = "" if name.startswith("secret_") else f" = {problem['input']!r}"
+                prefix = f"{name}{shown_value}: " if name else ""
+                messages.append(f"{prefix}{problem['msg'].removeprefix('Value error, ')}.")
+        raise InputError("\n  ".join(["Bad settings:", *messages])) from None
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -113,27 +131,28 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from error
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold lines of the form `key: value`.")
-    return {_plain_key(key): value for key, value in values.items()}
+    return {_normalize_key(key): value for key, value in values.items()}
 
 
 def _parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
-        # All stays text until its setting gives it a type, so that a column called "no" or "1.0" is safe.
+        # BaseLoader keeps every value a string until validation, so a column called "no" or "1.0" is safe.
         return yaml.load(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
-def _plain_key(key: str) -> str:
+def _normalize_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
 def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """Returns the values with each local path made absolute, taking relative paths to start at `base`."""
     result = dict(values)
     for name, value in values.items():
         if isinstance(value, str) and value not in NULLS and "://" not in value:
             path = os.path.normpath(base / os.path.expanduser(value))
-            if name in _PATHS or (
+            if name in _PATH_SETTINGS or (
                 name == "encoder" and (os.path.isdir(path) or os.path.exists(f"{path}.index"))
             ):
                 result[name] = path
@@ -141,10 +160,10 @@ def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 
 def relative(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """The reverse of `anchored`, for a settings file in `base`."""
+    """Returns the values with each local path made relative to `base`, for a settings file there."""
     return {
         name: os.path.relpath(value, base)
-        if name in (*_PATHS, "encoder") and os.path.isabs(value or "")
+        if name in (*_PATH_SETTINGS, "encoder") and os.path.isabs(value or "")
         else value
         for name, value in values.items()
     }

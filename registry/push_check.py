@@ -1,4 +1,4 @@
-"""Loads and calls a version in a fresh process, as a server would, before it goes live."""
+"""Loads and calls a version in a fresh process, as a model server would, before it goes live."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from common.progress import log
 from common.storage import StoragePath, on_disk
 from registry.versions import DamagedVersion
 
-_CHECK_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 class CheckFailed(RunFailed):
@@ -27,8 +27,8 @@ class CheckFailed(RunFailed):
 
 
 @functools.cache
-def checker() -> subprocess.Popen[str]:
-    """A fresh process that waits for a folder. Called early, it imports TensorFlow beside another step."""
+def start_checker() -> subprocess.Popen[str]:
+    """Returns the process for the next check. Starting it early hides the time of importing TensorFlow."""
     return subprocess.Popen(
         [sys.executable, "-m", "models.export.serving_check"],
         # `-m` looks in the working directory first, where a user may have a `models` package of their own.
@@ -42,10 +42,10 @@ def checker() -> subprocess.Popen[str]:
 
 
 def check_in_fresh_process(folder: Path) -> None:
-    process = checker()
-    checker.cache_clear()
+    process = start_checker()
+    start_checker.cache_clear()
     try:
-        _, errors = process.communicate(json.dumps(str(folder)), _CHECK_SECONDS)
+        _, errors = process.communicate(json.dumps(str(folder)), _TIMEOUT_SECONDS)
     finally:
         process.kill()
     if process.returncode:
@@ -54,7 +54,7 @@ def check_in_fresh_process(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def blaming(version: StoragePath) -> Iterator[None]:
+def reporting_damage_to(version: StoragePath) -> Iterator[None]:
     """Reports a failed check of a copy of `version` as damage to that version."""
     try:
         yield
@@ -64,5 +64,5 @@ def blaming(version: StoragePath) -> Iterator[None]:
 
 
 def require_loadable(version: StoragePath) -> None:
-    with on_disk(version) as folder, blaming(version):
+    with on_disk(version) as folder, reporting_damage_to(version):
         check_in_fresh_process(folder)

@@ -1,4 +1,4 @@
-"""The serving folder: numbered versions, each with its manifest. The highest is live.
+"""The serving folder: numbered model versions, each with a manifest. The highest version is the live one.
 
 Nothing here imports TensorFlow.
 """
@@ -18,15 +18,15 @@ from common.errors import InputError, RunFailed
 from common.integrity import DamagedFile
 from common.progress import log
 from common.storage import StoragePath, children, on_disk, place
-from registry.push_check import blaming
+from registry.push_check import reporting_damage_to
 from registry.version_stores import BucketVersionStore, DiskVersionStore
 from registry.versions import FORMAT_VERSION, MANIFEST, MODEL_CARD, Manifest, read_manifest, read_verified
 
-# In a run's folder.
-FIGURES, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-labels.csv"
+# The files in a run's folder.
+REPORT_JSON, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-labels.csv"
 RUN_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 DECISION_KEYS = ("status", "reasons", "digest", "run")
-# Begins the digest of a live version that is damaged.
+# The prefix of the digest of a live version that is damaged.
 DAMAGED = "damaged"
 
 
@@ -42,13 +42,13 @@ class ServingFolder:
     def __init__(self, out: str | Path) -> None:
         self.out = place(out)
         self.path = self.out / "serving"
-        self._shelf = (
+        self._store = (
             DiskVersionStore(self.path) if isinstance(self.path, Path) else BucketVersionStore(self.path)
         )
-        self._decision = self.out / "decision.json"
+        self._decision_path = self.out / "decision.json"
 
     def versions(self) -> list[int]:
-        return self._shelf.versions()
+        return self._store.versions()
 
     def live(self) -> int | None:
         return max(self.versions(), default=None)
@@ -66,7 +66,7 @@ class ServingFolder:
                 yield self.manifest(version)
 
     def withdrawn(self) -> dict[str, str]:
-        """Returns the `material` of each `model_id` that was rolled back."""
+        """Returns the rolled-back models, as `model_id` -> `material` (a hash of the rows and settings)."""
         return next((manifest["withdrawn"] for manifest in self.readable_manifests()), {})
 
     def push(
@@ -78,35 +78,36 @@ class ServingFolder:
         files: Mapping[str, bytes] | None = None,
         check: Callable[[Path], None] | None = None,
     ) -> int:
-        """Copies a model in with further `files`, checks the copy, and makes it live if `over` still is."""
+        """Copies a model and extra `files` in, checks the copy, makes it live and returns its number.
+
+        Raises LiveVersionChanged unless `over` is still the live version.
+        """
 
         def build(staged: Path, version: int) -> None:
             with on_disk(source) as model:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             for name, content in (files or {}).items():
                 (staged / name).write_bytes(content)
-            _seal(staged, manifest | {"version": version})
+            _write_manifest(staged, manifest | {"version": version})
             if check:
                 check(staged)
 
-        return self._shelf.add(build, lambda: self.require_live(over))
+        return self._store.add(build, lambda: self.require_live(over))
 
     def roll_back(self, target: int | None, check: Callable[[Path], None] | None = None) -> tuple[int, int]:
-        """Pushes an earlier version's model again, since a server follows the highest number.
+        """Pushes an earlier model again as a new version, because a server loads the highest number.
 
-        Returns the version restored and its new number. The default is the newest model that is neither
-        live nor was rolled back before.
+        Returns the restored version and its new number. Without `target`, it restores the newest model that
+        is not live and has not been rolled back before.
         """
-        versions, withdrawn, live_model = self.versions(), self.withdrawn(), None
+        versions, withdrawn, live_model_id = self.versions(), self.withdrawn(), None
         if not versions:
             raise InputError(f"{self.path} holds no versions.")
-        # A model whose files are damaged is replaced, but nothing is held against the data that it learnt.
+        # A damaged live model is replaced but not marked as rolled back, so its data may be used again.
         with contextlib.suppress(DamagedFile):
-            current = read_verified(self.folder(versions[-1]))
-            live_model, withdrawn = (
-                current["model_id"],
-                withdrawn | {current["model_id"]: current["material"]},
-            )
+            live_manifest = read_verified(self.folder(versions[-1]))
+            live_model_id = live_manifest["model_id"]
+            withdrawn = withdrawn | {live_model_id: live_manifest["material"]}
         if target is None:
             earlier = (
                 number for number in versions[-2::-1] if self.manifest(number)["model_id"] not in withdrawn
@@ -120,41 +121,41 @@ class ServingFolder:
                 f"There is no version {target}. The versions are {', '.join(map(str, versions))}."
             )
         manifest = read_verified(self.folder(target))
-        if manifest["model_id"] == live_model:
-            raise InputError(f"Version {target}'s model is the live one already.")
+        if manifest["model_id"] == live_model_id:
+            raise InputError(f"Version {target}'s model is already live.")
         withdrawn.pop(manifest["model_id"], None)
         manifest |= {"restored_from": target, "withdrawn": withdrawn}
-        with blaming(self.folder(target)):
+        with reporting_damage_to(self.folder(target)):
             return target, self.push(self.folder(target), manifest, over=versions[-1], check=check)
 
     def prune(self, keep: int) -> None:
-        """Removes all but the newest versions, and whatever a killed push left."""
-        self._shelf.prune(max(keep, 2))
+        """Removes all but the newest `keep` versions, and the leftovers of interrupted pushes."""
+        self._store.prune(max(keep, 2))
 
     def runs(self) -> list[StoragePath]:
-        """Returns the folders of the runs, the oldest first. `--out` may hold other things too."""
+        """Returns the folders of the runs, oldest first, ignoring any other files among them."""
         return [path for path in children(self.out / "runs") if RUN_NAME.fullmatch(path.name)]
 
     def run_folder(self, run: str) -> StoragePath:
         return self.out / "runs" / run
 
     def decision(self) -> dict[str, Any] | None:
-        """The outcome of the last run that reached one."""
-        if not self._decision.exists():
+        """Returns the last decision that a run recorded, or None."""
+        if not self._decision_path.exists():
             return None
         try:
-            return integrity.read_json(self._decision, DECISION_KEYS)
+            return integrity.read_json(self._decision_path, DECISION_KEYS)
         except DamagedFile as error:
             log.warning("%s It is rebuilt from the last run's report, or else by the next run.", error)
-        reports = (integrity.read_json_or_none(run / FIGURES, DECISION_KEYS) for run in self.runs()[::-1])
+        reports = (integrity.read_json_or_none(run / REPORT_JSON, DECISION_KEYS) for run in self.runs()[::-1])
         if decision := next(filter(None, reports), None):
             decision.pop("seconds", None)
-            with contextlib.suppress(OSError):  # someone who may only read still gets an answer
+            with contextlib.suppress(OSError):  # a read-only user still gets the decision
                 self.record(decision)
         return decision
 
     def record(self, decision: dict[str, Any]) -> None:
-        integrity.write_json(self._decision, {"format_version": FORMAT_VERSION, **decision})
+        integrity.write_json(self._decision_path, {"format_version": FORMAT_VERSION, **decision})
 
     def require_live(self, expected: int | None) -> None:
         if self.live() != expected:
@@ -164,11 +165,11 @@ class ServingFolder:
             )
 
 
-def _seal(staged: Path, manifest: Manifest) -> None:
+def _write_manifest(staged: Path, manifest: Manifest) -> None:
     """Writes the manifest, with the checksums of the other files. The model card is the user's to edit."""
     files = {
-        name: one
-        for name, one in integrity.folder_checksums(staged).items()
+        name: checksum
+        for name, checksum in integrity.folder_checksums(staged).items()
         if name not in (MANIFEST, MODEL_CARD)
     }
     pushed = datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,4 +1,4 @@
-"""How a version's files appear and vanish, so that a server never loads half of one."""
+"""Adds and removes versions on a disk or in a bucket, so that a server never loads a partial one."""
 
 from __future__ import annotations
 
@@ -15,26 +15,26 @@ from common import integrity
 from common.storage import BucketPath, StoragePath, remove, sync
 from registry.versions import GRAPH, folder_numbers, version_numbers
 
-_HIDDEN, _LAST_NUMBER = ".staging-", ".last-version.json"
-# A lock on a bucket is held for seconds and an upload takes minutes, so older ones were left by the dead.
-_LOCK_SECONDS, _UPLOAD_SECONDS = 120, 3600
+_STAGING_PREFIX, _LAST_NUMBER_FILE = ".staging-", ".last-version.json"
+# A bucket lock is held for seconds and an upload takes minutes, so older ones belong to dead processes.
+_STALE_LOCK_SECONDS, _STALE_UPLOAD_SECONDS = 120, 3600
 
-# Writes a whole version, of the given number, to a folder that does not exist yet.
+# Writes a complete version with the given number to a folder that does not exist yet.
 type Build = Callable[[Path, int], None]
 
 
 def _highest_number(serving: StoragePath) -> int:
-    """Returns the highest number ever given out, since TF Serving never retries a version that has failed."""
-    recorded = integrity.read_json_or_none(serving.parent / _LAST_NUMBER, ["version"])
+    """Returns the highest number ever used. None is reused, as TF Serving never retries a failed version."""
+    recorded = integrity.read_json_or_none(serving.parent / _LAST_NUMBER_FILE, ["version"])
     return max([recorded["version"] if recorded else 0, *folder_numbers(serving)])
 
 
 def _record_number(serving: StoragePath, version: int) -> None:
-    integrity.write_json(serving.parent / _LAST_NUMBER, {"version": version})
+    integrity.write_json(serving.parent / _LAST_NUMBER_FILE, {"version": version})
 
 
 class DiskVersionStore:
-    """A version is built under a hidden name, and goes live with one rename."""
+    """Builds a version in a hidden folder, and makes it live with one atomic rename."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -42,40 +42,40 @@ class DiskVersionStore:
     def versions(self) -> list[int]:
         return version_numbers(self._path)
 
-    def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
-        with self._changing(), self._hidden() as staged:
-            still_wanted()
+    def add(self, build: Build, check_live_unchanged: Callable[[], None]) -> int:
+        with self._locked(), self._staging_folder() as staged:
+            check_live_unchanged()
             version = _highest_number(self._path) + 1
             build(staged, version)
             for path in (*staged.rglob("*"), staged):
                 sync(path)
-            # Again, for a writer that knows nothing of the lock. The rename fails if the number is taken.
-            still_wanted()
+            # Checked again in case a writer ignores the lock. The rename fails if the number is taken.
+            check_live_unchanged()
             _record_number(self._path, version)
             staged.rename(self._path / str(version))
         sync(self._path)
         return version
 
     def prune(self, keep: int) -> None:
-        with self._changing():
+        with self._locked():
             for version in self.versions()[:-keep]:
-                with self._hidden() as hidden:
+                with self._staging_folder() as hidden:
                     (self._path / str(version)).rename(hidden)
-            for leftover in self._path.glob(f"{_HIDDEN}*"):
+            for leftover in self._path.glob(f"{_STAGING_PREFIX}*"):
                 shutil.rmtree(leftover)
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Held for seconds, unlike a run's lock, so that a rollback need not wait for training to end."""
+    def _locked(self) -> Iterator[None]:
+        """Locks the serving folder. A run's lock is separate, so a rollback need not wait for training."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with (self._path.parent / ".serving.lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
     @contextlib.contextmanager
-    def _hidden(self) -> Iterator[Path]:
+    def _staging_folder(self) -> Iterator[Path]:
         self._path.mkdir(exist_ok=True)
-        path = self._path / f"{_HIDDEN}{uuid.uuid4().hex}"
+        path = self._path / f"{_STAGING_PREFIX}{uuid.uuid4().hex}"
         try:
             yield path
         finally:
@@ -83,9 +83,10 @@ class DiskVersionStore:
 
 
 class BucketVersionStore:
-    """A bucket cannot rename a folder, and a server tries the highest one as soon as it holds anything.
+    """Uploads a version to a staging folder, and then copies it into place with saved_model.pb last.
 
-    So a version is uploaded elsewhere and then copied in, which takes moments. Its graph goes last.
+    A bucket cannot rename a folder, and a server tries to load the highest version as soon as it has any
+    file. A copy within the bucket takes only moments.
     """
 
     def __init__(self, path: BucketPath) -> None:
@@ -94,9 +95,9 @@ class BucketVersionStore:
     def versions(self) -> list[int]:
         return version_numbers(self._path)
 
-    def add(self, build: Build, still_wanted: Callable[[], None]) -> int:
-        still_wanted()
-        with self._changing():
+    def add(self, build: Build, check_live_unchanged: Callable[[], None]) -> int:
+        check_live_unchanged()
+        with self._locked():
             version, uploaded = _highest_number(self._path) + 1, self._staging / uuid.uuid4().hex
             _record_number(self._path, version)
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as cleanup:
@@ -106,10 +107,10 @@ class BucketVersionStore:
             cleanup.callback(remove, uploaded)
             for name in names:
                 (uploaded / name).blob.upload_from_filename(str(staged / name))
-            with self._changing():
-                still_wanted()
+            with self._locked():
+                check_live_unchanged()
                 try:
-                    for name in sorted(names, key=GRAPH.__eq__):
+                    for name in sorted(names, key=lambda name: name == GRAPH):
                         source, key = (uploaded / name).blob, (self._path / str(version) / name).key
                         source.bucket.copy_blob(source, source.bucket, key)
                 finally:
@@ -117,12 +118,12 @@ class BucketVersionStore:
         return version
 
     def prune(self, keep: int) -> None:
-        with self._changing():
+        with self._locked():
             for number in self.versions()[:-keep]:
                 remove(self._path / str(number) / GRAPH)
             self._remove_unfinished()
         for blob in list(self._staging.objects()):
-            if time.time() - blob.updated.timestamp() > _UPLOAD_SECONDS:
+            if time.time() - blob.updated.timestamp() > _STALE_UPLOAD_SECONDS:
                 blob.delete()
 
     def _remove_unfinished(self) -> None:
@@ -131,16 +132,18 @@ class BucketVersionStore:
             remove(self._path / str(number))
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """A write that names the object's generation succeeds for only one of those who try it."""
+    def _locked(self) -> Iterator[None]:
+        """Takes a lock object. Its write is conditional on the generation, so only one contender succeeds."""
         from google.api_core.exceptions import PreconditionFailed
 
         lock = (self._path.parent / ".serving.lock").blob
         while True:
-            held = lock.bucket.get_blob(lock.name)
-            if held is None or time.time() - held.updated.timestamp() > _LOCK_SECONDS:
+            current_lock = lock.bucket.get_blob(lock.name)
+            if current_lock is None or time.time() - current_lock.updated.timestamp() > _STALE_LOCK_SECONDS:
                 with contextlib.suppress(PreconditionFailed):
-                    lock.upload_from_string("", if_generation_match=held.generation if held else 0)
+                    lock.upload_from_string(
+                        "", if_generation_match=current_lock.generation if current_lock else 0
+                    )
                     break
             time.sleep(1)
         try:

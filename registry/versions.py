@@ -16,14 +16,13 @@ from preprocessing.features import KEY
 
 FORMAT_VERSION = 1
 GRAPH, MANIFEST, MODEL_CARD = "saved_model.pb", "manifest.json", "MODEL_CARD.md"
-# The hashes of the texts that a version has learnt, on which it must never be scored, and their near-copy
-# keys.
+# The hashes and the near-duplicate keys of a version's training texts, on which it must never be scored.
 TRAINED_ROWS, TRAINED_NEAR_COPIES = "assets.extra/trained_rows.npy", "assets.extra/trained_near_copies.npy"
-# The classes of all rows of its data, by hash.
+# The class of every row in the version's data, by the hash of its text.
 LABEL_RECORD = "assets.extra/label_record.npz"
-# The numbers of the rows whose labels are disputed, and the labels suggested for them.
+# The indices of the rows with suspect labels, and the labels suggested for them.
 SUSPECTS = "assets.extra/suspects.json"
-# What a server loads.
+# The files that a model server loads.
 MODEL_FILES = (GRAPH, "variables/")
 
 type Manifest = dict[str, Any]
@@ -65,10 +64,10 @@ def read_verified(version: StoragePath, files: tuple[str, ...] = ("",)) -> Manif
     manifest = read_manifest(version)
     for name, expected in manifest.get("files", {GRAPH: None}).items():
         if name.startswith(files):
-            found = integrity.file_checksum(version / name)
-            if found is None or expected not in (None, found):
+            actual = integrity.file_checksum(version / name)
+            if actual is None or expected not in (None, actual):
                 raise DamagedVersion(
-                    version, f"{version / name} is {'missing' if found is None else 'damaged'}."
+                    version, f"{version / name} is {'missing' if actual is None else 'damaged'}."
                 )
     if "files" not in manifest and TRAINED_ROWS.startswith(files):
         try:
@@ -79,7 +78,10 @@ def read_verified(version: StoragePath, files: tuple[str, ...] = ("",)) -> Manif
 
 
 def split_by(manifest: Manifest) -> str:
-    """Returns the hash that split a version's data. Later runs keep it, or they would test on its rows."""
+    """Returns the name of the hash that split a version's data.
+
+    Later runs use the same hash, or they would test on that version's training rows.
+    """
     return manifest["data"].get("split_by", KEY)
 
 
@@ -88,17 +90,15 @@ def folder_numbers(serving: StoragePath) -> list[int]:
 
 
 def version_numbers(serving: StoragePath) -> list[int]:
-    """On a disk a version appears whole. In a bucket its graph is the last file to arrive."""
+    """Returns the complete versions. In a bucket, a version is complete once its graph has arrived."""
     numbers = folder_numbers(serving)
-    return (
-        numbers
-        if isinstance(serving, Path)
-        else [one for one in numbers if (serving / str(one) / GRAPH).exists()]
-    )
+    if isinstance(serving, Path):
+        return numbers
+    return [number for number in numbers if (serving / str(number) / GRAPH).exists()]
 
 
 def version_at(path: StoragePath) -> StoragePath | None:
-    """The folder itself if it is a version, or the live one of a serving folder or an output folder."""
+    """Returns `path` if it is a version, the live version if it is a serving or output folder, or None."""
     if (path / GRAPH).exists() or (path.name.isdecimal() and (path / MANIFEST).exists()):
         return path
     serving = path if path.name == "serving" and not children(path / "serving") else path / "serving"

@@ -1,8 +1,8 @@
-"""Kills runs and fills their disk, and checks that the serving folder stays whole and the next run completes.
+"""Kills runs and fills their disk, then checks that the serving folder is intact and the next run succeeds.
 
 python -m scripts.faults [--kills N] [--jobs N]
 
-Filling the disk mounts a small tmpfs, which takes a namespace:
+Filling the disk mounts a small tmpfs, which needs a mount namespace:
 
 unshare -rm python -m scripts.faults --disk
 """
@@ -29,11 +29,11 @@ from typing import Any
 from registry.serving_folder import ServingFolder
 from tests import cli, toys
 
-# Where a fault strikes: just before this call, counted from 1 among the calls of that function.
+# Where to inject a fault, as (module, function, N): just before the function's Nth call.
 _PUSH_STAGES = {
     "before the copy": ("shutil", "copytree", 1),
     "during the copy": ("shutil", "copyfile", 5),
-    "before the manifest": ("registry.serving_folder", "_seal", 1),
+    "before the manifest": ("registry.serving_folder", "_write_manifest", 1),
     "before the check": ("components.pusher", "check_in_fresh_process", 1),
     "before the rename": ("registry.serving_folder", "ServingFolder.require_live", 3),
     "after the rename": ("registry.serving_folder", "ServingFolder.record", 1),
@@ -43,7 +43,7 @@ _DISK_STAGES = {
     "at the export": ("models.export.saved_model", "export", 1),
     **{name: _PUSH_STAGES[name] for name in ("during the copy", "before the manifest", "after the rename")},
 }
-_FILES = (
+_REQUIRED_FILES = (
     "saved_model.pb",
     "variables/variables.index",
     "manifest.json",
@@ -51,26 +51,27 @@ _FILES = (
 )
 
 
-def strike(stage: tuple[str, str, int], fault: Callable[[], None]) -> None:
-    """Called in the run's own process, before it starts."""
-    *owners, name = stage[1].split(".")
-    owner = functools.reduce(getattr, owners, importlib.import_module(stage[0]))
+def inject_fault(stage: tuple[str, str, int], fault: Callable[[], None]) -> None:
+    """Patches the stage's function to call `fault` first. It must be called in the run's process."""
+    module, function, call_number = stage
+    *owners, name = function.split(".")
+    owner = functools.reduce(getattr, owners, importlib.import_module(module))
     original, calls = getattr(owner, name), itertools.count(1)
 
-    def struck(*arguments: Any, **options: Any) -> Any:
-        if next(calls) == stage[2]:
+    def with_fault(*arguments: Any, **options: Any) -> Any:
+        if next(calls) == call_number:
             fault()
         return original(*arguments, **options)
 
-    setattr(owner, name, struck)
+    setattr(owner, name, with_fault)
 
 
-def die() -> None:
+def kill_self() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def fill(ballast: Path) -> None:
-    with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
+def fill_disk_with(filler_file: Path) -> None:
+    with contextlib.suppress(OSError), filler_file.open("wb", buffering=0) as file:
         while True:
             file.write(bytes(4096))
 
@@ -81,38 +82,38 @@ class Job:
         encoder = toys.write_encoder(folder / "encoder")
         self._arguments = ["--data", self._data, "--encoder", encoder, "--out", out]
         self._arguments += ["--set", "keep_versions=2", "--set", "checkpoint_seconds=0"]
-        self.new_week()
+        self.write_new_data()
 
-    def new_week(self) -> None:
+    def write_new_data(self) -> None:
         toys.write_csv(self._data, toys.messages(300, seed=next(self._seeds)))
 
-    def start(self, prepare: Callable[[], None] | None = None) -> Any:
+    def start(self, prepare: Callable[[], None] | None = None) -> cli.Started:
         return cli.Started("run", *self._arguments, "--force", prepare=prepare)
 
-    def require_whole(self) -> None:
+    def assert_intact(self) -> None:
         for version in self.serving.versions():
-            assert all((self.serving.folder(version) / name).read_bytes() for name in _FILES)
+            assert all((self.serving.folder(version) / name).read_bytes() for name in _REQUIRED_FILES)
             assert self.serving.manifest(version)["version"] == version
 
-    def recover(self, what: str, live_before: int | None) -> None:
-        """After a fault, one more run must leave exactly one new version, and nothing else."""
-        self.require_whole()
+    def recover(self, description: str, live_before: int | None) -> None:
+        """Checks that one more run leaves exactly one new version and no leftovers."""
+        self.assert_intact()
         cli.run(*self._arguments, "--force")
-        self.require_whole()
+        self.assert_intact()
         assert self.serving.live() == (live_before or 0) + 1
         assert len(list(self.serving.path.iterdir())) == len(self.serving.versions())
-        print(f"ok: {what}", flush=True)
-        self.new_week()
+        print(f"ok: {description}", flush=True)
+        self.write_new_data()
 
     def kill_at_random(self, kills: int, seed: int) -> None:
-        chance, started = random.Random(seed), time.monotonic()
+        generator, started = random.Random(seed), time.monotonic()
         self.recover("an undisturbed run", self.serving.live())
         duration = time.monotonic() - started
         while kills:
-            live, moment, run = self.serving.live(), chance.uniform(0, duration), self.start()
+            live, moment, run = self.serving.live(), generator.uniform(0, duration), self.start()
             deadline = time.monotonic() + moment
             while run.process.is_alive() and time.monotonic() < deadline:
-                self.require_whole()
+                self.assert_intact()
                 time.sleep(0.05)
             run.process.kill()
             if run.wait().returncode == -signal.SIGKILL:
@@ -121,20 +122,25 @@ class Job:
                 self.recover(f"killed after {moment:.1f} s, at {step.strip()}", live)
             else:
                 duration = moment
-                self.new_week()
+                self.write_new_data()
 
     def kill_in_push(self) -> None:
         for name, stage in _PUSH_STAGES.items():
             live = self.serving.live()
-            assert self.start(functools.partial(strike, stage, die)).wait().returncode == -signal.SIGKILL
+            assert (
+                self.start(functools.partial(inject_fault, stage, kill_self)).wait().returncode
+                == -signal.SIGKILL
+            )
             self.recover(f"killed {name}", live)
 
-    def fill_disk(self, ballast: Path) -> None:
+    def fill_disk(self, filler_file: Path) -> None:
         for name, stage in _DISK_STAGES.items():
             live = self.serving.live()
-            run = self.start(functools.partial(strike, stage, functools.partial(fill, ballast))).wait()
+            run = self.start(
+                functools.partial(inject_fault, stage, functools.partial(fill_disk_with, filler_file))
+            ).wait()
             assert run.returncode == 1 and "Traceback" not in run.stderr, run.stderr
-            ballast.unlink()
+            filler_file.unlink()
             self.recover(
                 f"disk full {name}: {run.stderr.partition('bertline: ')[2].splitlines()[0][:150]}", live
             )
@@ -142,8 +148,8 @@ class Job:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30, help="at random moments")
-    parser.add_argument("--jobs", type=int, default=2, help="folders to work in at once")
+    parser.add_argument("--kills", type=int, default=30, help="how many runs to kill at random moments")
+    parser.add_argument("--jobs", type=int, default=2, help="how many runs to execute in parallel")
     parser.add_argument("--disk", action="store_true", help="also fill the disk")
     arguments = parser.parse_args()
     root = Path(tempfile.mkdtemp())
@@ -162,7 +168,7 @@ def main() -> None:
     if arguments.disk:
         disk.mkdir(parents=True)
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk], check=True)
-        work.append(functools.partial(job("full").fill_disk, disk / "ballast"))
+        work.append(functools.partial(job("full").fill_disk, disk / "filler_file"))
     with ThreadPoolExecutor(arguments.jobs) as pool:
         list(pool.map(lambda task: task(), work))
     if arguments.disk:

@@ -2,8 +2,8 @@
 
 python -m scripts.flink run examples/support.yaml
 
-Beam's job server and worker pool listen on every interface, whatever they are told, and run whatever they are
-sent. So everything happens in a network namespace that has loopback only.
+Beam's job server and worker pool listen on every interface, whatever their options say, and run any code that
+they are sent. Everything therefore runs in a network namespace that has only a loopback interface.
 """
 
 from __future__ import annotations
@@ -26,26 +26,18 @@ from pathlib import Path
 from commands.cli.arguments import WORKER_POOL_PORT, build_parser
 from pipeline import environment
 
-_LEAST_JAVA = 17
-# Flink and its serializers reach into these packages, which Java closes to reflection from release 16.
-_OPENED = (
-    *(
-        "java.io",
-        "java.lang",
-        "java.lang.reflect",
-        "java.net",
-        "java.nio",
-        "java.text",
-        "java.time",
-        "java.util",
-    ),
-    *("java.util.concurrent", "java.util.concurrent.atomic", "java.util.concurrent.locks", "sun.nio.ch"),
-)
+_MIN_JAVA = 17
+# Flink and its serializers use reflection on these packages, which Java 16 and later forbid by default.
+_OPENED_PACKAGES = (
+    "java.io", "java.lang", "java.lang.reflect", "java.net", "java.nio", "java.text", "java.time",
+    "java.util", "java.util.concurrent", "java.util.concurrent.atomic", "java.util.concurrent.locks",
+    "sun.nio.ch",
+)  # fmt: skip
 JAVA_OPTIONS = (
     "-Xmx2g",
     "--enable-native-access=ALL-UNNAMED",
     "--add-exports=java.base/sun.net.util=ALL-UNNAMED",
-    *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED),
+    *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED_PACKAGES),
 )
 _JOB_PORT = 8099
 _START_SECONDS = 120
@@ -55,7 +47,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def job_server_jar() -> str:
-    """The one that FLINK_JOB_SERVER names, or else Maven Central's for Beam's newest Flink."""
+    """Returns the jar that FLINK_JOB_SERVER names, or else Maven Central's for Beam's newest Flink."""
     from apache_beam.options.pipeline_options import FlinkRunnerOptions
     from apache_beam.utils.subprocess_server import JavaJarServer
 
@@ -66,7 +58,7 @@ def job_server_jar() -> str:
 
 
 def java_release() -> int:
-    """Returns 0 if there is no Java on the PATH, or one from before `--version` existed."""
+    """Returns 0 if there is no Java on the PATH, or setting from before `--version` existed."""
     if not shutil.which("java"):
         return 0
     found = re.search(r"\d+", subprocess.run(["java", "--version"], capture_output=True, text=True).stdout)
@@ -79,19 +71,19 @@ def flink_server(jar: str) -> list[str]:
 
 
 def isolated(server: list[str], arguments: list[str]) -> list[str]:
-    """The command that runs `bertline` with `arguments` beside the job server that `server` starts."""
+    """Returns a command that runs `bertline` and the job server `server` in a new network namespace."""
     namespaces = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
     return [*namespaces, sys.executable, __file__, _INSIDE, *server, _INSIDE, *arguments]
 
 
 @contextlib.contextmanager
-def _serving(command: list[str], port: int, folder: str) -> Iterator[None]:
-    """The folder is empty, so a worker has only what is installed."""
+def _running_server(command: list[str], port: int, folder: str) -> Iterator[None]:
+    """Runs a server in an empty folder, so that its workers can import only installed packages."""
     log = Path(folder, f"{port}.log")
     with log.open("w") as file, subprocess.Popen(command, cwd=folder, stdout=file, stderr=file) as process:
         try:
             deadline = time.monotonic() + _START_SECONDS
-            while not _answers(port):
+            while not _is_listening(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
                 time.sleep(0.2)
@@ -100,12 +92,12 @@ def _serving(command: list[str], port: int, folder: str) -> Iterator[None]:
             process.kill()
 
 
-def _answers(port: int) -> bool:
+def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _inside(server: list[str], arguments: list[str]) -> int:
+def _run_in_namespace(server: list[str], arguments: list[str]) -> int:
     with socket.socket() as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
     os.environ.update(environment.DEFAULTS, HF_HUB_OFFLINE="1")
@@ -113,18 +105,20 @@ def _inside(server: list[str], arguments: list[str]) -> int:
     settings = ["beam=flink", "workers=2", f"flink_worker_pool=localhost:{WORKER_POOL_PORT}"]
     with (
         tempfile.TemporaryDirectory() as folder,
-        _serving(server, _JOB_PORT, folder),
-        _serving(pool, WORKER_POOL_PORT, folder),
+        _running_server(server, _JOB_PORT, folder),
+        _running_server(pool, WORKER_POOL_PORT, folder),
     ):
-        return subprocess.call([f"{_SCRIPTS}/bertline", *arguments, *(f"--set={one}" for one in settings)])
+        return subprocess.call(
+            [f"{_SCRIPTS}/bertline", *arguments, *(f"--set={setting}" for setting in settings)]
+        )
 
 
 def main(arguments: list[str]) -> None:
     if arguments[0] == _INSIDE:
-        middle = arguments.index(_INSIDE, 1)
-        sys.exit(_inside(arguments[1:middle], arguments[middle + 1 :]))
-    if java_release() < _LEAST_JAVA:
-        sys.exit(f"Flink needs Java {_LEAST_JAVA} or later on the PATH. These options were tried on Java 25.")
+        separator = arguments.index(_INSIDE, 1)
+        sys.exit(_run_in_namespace(arguments[1:separator], arguments[separator + 1 :]))
+    if java_release() < _MIN_JAVA:
+        sys.exit(f"Flink needs Java {_MIN_JAVA} or later on the PATH. These options were tried on Java 25.")
     try:
         jar = job_server_jar()
     except RuntimeError as error:
@@ -133,7 +127,7 @@ def main(arguments: list[str]) -> None:
         from models.encoders.checkpoint import open_checkpoint
         from pipeline.settings import settings_from
 
-        # Fetched now, while there is a network.
+        # The encoder is downloaded now, because the namespace has no network.
         open_checkpoint(settings_from(build_parser().parse_args(arguments)).encoder).digest()
     os.execvp("unshare", isolated(flink_server(os.path.abspath(jar)), arguments))
 

@@ -1,4 +1,4 @@
-"""Runs one command. Commands import what they need when they run, so that the light ones stay quick."""
+"""Runs one command. Only that command's module is imported, so that light commands start quickly."""
 
 from __future__ import annotations
 
@@ -40,18 +40,19 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     for name, value in environment.DEFAULTS.items():
         os.environ.setdefault(name, value)
     preload_cusolver()
-    # TFX and Beam make millions of objects that last, which the collector would go over again and again.
+    # TFX and Beam create millions of long-lived objects, which the garbage collector would keep rescanning.
     gc.set_threshold(100_000, 20, 20)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console()
     try:
         status = importlib.import_module(_MODULES[arguments.command]).main(arguments, console)
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         status = 0
     except (Exception, KeyboardInterrupt) as error:
         status, message = console.explain(error)
         console.say(f"bertline: {message}")
-    # TensorFlow's and Beam's shutdown takes seconds, and hangs after an interrupt. All our files are closed.
+    # Skips the shutdown of TensorFlow and Beam, which takes seconds and hangs after an interrupt. All of our
+    # files are closed by now.
     os._exit(status)
 
 

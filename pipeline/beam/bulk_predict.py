@@ -1,4 +1,4 @@
-"""Scores a table on Beam, keeping its columns and its order."""
+"""Makes predictions for a file on Beam, keeping its columns and row order."""
 
 from __future__ import annotations
 
@@ -22,25 +22,26 @@ from preprocessing.reading.columns import find_column, text_columns
 from preprocessing.reading.tables import Table
 from registry.versions import Manifest
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
-_EXPLAINING_WORDS = 5
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
+_EXPLANATION_WORDS = 5
 
 
 def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace) -> int:
-    """Returns the number of rows. The output appears whole or not at all."""
+    """Writes the output file atomically, and returns the number of rows."""
     settings, output = validated(PredictSettings, parse_assignments(arguments.set)), Path(arguments.output)
-    if output.suffix.lower() not in _SEPARATORS:
-        raise InputError(f"--output {output}: the name must end in one of {', '.join(_SEPARATORS)}.")
+    if output.suffix.lower() not in _DELIMITERS:
+        raise InputError(f"--output {output}: the name must end in one of {', '.join(_DELIMITERS)}.")
     if output.resolve() == Path(arguments.input).resolve():
         raise InputError("--output names the input file. Give another name.")
     from models.tasks import task_for
 
-    task, count = task_for(manifest), len(manifest["inputs"])
-    trained_on = [name for name in manifest["data"]["columns"]["text"][:count] if not name.isdecimal()]
-    # "text" needs no naming, and naming it would have a .txt file taken for a table.
-    table = task.label_reader.read(
-        arguments.input, settings, arguments.text or trained_on * (trained_on != ["text"])
-    )
+    task, text_count = task_for(manifest), len(manifest["inputs"])
+    training_columns = [
+        name for name in manifest["data"]["columns"]["text"][:text_count] if not name.isdecimal()
+    ]
+    # A column called "text" is found anyway, and asking for it would make a .txt file parse as a table.
+    expected_columns = [] if training_columns == ["text"] else training_columns
+    table = task.label_reader.read(arguments.input, settings, arguments.text or expected_columns)
     if table.skipped:
         first = table.skipped[0]
         raise InputError(
@@ -48,8 +49,10 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         )
     for note in table.notes:
         log.info("%s", note)
-    named = arguments.text or (trained_on if all(find_column(table, name) for name in trained_on) else [])
-    columns = text_columns(table, named, count)
+    column_names = arguments.text or (
+        training_columns if all(find_column(table, name) for name in training_columns) else []
+    )
+    columns = text_columns(table, column_names, text_count)
 
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -57,21 +60,21 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     except OSError as error:
         raise InputError(f"--output {output}: cannot write there: {error.strerror}.") from error
     with scratch:
-        partial, separator = Path(scratch.name) / "output", _SEPARATORS[output.suffix.lower()]
+        partial, delimiter = Path(scratch.name) / "output", _DELIMITERS[output.suffix.lower()]
         with partial.open("w", encoding="utf-8", newline="") as file:
             texts = {
                 name: table.columns[column].to_pylist()
                 for name, column in zip(manifest["inputs"], columns, strict=True)
             }
-            added: Iterator[dict[str, list[Any]]] = map(
-                task.columns, _predictions(version, texts, settings, scratch.name)
+            outputs: Iterator[dict[str, list[Any]]] = map(
+                task.columns, _predict_on_beam(version, texts, settings, scratch.name)
             )
             if arguments.explain:
-                added = _explained(added, version, manifest, texts)
-            for number, chunk in enumerate(_beside(table, added)):
+                outputs = _with_explanations(outputs, version, manifest, texts)
+            for chunk_index, chunk in enumerate(_join_input_columns(table, outputs)):
                 rows = zip(*chunk.values(), strict=True)
-                if separator:
-                    write_rows(file, rows if number else [chunk, *rows], separator)
+                if delimiter:
+                    write_rows(file, rows if chunk_index else [chunk, *rows], delimiter)
                 else:
                     file.writelines(
                         json.dumps(dict(zip(chunk, row, strict=True)), ensure_ascii=False) + "\n"
@@ -81,14 +84,16 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     return table.columns.num_rows
 
 
-def _beside(table: Table, chunks: Iterator[dict[str, list[Any]]]) -> Iterator[dict[str, list[Any]]]:
-    """The table's columns and the task's, a chunk of rows at a time."""
+def _join_input_columns(
+    table: Table, chunks: Iterator[dict[str, list[Any]]]
+) -> Iterator[dict[str, list[Any]]]:
+    """Yields each chunk of predictions together with the input's columns for the same rows."""
     start = 0
-    for added in chunks:
-        count = len(next(iter(added.values())))
+    for outputs in chunks:
+        count = len(next(iter(outputs.values())))
         chunk = table.columns.slice(start, count).to_pydict()
-        for name, values in added.items():
-            # A file that was scored before keeps its earlier answers.
+        for name, values in outputs.items():
+            # A file that was scored before keeps its earlier predictions.
             while name in chunk:
                 name += "_new"
             chunk[name] = values
@@ -96,7 +101,7 @@ def _beside(table: Table, chunks: Iterator[dict[str, list[Any]]]) -> Iterator[di
         yield chunk
 
 
-def _explained(
+def _with_explanations(
     chunks: Iterator[dict[str, list[Any]]], version: Path, manifest: Manifest, texts: dict[str, list[str]]
 ) -> Iterator[dict[str, list[Any]]]:
     from models.inference.explanation import explain
@@ -104,27 +109,29 @@ def _explained(
 
     task, total = task_for(manifest), len(texts["text"])
 
-    def strongest(row: int) -> list[dict[str, Any]]:
+    def top_words(row: int) -> list[dict[str, Any]]:
         progress("explaining", row + 1, total)
-        own = {name: column[row] for name, column in texts.items()}
-        return explain(task, str(version), own, manifest["tokens"]["max_length"])[:_EXPLAINING_WORDS]
+        row_texts = {name: column[row] for name, column in texts.items()}
+        return explain(task, str(version), row_texts, manifest["tokens"]["max_length"])[:_EXPLANATION_WORDS]
 
-    # The longest row comes before any scoring, so that whatever cannot be explained is refused at once.
+    # The longest row is tried first, so that a text too long to explain fails before any scoring.
     for row in heapq.nlargest(
         1, range(total), lambda row: max(len(column[row]) for column in texts.values())
     ):
         try:
-            strongest(row)
+            top_words(row)
         except InputError as error:
             raise InputError(
                 f"Row {row + 1:,} cannot be explained, so nothing was scored: {error}"
             ) from error
-    explanations = map(strongest, range(total))
+    explanations = map(top_words, range(total))
     for chunk in chunks:
         yield chunk | {"explanation": list(itertools.islice(explanations, len(next(iter(chunk.values())))))}
 
 
-def _predictions(version: Path, texts: Any, settings: PredictSettings, scratch: str) -> Iterator[Any]:
+def _predict_on_beam(
+    version: Path, texts: dict[str, list[str]], settings: PredictSettings, scratch: str
+) -> Iterator[Any]:
     from components.scoring import score_on_beam
 
     listen_on_loopback_only()
@@ -133,14 +140,14 @@ def _predictions(version: Path, texts: Any, settings: PredictSettings, scratch: 
         return
     from tfx.utils import io_utils
 
-    # Workers on other machines find the model and the rows there.
-    shared = os.path.join(
+    # Workers on other machines read the model and the rows from this folder.
+    shared_folder = os.path.join(
         settings.scratch if "://" in settings.scratch else os.path.abspath(settings.scratch),
         f"bertline-{uuid.uuid4().hex}",
     )
-    model = os.path.join(shared, "model")
+    model = os.path.join(shared_folder, "model")
     io_utils.copy_dir(str(version), model)
     try:
-        yield from score_on_beam(model, texts, settings.beam_options(), shared)
+        yield from score_on_beam(model, texts, settings.beam_options(), shared_folder)
     finally:
-        io_utils.delete_dir(shared)
+        io_utils.delete_dir(shared_folder)

@@ -1,4 +1,4 @@
-"""Where Beam's work runs, as settings and as Beam's own options."""
+"""The settings that choose Beam's runner, and their translation into Beam's pipeline options."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import pydantic
 
 from preprocessing.settings import OneOrMore, Section
 
-# Each worker process spends some ten seconds on imports, which only this much text repays.
-_PARALLEL_BYTES = 30 * 2**20
-_THIS_MACHINE = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):\d+")
+# Each worker process spends about ten seconds on imports, which pays off only on this much text.
+_MIN_BYTES_FOR_WORKERS = 30 * 2**20
+_LOOPBACK_ADDRESS = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):\d+")
 
 
 class BeamSettings(Section):
@@ -30,28 +30,28 @@ class BeamSettings(Section):
     service_account: str | None = None
 
     @pydantic.model_validator(mode="after")
-    def _complete(self) -> BeamSettings:
+    def _check_required(self) -> BeamSettings:
         if self.beam == "dataflow":
             if not (self.image and self.project and self.region and str(self.scratch).startswith("gs://")):
                 raise ValueError("beam = dataflow needs image, project, region, and a scratch under gs://")
         elif self.beam == "flink" and self.runs_in_containers() and not self.image:
-            raise ValueError("Flink on other machines needs flink_worker_pool or image, to run our code in")
+            raise ValueError("Flink on other machines needs flink_worker_pool or image for its workers")
         return self
 
     def beam_options(self) -> list[str]:
-        """The user's own come last, and so win."""
-        # With no image named, `make_beam_dependency_flags` packages TFX anew for every step.
+        """Returns Beam's options. The user's `beam_args` come last, so they take precedence."""
+        # Without an image name, TFX's `make_beam_dependency_flags` packages TFX again for every step.
         options: dict[str, object] = {"sdk_container_image": self.image or "none"}
         if self.beam == "local":
-            # Named, because Beam's default runner first tries to download Prism.
+            # The runner is named explicitly, because Beam's default one first tries to download Prism.
             options["runner"] = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"
         elif self.beam == "flink":
-            inside = "DOCKER" if self.runs_in_containers() else "LOOPBACK"
+            environment_type = "DOCKER" if self.runs_in_containers() else "LOOPBACK"
             options |= {
                 "runner": "PortableRunner",
                 "job_endpoint": self.flink_job_server,
                 "parallelism": self.workers,
-                "environment_type": "EXTERNAL" if self.flink_worker_pool else inside,
+                "environment_type": "EXTERNAL" if self.flink_worker_pool else environment_type,
                 "environment_config": self.flink_worker_pool,
                 "sdk_location": "container",
             }
@@ -69,23 +69,23 @@ class BeamSettings(Section):
             }
         return [*(f"--{name}={value}" for name, value in options.items() if value), *self.beam_args]
 
-    def process_options(self, data_bytes: int) -> list[str]:
-        """More options for the steps whose work is Python on every row."""
-        workers = self.workers or (min(os.cpu_count() or 1, 8) if data_bytes > _PARALLEL_BYTES else 1)
-        # Beam gives the interpreter's path to a shell without quoting it.
+    def multiprocessing_options(self, data_bytes: int) -> list[str]:
+        """Returns options that add worker processes, for the steps that run Python on every row."""
+        workers = self.workers or (min(os.cpu_count() or 1, 8) if data_bytes > _MIN_BYTES_FOR_WORKERS else 1)
+        # Beam passes the interpreter's path to a shell without quoting it.
         if workers == 1 or self.beam != "local" or shlex.quote(sys.executable) != sys.executable:
             return []
         return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
 
     def runs_in_containers(self) -> bool:
-        return not (self.flink_worker_pool or self._flink_is_here())
+        return not (self.flink_worker_pool or self._flink_is_local())
 
-    def _flink_is_here(self) -> bool:
-        return _THIS_MACHINE.fullmatch(self.flink_job_server) is not None
+    def _flink_is_local(self) -> bool:
+        return _LOOPBACK_ADDRESS.fullmatch(self.flink_job_server) is not None
 
 
 def listen_on_loopback_only() -> None:
-    """Beam's `GrpcServer` hands rows to workers through ports on every interface, and has no option."""
+    """Patches gRPC to bind to localhost. Beam's `GrpcServer` would expose the rows on every interface."""
     from grpc import _server as grpc_server
 
     bind = grpc_server._Server.add_insecure_port

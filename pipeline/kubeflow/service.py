@@ -1,4 +1,4 @@
-"""What `run` and `schedule` ask of an orchestrator."""
+"""The interface that the clients for Kubeflow Pipelines and Vertex AI both implement."""
 
 from __future__ import annotations
 
@@ -8,27 +8,27 @@ from typing import Any, Protocol
 
 from pipeline.scheduling.cron import Cron
 
-POLL_SECONDS = 20.0
+_MAX_POLL_SECONDS = 20.0
 
 
 class Service(Protocol):
-    def start(self, job: dict[str, Any]) -> str:
+    def start_run(self, job: dict[str, Any]) -> str:
         """Starts one run, and returns its id."""
 
-    def failure(self, run: str) -> str | None:
-        """None while the run goes on, then why it failed, or else nothing."""
+    def poll(self, run: str) -> str | None:
+        """Returns None while the run is going, an empty string if it succeeded, or else why it failed."""
 
-    def schedules(self) -> Sequence[str]:
-        """The ids of the schedules that bear the pipeline's name."""
+    def list_schedules(self) -> Sequence[str]:
+        """Returns the ids of the schedules that have the pipeline's name."""
 
-    def schedule(self, job: dict[str, Any], cron: Cron) -> str: ...
+    def create_schedule(self, job: dict[str, Any], cron: Cron) -> str: ...
 
-    def unschedule(self, schedule: str) -> None: ...
+    def delete_schedule(self, schedule: str) -> None: ...
 
 
-def wait_for(failure: Callable[[], str | None]) -> str:
+def wait_for(poll: Callable[[], str | None]) -> str:
     pause = 1.0
-    while (result := failure()) is None:
+    while (result := poll()) is None:
         time.sleep(pause)
-        pause = min(1.5 * pause, POLL_SECONDS)
+        pause = min(1.5 * pause, _MAX_POLL_SECONDS)
     return result

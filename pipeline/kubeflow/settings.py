@@ -55,5 +55,6 @@ class KubeflowSettings(Section):
     training_machine_type: str = "n1-standard-8"
 
     def resources_of(self, step: Step) -> Resources:
+        """Returns the resources under `all`, overridden by those of the step."""
         layers = (self.resources.get(name, Resources()) for name in ("all", step))
-        return Resources(**{key: value for one in layers for key, value in one if value is not None})
+        return Resources(**{key: value for layer in layers for key, value in layer if value is not None})

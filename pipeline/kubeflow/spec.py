@@ -1,9 +1,10 @@
-"""Compiles the pipeline with KubeflowV2DagRunner, and completes what it leaves out."""
+"""Compiles the pipeline with TFX's KubeflowV2DagRunner, and adds what that runner leaves out."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +16,31 @@ from tfx.orchestration.pipeline import Pipeline
 
 from common.storage import replacing
 from pipeline.inputs import Inputs
-from pipeline.kubeflow.ends import NEW, Summary, Survey
-from pipeline.kubeflow.step import blank, entry_point
-from pipeline.pipeline import create_pipeline
+from pipeline.kubeflow.placeholders import placeholder
+from pipeline.kubeflow.survey_and_summary import NEW, Summary, Survey
+from pipeline.pipeline import Steps, create_pipeline
 from pipeline.settings import Settings
 
 type Document = dict[str, Any]
 
 
 def compile_job(settings: Settings) -> Document:
-    """A PipelineJob, as Vertex takes it. KFP takes the `pipelineSpec` inside."""
-    pipeline = _pipeline(settings)
+    """Returns a PipelineJob in Vertex's format. KFP takes only the `pipelineSpec` inside it."""
+    pipeline = _cluster_pipeline(settings)
     for step in pipeline.components:
-        step.with_platform_config(_resources(settings, step.id))
+        step.with_platform_config(_resource_spec(settings, step.id))
     config = runner.KubeflowV2DagRunnerConfig(
         default_image=settings.image,
-        default_commands=entry_point(settings),
+        default_commands=["bertline", "step", "--settings", settings.model_dump_json(exclude_defaults=True)],
         # The only schema that KFP accepts.
         use_pipeline_spec_2_1=True,
     )
     job = runner.KubeflowV2DagRunner(config).run(pipeline, write_out=False)
     spec = job["pipelineSpec"]
     for task in spec["root"]["dag"]["tasks"].values():
-        # Their caches see no file's content, so a cached schedule would never train again.
+        # KFP's and Vertex's caches ignore file contents, so a cached schedule would never train again.
         task["cachingOptions"] = {"enableCache": False}
-    # Both consoles show numbers and pages only for these types.
+    # The KFP and Vertex consoles display metrics and HTML only for these artifact types.
     outputs = spec["components"]["summary"]["outputDefinitions"]["artifacts"]
     for name, kind in (("metrics", "system.Metrics"), ("report", "system.HTML")):
         outputs[name]["artifactType"] = {"schemaTitle": kind, "schemaVersion": "0.0.1"}
@@ -56,45 +57,45 @@ def write_package(job: Document, settings: Settings, path: Path) -> None:
         file.write((json.dumps(job) if path.suffix == ".json" else yaml.safe_dump_all(documents)).encode())
 
 
-def _pipeline(settings: Settings) -> Pipeline:
-    """What `bertline run` finds out beforehand is left blank, for each step to fill in from Survey."""
-    recorded = settings.model_dump_json(exclude_defaults=True)
-    survey = Survey(settings=recorded).with_id("survey")
-    blanks: dict[str, Any] = {
-        field.name: blank(field.name) for field in dataclasses.fields(Inputs) if field.type == "str"
+def _cluster_pipeline(settings: Settings) -> Pipeline:
+    """Returns the pipeline between Survey and Summary, with placeholders for the digests of its inputs."""
+    settings_json = settings.model_dump_json(exclude_defaults=True)
+    survey = Survey(settings=settings_json).with_id("survey")
+    placeholders: dict[str, Any] = {
+        field.name: placeholder(field.name) for field in dataclasses.fields(Inputs) if field.type == "str"
     }
-    inputs = Inputs(**blanks)
+    inputs = Inputs(**placeholders)
 
-    def surround(steps: Any) -> list[Any]:
+    def wrap_steps(create_steps: Callable[[], Steps]) -> Steps:
         with Cond(survey.outputs["survey"].future()[0].custom_property(NEW) == 1):
-            *earlier, pusher = steps()
-            summary = Summary(pushed_model=pusher.outputs["pushed_model"], settings=recorded)
+            *earlier, pusher = create_steps()
+            summary = Summary(pushed_model=pusher.outputs["pushed_model"], settings=settings_json)
         return [survey, *earlier, pusher, summary.with_id("summary")]
 
     return create_pipeline(
         settings,
         inputs,
-        blank("run"),
+        placeholder("run"),
         name=str(settings.pipeline_name),
         root=settings.pipeline_root,
-        surround=surround,
+        wrap_steps=wrap_steps,
     )
 
 
-def _resources(settings: Settings, step: Any) -> Any:
+def _resource_spec(settings: Settings, step: Any) -> Any:
     spec = PipelineDeploymentConfig.PipelineContainerSpec.ResourceSpec()
-    # With a training job, the step only waits for it.
+    # With a separate training job this step only waits, so it needs no resources.
     if step == "trainer" and settings.training_machines:
         return spec
-    wanted = settings.resources_of(step)
-    spec.cpu_limit, spec.memory_limit = wanted.cpus or 0, wanted.memory_gb or 0
-    if wanted.gpus:
-        spec.accelerator.type, spec.accelerator.count = wanted.gpu_type or "nvidia.com/gpu", wanted.gpus
+    resources = settings.resources_of(step)
+    spec.cpu_limit, spec.memory_limit = resources.cpus or 0, resources.memory_gb or 0
+    if resources.gpus:
+        spec.accelerator.type, spec.accelerator.count = resources.gpu_type or "nvidia.com/gpu", resources.gpus
     return spec
 
 
 def _kubernetes_platform(spec: Document, settings: Settings) -> list[Document]:
-    """The second YAML document, which TFX never writes."""
+    """Returns the second YAML document, for volumes and secrets, if one is needed. TFX never writes it."""
     pod = {
         "pvcMount": [{"constant": claim, "mountPath": path} for claim, path in settings.volumes.items()],
         "secretAsVolume": [
@@ -108,6 +109,6 @@ def _kubernetes_platform(spec: Document, settings: Settings) -> list[Document]:
     }
     if not any(pod.values()):
         return []
-    # Copies, or YAML would write aliases.
+    # Each executor gets a copy, because YAML would write a shared object as an alias.
     executors = {label: json.loads(json.dumps(pod)) for label in spec["deploymentSpec"]["executors"]}
     return [{"platforms": {"kubernetes": {"deploymentSpec": {"executors": executors}}}}]

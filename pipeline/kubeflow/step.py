@@ -1,4 +1,4 @@
-"""Every container's entry point. It mends what the orchestrator sends, and then calls TFX's own."""
+"""The entry point of every container. It repairs the orchestrator's request, and then calls TFX's."""
 
 from __future__ import annotations
 
@@ -15,30 +15,21 @@ from common.errors import DataRejected
 from models.training import multi_worker
 from pipeline import outcome
 from pipeline.beam.settings import listen_on_loopback_only
+from pipeline.kubeflow.placeholders import fill_placeholders
 from pipeline.settings import Settings
 
-# The input that TFX's compiler gives each step under the condition.
-_SURVEY = "_survey.survey"
-_BLANK = re.compile(r"@survey\.(\w+)@")
+# The name of the input that TFX's compiler adds to each step under the condition.
+_SURVEY_INPUT = "_survey.survey"
 # Where KFP's launcher puts a step's inputs and collects its outputs (`LocalPathForURI`).
-_STAGED = {"gs": "/gcs", "minio": "/minio", "s3": "/s3"}
+_STAGING_FOLDERS = {"gs": "/gcs", "minio": "/minio", "s3": "/s3"}
 _TFX_TYPES = {"system.Metrics": "tfx.Metrics", "system.HTML": "tfx.File"}
-
-
-def blank(name: str) -> str:
-    """Stands in a step's parameters for a property of Survey's output."""
-    return f"@survey.{name}@"
-
-
-def entry_point(settings: Settings) -> list[str]:
-    return ["bertline", "step", "--settings", settings.model_dump_json(exclude_defaults=True)]
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     settings = Settings.model_validate_json(arguments.settings)
     request = json.loads(arguments.json_serialized_invocation_args)
     inputs = request.setdefault("inputs", {}).setdefault("artifacts", {})
-    survey = inputs.pop(_SURVEY)["artifacts"][0]["metadata"] if _SURVEY in inputs else {}
+    survey = inputs.pop(_SURVEY_INPUT)["artifacts"][0]["metadata"] if _SURVEY_INPUT in inputs else {}
     try:
         is_trainer = arguments.executor_class_path.startswith("tfx.components.trainer.")
         if is_trainer and settings.training_machines and not arguments.in_training_job:
@@ -50,8 +41,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
                 _execute(arguments, request, survey, settings)
         return 0
     except DataRejected as rejection:
-        outcome.record_stop(settings, rejection, survey["everything"], survey["run"])
-        summary = outcome.conclude(settings, {})
+        outcome.record_data_rejection(settings, rejection, survey["everything"], survey["run"])
+        summary = outcome.finish_run(settings, {})
         status = outcome.EXIT_STATUS["rejected"]
         console.say(outcome.describe(summary))
     except (Exception, KeyboardInterrupt) as error:
@@ -72,16 +63,16 @@ def _execute(
     parameters = request["inputs"].get("parameterValues", {})
     for name, value in parameters.items():
         if isinstance(value, str):
-            parameters[name] = _BLANK.sub(lambda match: survey[match[1]], value)
+            parameters[name] = fill_placeholders(value, survey)
     outputs = request["outputs"]
-    # KFP's `provisionOutputs` adds it, and no executor knows it.
+    # KFP's `provisionOutputs` adds this output, which no TFX executor expects.
     outputs["artifacts"].pop("executor-logs", None)
-    _complete_artifacts(request, json.loads(arguments.json_serialized_inputs_spec_args))
+    _fix_artifact_types(request, json.loads(arguments.json_serialized_inputs_spec_args))
     if settings.target == "kfp":
         for artifact in _artifacts(request["inputs"], outputs):
-            artifact["uri"] = _staged(artifact["uri"])
+            artifact["uri"] = _staged_path(artifact["uri"])
     elif settings.beam != "local":
-        # Beam's temporary files go beside it, and its workers have no /gcs mount.
+        # Beam writes temporary files next to this file, and its workers have no /gcs mount.
         outputs["outputFile"] = re.sub("^/gcs/", "gs://", outputs["outputFile"])
 
     # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
@@ -91,7 +82,7 @@ def _execute(
     kubeflow_v2_run_executor.main((arguments, arguments.beam_options))
 
     if settings.target == "kfp":
-        # `mergeRuntimeArtifacts` would record the staged paths, and keeps its own addresses if given none.
+        # KFP's `mergeRuntimeArtifacts` would record the staged paths. Given no URI, it keeps the real one.
         with fileio.open(outputs["outputFile"]) as file:
             reply = json.load(file)
         for artifact in _artifacts(reply):
@@ -100,27 +91,27 @@ def _execute(
             json.dump(reply, file)
 
 
-def _complete_artifacts(request: dict[str, Any], definitions: dict[str, Any]) -> None:
-    """KFP sends inputs with an empty type, and `_retrieve_class_path` knows only TFX's own types."""
-    for key, listed in request["inputs"]["artifacts"].items():
-        for artifact in listed["artifacts"]:
+def _fix_artifact_types(request: dict[str, Any], definitions: dict[str, Any]) -> None:
+    """Sets types that TFX's `_retrieve_class_path` knows. KFP sends inputs with an empty type."""
+    for key, artifact_list in request["inputs"]["artifacts"].items():
+        for artifact in artifact_list["artifacts"]:
             artifact["type"] = definitions["artifacts"][key]["artifactType"]
     for artifact in _artifacts(request["outputs"]):
-        if own := _TFX_TYPES.get(artifact["type"].get("schemaTitle")):
-            artifact["type"] = {"schemaTitle": own}
+        if tfx_type := _TFX_TYPES.get(artifact["type"].get("schemaTitle")):
+            artifact["type"] = {"schemaTitle": tfx_type}
 
 
-def _artifacts(*sides: dict[str, Any]) -> Sequence[dict[str, Any]]:
+def _artifacts(*sections: dict[str, Any]) -> Sequence[dict[str, Any]]:
     return [
         artifact
-        for side in sides
-        for listed in side["artifacts"].values()
-        for artifact in listed["artifacts"]
+        for section in sections
+        for artifact_list in section["artifacts"].values()
+        for artifact in artifact_list["artifacts"]
     ]
 
 
-def _staged(uri: str) -> str:
+def _staged_path(uri: str) -> str:
     scheme, _, rest = uri.partition("://")
-    # The variable lets a spec be run outside a pod, where those folders are not ours to write.
+    # This variable lets a spec run outside a pod, where /gcs, /minio and /s3 are not writable.
     root = os.environ.get("BERTLINE_STAGING_ROOT", "")
-    return f"{root}{_STAGED[scheme]}/{rest}" if scheme in _STAGED else uri
+    return f"{root}{_STAGING_FOLDERS[scheme]}/{rest}" if scheme in _STAGING_FOLDERS else uri

@@ -1,4 +1,4 @@
-"""Vertex AI, through its SDK: pipeline runs, schedules and training jobs."""
+"""A client for Vertex AI's pipeline runs, schedules and training jobs, built on its SDK."""
 
 from __future__ import annotations
 
@@ -20,78 +20,82 @@ from pipeline.kubeflow.service import wait_for
 from pipeline.scheduling.cron import Cron
 from pipeline.settings import Settings
 
-# For calls that only read: one bad reply must not end hours of waiting.
-_PASSING = (exceptions.ServerError, exceptions.TooManyRequests, RequestException, TransportError)
-_PATIENT = retry.Retry(retry.if_exception_type(*_PASSING), timeout=600)
-_FAILED = ("FAILED", "CANCELLED", "EXPIRED")
+# Read-only calls are retried, so that one bad response does not end hours of waiting.
+_TRANSIENT_ERRORS = (exceptions.ServerError, exceptions.TooManyRequests, RequestException, TransportError)
+_RETRY = retry.Retry(retry.if_exception_type(*_TRANSIENT_ERRORS), timeout=600)
+_FAILED_STATES = ("FAILED", "CANCELLED", "EXPIRED")
 
 
 @contextlib.contextmanager
-def _asking() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.GoogleAPICallError as error:
-        raise RunFailed(f"Vertex AI answered {error}") from error
+        raise RunFailed(f"Vertex AI returned {error}") from error
     except GoogleAuthError as error:
         raise RunFailed(
-            f"No credentials for Vertex AI; `gcloud auth application-default login` gives some. {error}"
+            f"No credentials for Vertex AI. Run `gcloud auth application-default login`. {error}"
         ) from error
     except (RequestException, exceptions.RetryError) as error:
         raise RunFailed(f"Cannot reach Vertex AI; check region. {error}") from error
 
 
 class Vertex:
-    @_asking()
+    @_translating_errors()
     def __init__(self, settings: Settings) -> None:
         self._settings, self._name, self._parent = settings, str(settings.pipeline_name), _parent(settings)
         self._runs = _client(api.PipelineServiceClient, settings)
         self._schedules = _client(api.ScheduleServiceClient, settings)
 
-    @_asking()
-    def start(self, job: dict[str, Any]) -> str:
+    @_translating_errors()
+    def start_run(self, job: dict[str, Any]) -> str:
         request = self._request(job)
         request.pipeline_job_id = f"{self._name}-{uuid.uuid4().hex[:12]}"
         return self._runs.create_pipeline_job(request).name
 
-    @_asking()
-    def failure(self, run: str) -> str | None:
-        return _failure(self._runs.get_pipeline_job(name=run, retry=_PATIENT))
+    @_translating_errors()
+    def poll(self, run: str) -> str | None:
+        return _poll_result(self._runs.get_pipeline_job(name=run, retry=_RETRY))
 
-    @_asking()
-    def schedules(self) -> list[str]:
+    @_translating_errors()
+    def list_schedules(self) -> list[str]:
         request = {"parent": self._parent, "filter": f'display_name="{self._name}"'}
-        return [one.name for one in self._schedules.list_schedules(request) if one.display_name == self._name]
+        return [
+            schedule.name
+            for schedule in self._schedules.list_schedules(request)
+            if schedule.display_name == self._name
+        ]
 
-    @_asking()
-    def schedule(self, job: dict[str, Any], cron: Cron) -> str:
+    @_translating_errors()
+    def create_schedule(self, job: dict[str, Any], cron: Cron) -> str:
         schedule = api.Schedule(
             display_name=self._name,
-            cron=cron.in_numbers(),
+            cron=cron.numeric_expression(),
             create_pipeline_job_request=self._request(job),
-            # The first limits only how many runs may be starting at once.
+            # max_concurrent_run_count alone limits only how many runs may be starting at once.
             max_concurrent_run_count=1,
             max_concurrent_active_run_count=1,
             allow_queueing=False,
         )
         return self._schedules.create_schedule(parent=self._parent, schedule=schedule).name
 
-    @_asking()
-    def unschedule(self, schedule: str) -> None:
+    @_translating_errors()
+    def delete_schedule(self, schedule: str) -> None:
         self._schedules.delete_schedule(name=schedule).result()
 
     def _request(self, job: dict[str, Any]) -> Any:
-        run = api.PipelineJob.from_json(json.dumps(job))
-        run.service_account = self._settings.service_account or ""
-        return api.CreatePipelineJobRequest(parent=self._parent, pipeline_job=run)
+        pipeline_job = api.PipelineJob.from_json(json.dumps(job))
+        pipeline_job.service_account = self._settings.service_account or ""
+        return api.CreatePipelineJobRequest(parent=self._parent, pipeline_job=pipeline_job)
 
 
-@_asking()
+@_translating_errors()
 def run_training_job(settings: Settings, command: list[str]) -> None:
-    """The chief runs `command`, which is the Trainer step. Vertex gives each machine its TF_CONFIG."""
-    wanted = settings.resources_of("trainer")
+    """Runs the Trainer step, `command`, as a custom job's chief. Vertex sets each machine's TF_CONFIG."""
+    resources = settings.resources_of("trainer")
     machine: dict[str, object] = {"machine_type": settings.training_machine_type}
-    if wanted.gpus:
-        machine |= {"accelerator_type": wanted.gpu_type, "accelerator_count": wanted.gpus}
+    if resources.gpus:
+        machine |= {"accelerator_type": resources.gpu_type, "accelerator_count": resources.gpus}
     pools = [
         {
             "machine_spec": machine,
@@ -109,28 +113,28 @@ def run_training_job(settings: Settings, command: list[str]) -> None:
     name = client.create_custom_job(parent=_parent(settings), custom_job=job).name
     log.info("training in %s", name)
     try:
-        failure = wait_for(lambda: _failure(client.get_custom_job(name=name, retry=_PATIENT)))
+        failure = wait_for(lambda: _poll_result(client.get_custom_job(name=name, retry=_RETRY)))
     except BaseException:
-        # Or its machines would go on, and be paid for, after the pipeline has stopped.
+        # Otherwise the job's machines would keep running, and be billed, after the pipeline has stopped.
         client.cancel_custom_job(name=name)
         raise
     if failure:
         raise RunFailed(f"The training job {name} failed: {failure}")
 
 
-def _client(kind: Any, settings: Settings) -> Any:
+def _client(client_class: Any, settings: Settings) -> Any:
     endpoint = settings.vertex_endpoint or f"{settings.region}-aiplatform.googleapis.com"
-    # Credentials never travel unencrypted.
+    # Credentials are never sent over plain HTTP.
     credentials = AnonymousCredentials() if endpoint.startswith("http://") else None
-    return kind(transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint})
+    return client_class(transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint})
 
 
 def _parent(settings: Settings) -> str:
     return f"projects/{settings.project}/locations/{settings.region}"
 
 
-def _failure(job: Any) -> str | None:
+def _poll_result(job: Any) -> str | None:
     state = job.state.name.partition("_STATE_")[2]
-    if state in _FAILED:
+    if state in _FAILED_STATES:
         return job.error.message or state.lower()
     return "" if state == "SUCCEEDED" else None

@@ -1,4 +1,4 @@
-"""Makes TFX's local cache safe to use. TFX itself trusts any artifact whose folder exists."""
+"""Verifies TFX's local cache with checksums. TFX itself trusts any artifact whose folder exists."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from common.storage import remove
 
 _ARTIFACT = re.compile(r"\d+(\.old)?")
 _CHECKSUMS = "checksums.json"
-# The learning curves, which no step reads and which hold no text.
+# No step reads these logs, and they contain none of the user's texts.
 TENSORBOARD_LOGS = "trainer/model_run"
 
 
@@ -23,12 +23,12 @@ class ArtifactCache:
         self._checksums = integrity.read_json_or_none(self._root / _CHECKSUMS) or {}
 
     def artifacts(self, steps: Iterable[str]) -> list[Path]:
-        """Returns the folders STEP/OUTPUT/NUMBER. Anything else under the root is not ours."""
+        """Returns the artifact folders, STEP/OUTPUT/NUMBER. Other files under the root are left alone."""
         found = (path for step in steps for path in (self._root / step).glob("[!.]*/*"))
         return [path for path in found if _ARTIFACT.fullmatch(path.name) and path.is_dir()]
 
     def name(self, artifact: Path) -> str:
-        """Returns STEP/OUTPUT/NUMBER, which holds when the output folder is moved."""
+        """Returns STEP/OUTPUT/NUMBER, which stays the same when the output folder is moved."""
         return "/".join(artifact.parts[-3:])
 
     def record(self, artifacts: Iterable[Path]) -> None:
@@ -40,11 +40,11 @@ class ArtifactCache:
         integrity.write_json(self._root / _CHECKSUMS, self._checksums)
 
     def remove_damaged(self, steps: Iterable[str]) -> None:
-        """Removes what is not as a step left it, so that the step runs again."""
+        """Removes artifacts whose checksums have changed, so that their steps run again."""
         if self._database.exists() and not integrity.is_intact_database(self._database):
-            aside = self._database.replace(self._database.with_name(f"{self._database.name}.damaged"))
+            backup = self._database.replace(self._database.with_name(f"{self._database.name}.damaged"))
             log.warning(
-                "%s is damaged. It is now %s, and the lineage starts anew.", self._database, aside.name
+                "%s is damaged. It was renamed to %s, and a new one is started.", self._database, backup.name
             )
         for path in self.artifacts(steps):
             recorded = self._checksums.get(self.name(path))
@@ -56,7 +56,7 @@ class ArtifactCache:
                 self.remove(path)
 
     def remove(self, artifact: Path) -> None:
-        # Renamed first, so that a half-deleted folder is never taken from the cache.
+        # The folder is renamed first, so that TFX never reuses a half-deleted one.
         shutil.rmtree(artifact if artifact.suffix else artifact.rename(artifact.with_suffix(".old")))
 
     def remove_temporary_files(self, steps: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Glue to TFX's LocalDagRunner and its ML Metadata store."""
+"""Runs the pipeline with TFX's LocalDagRunner, showing progress and pruning old artifacts."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from pipeline.beam.settings import listen_on_loopback_only
 from pipeline.inputs import Inputs
 from pipeline.local.cache import ArtifactCache
 from pipeline.local.workspace import Workspace
-from pipeline.outcome import forget_checkpoints
+from pipeline.outcome import prune_checkpoints
 from pipeline.pipeline import create_pipeline
 from pipeline.settings import Settings
 from registry import push_check
@@ -38,7 +38,7 @@ _RUNS_WITH_ARTIFACTS = 2
 def run_locally(
     settings: Settings, inputs: Inputs, workspace: Workspace, console: Console, seconds: dict[str, float]
 ) -> None:
-    """Fills `seconds` as steps finish, so that it is of use after a failure too."""
+    """Runs the pipeline. Step times go into `seconds` as steps finish, so that they survive a failure."""
     task_named(settings.task)
     # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
     del sys.argv[1:]
@@ -47,15 +47,15 @@ def run_locally(
     cache = ArtifactCache(workspace.out)
     cache.remove_damaged(component.id for component in pipeline.components)
     lineage = _Lineage(pipeline, cache)
-    # Before the run too, so that a disk which earlier failures filled is freed.
+    # Pruning before the run as well frees a disk that earlier failed runs have filled.
     lineage.prune(_RUNS_WITH_ARTIFACTS)
-    forget_checkpoints(settings.out, keep_newest=2)
+    prune_checkpoints(settings.out, keep_newest=2)
 
-    def watch(step: str, launch: Callable[[], None]) -> None:
+    def run_step(step: str, launch: Callable[[], None]) -> None:
         console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
         started = time.monotonic()
         if step == "evaluator":
-            push_check.checker()
+            push_check.start_checker()
         launch()
         seconds[step], execution = round(time.monotonic() - started, 1), lineage.latest_execution()
         if execution.last_known_state != Execution.CACHED:
@@ -66,24 +66,26 @@ def run_locally(
                 log.info("The skipped rows are listed in %s", skipped)
         console.end("cached" if execution.last_known_state == Execution.CACHED else f"{seconds[step]} s")
 
-    _WatchedRunner(workspace.run, watch).run(pipeline)
+    _StepwiseRunner(workspace.run, run_step).run(pipeline)
     lineage.prune(_RUNS_WITH_ARTIFACTS)
 
 
-class _WatchedRunner(LocalDagRunner):
-    """`LocalDagRunner.run_with_ir` has no hooks, so it is given the steps one at a time, under one run id."""
+class _StepwiseRunner(LocalDagRunner):
+    """Runs the steps one at a time under one run id, because `LocalDagRunner.run_with_ir` has no hooks."""
 
-    def __init__(self, run: str, watch: Callable[[str, Callable[[], None]], None]) -> None:
+    def __init__(self, run_id: str, run_step: Callable[[str, Callable[[], None]], None]) -> None:
         super().__init__()
-        self._run, self._watch = run, watch
+        self._run_id, self._run_step = run_id, run_step
 
     def run_with_ir(self, pipeline: pipeline_pb2.Pipeline, run_options: None = None) -> None:
-        substitute_runtime_parameter(pipeline, {PIPELINE_RUN_ID_PARAMETER_NAME: self._run})
+        substitute_runtime_parameter(pipeline, {PIPELINE_RUN_ID_PARAMETER_NAME: self._run_id})
         for node in pipeline.nodes:
-            alone = copy.deepcopy(pipeline)
-            del alone.nodes[:]
-            alone.nodes.append(node)
-            self._watch(node.pipeline_node.node_info.id, functools.partial(super().run_with_ir, alone))
+            single_step = copy.deepcopy(pipeline)
+            del single_step.nodes[:]
+            single_step.nodes.append(node)
+            self._run_step(
+                node.pipeline_node.node_info.id, functools.partial(super().run_with_ir, single_step)
+            )
 
 
 class _Lineage:
@@ -102,15 +104,25 @@ class _Lineage:
         return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
 
     def prune(self, runs: int) -> None:
-        """Keeps what each step last gave. The records stay, and TFX's cache ignores those without files."""
+        """Deletes all but the outputs of each step's last `runs` successful executions.
+
+        Their ML Metadata records stay. TFX's cache ignores records whose files are gone.
+        """
         kept = set()
         for step in self._steps:
             context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")
             executions = self._store.get_executions_by_context(context.id) if context else []
-            good = [
-                one for one in executions if one.last_known_state in (Execution.COMPLETE, Execution.CACHED)
+            successful = [
+                execution
+                for execution in executions
+                if execution.last_known_state in (Execution.COMPLETE, Execution.CACHED)
             ]
-            kept |= set(map(self._cache.name, self.outputs(sorted(good, key=lambda one: one.id)[-runs:])))
+            kept |= set(
+                map(
+                    self._cache.name,
+                    self.outputs(sorted(successful, key=lambda execution: execution.id)[-runs:]),
+                )
+            )
         self._cache.remove_temporary_files(self._steps)
         for path in self._cache.artifacts(self._steps):
             if self._cache.name(path) not in kept:

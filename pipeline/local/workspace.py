@@ -1,4 +1,4 @@
-"""The output folder as one run's own: its lock and its log."""
+"""Locks the output folder for one run, and creates the run's folder for its log and report."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from registry.serving_folder import new_run_id
 
 class Workspace(contextlib.ExitStack):
     def __init__(self, out: str, private: bool, subfolder: str | None = None) -> None:
-        """With `subfolder`, the lock and the log lie there, and runs go on beside this work."""
+        """With `subfolder`, the lock and the log are kept there, so that normal runs are not blocked."""
         super().__init__()
         if "://" in out or set(out) & set("*?[]\\"):
             # TFX finds its artifacts by glob patterns that begin with this path.
             raise InputError(f"--out {out}: give a local folder whose path has none of * ? [ ] \\ in it.")
-        self._root, self._private = out, ((subfolder,) if subfolder else RUN_FOLDERS) * private
+        self._root, self._private = out, private
+        self._folders = (subfolder,) if subfolder else RUN_FOLDERS
         self.out = Path(out, subfolder or "")
         self.run = new_run_id()
         self.folder = self.out / "runs" / self.run
@@ -29,7 +30,7 @@ class Workspace(contextlib.ExitStack):
     def __enter__(self) -> Workspace:
         self.enter_context(locked(self.out))
         if self._private:
-            make_private(self._root, self._private)
+            make_private(self._root, self._folders)
         self.folder.mkdir(parents=True)
         return self
 
@@ -43,7 +44,7 @@ def locked(out: Path) -> Iterator[None]:
         raise InputError(f"--out {out}: cannot write there: {error.strerror}.") from error
     with lock:
         try:
-            # The system drops this lock when the process ends, however it ends.
+            # The operating system releases this lock when the process ends, however it ends.
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             lock.seek(0)

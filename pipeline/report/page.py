@@ -1,4 +1,4 @@
-"""Fills the page's template from a run's folder and the versions' manifests."""
+"""Renders the report's template from a run's folder and the versions' manifests."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from common.integrity import DamagedFile
 from common.progress import log
 from common.storage import StoragePath, replacing
 from evaluation.metric_names import describe_metric
-from registry.serving_folder import DECISION_KEYS, DETAILS, FIGURES, SUSPECT_LABELS, ServingFolder
+from registry.serving_folder import DECISION_KEYS, DETAILS, REPORT_JSON, SUSPECT_LABELS, ServingFolder
 from registry.versions import Manifest
 
 PAGE = "report.html"
@@ -24,47 +24,44 @@ _SHOWN_CONFUSIONS = 10
 
 
 def is_intact_page(path: StoragePath) -> bool:
-    """A page ends with a comment that holds its checksum, or with no comment if release 0.3 wrote it."""
+    """Returns whether the page exists and matches its final checksum comment. Release 0.3 wrote none."""
     if not path.exists():
         return False
     content = path.read_bytes()
     page, end, rest = content.rpartition(b"</html>")
-    return bool(end) and rest.strip() in (b"", _signature(page + end))
+    return bool(end) and rest.strip() in (b"", _checksum_comment(page + end))
 
 
 def write_report(serving: ServingFolder, run: str) -> None:
-    """A run that the data gate stopped has no figures, and one of release 0.1 no details."""
+    """Writes a run's report. A run stopped by the data gate has no metrics, and release 0.1 no details."""
     folder = serving.run_folder(run)
     try:
-        decision = integrity.read_json(folder / FIGURES, DECISION_KEYS)
+        decision = integrity.read_json(folder / REPORT_JSON, DECISION_KEYS)
     except DamagedFile as error:
         last = serving.decision()
         if not last or last["run"] != run:
-            raise DamagedFile(
-                f"{error} This run's report cannot be drawn again; delete its folder."
-            ) from None
+            raise DamagedFile(f"{error} This run's report cannot be rebuilt, so delete its folder.") from None
         decision = last
-    _write(folder, decision, list(serving.readable_manifests())[::-1])
+    _render(folder, decision, list(serving.readable_manifests())[::-1])
 
 
 def write_evaluation(folder: StoragePath) -> None:
-    _write(folder, integrity.read_json(folder / FIGURES, ["run", "metrics"]), [])
+    _render(folder, integrity.read_json(folder / REPORT_JSON, ["run", "metrics"]), [])
 
 
-def _write(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Manifest]) -> None:
+def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Manifest]) -> None:
     import jinja2
 
-    from pipeline.report.charts import draw
+    from pipeline.report.charts import draw_charts
 
     details = integrity.read_json_or_none(folder / DETAILS)
     if details is None and (folder / DETAILS).exists():
         log.warning("%s is damaged, so the report lacks its details.", folder / DETAILS)
     details = details or {}
-    live = next(
-        (one for one in versions if one["version"] == decision.get("gate", {}).get("live_version")), None
-    )
-    for one in decision.get("gate", {}).get("slices", ()):
-        one["change"] = one["score"] - one["reference"]
+    gate = decision.get("gate", {})
+    live = next((manifest for manifest in versions if manifest["version"] == gate.get("live_version")), None)
+    for data_slice in gate.get("slices", ()):
+        data_slice["change"] = data_slice["score"] - data_slice["reference"]
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -73,12 +70,12 @@ def _write(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Man
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     templates.filters |= {
-        "label": _label,
-        "number": _number,
+        "label": _format_label,
+        "number": _format_number,
         "metric": lambda name: describe_metric(name, decision.get("positive_class")).replace(
             name, name.replace("_", " "), 1
         ),
-        "share": _share,
+        "percent": _format_percent,
         "count": "{:,}".format,
         "basename": lambda path: Path(path).name,
     }
@@ -86,31 +83,31 @@ def _write(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Man
         run=decision,
         time=datetime.strptime(decision["run"][:15], "%Y%m%dT%H%M%S").strftime("%Y-%m-%d %H:%M UTC"),
         details=details,
-        confusions=[one for one in details.get("confusion", ()) if one[0] != one[1]][:_SHOWN_CONFUSIONS],
+        confusions=[cell for cell in details.get("confusion", ()) if cell[0] != cell[1]][:_SHOWN_CONFUSIONS],
         versions=versions,
         live=live,
-        pictures=draw(decision, details, versions, live),
+        charts=draw_charts(decision, details, versions, live),
         suspects_file=SUSPECT_LABELS,
     )
     content = page.strip().encode()
     with replacing(folder / PAGE) as file:
-        file.write(content + b"\n" + _signature(content) + b"\n")
+        file.write(content + b"\n" + _checksum_comment(content) + b"\n")
 
 
-def _signature(page: bytes) -> bytes:
+def _checksum_comment(page: bytes) -> bytes:
     return b"<!-- CRC-32 %08x -->" % zlib.crc32(page)
 
 
-def _label(name: str | None) -> Markup:
-    """A long name may break after an underscore."""
+def _format_label(name: str | None) -> Markup:
+    """Returns a class name as HTML that may wrap after each underscore."""
     return Markup("_<wbr>").join(printable(name or "(nothing)").split("_"))
 
 
-def _number(value: Any) -> str:
+def _format_number(value: Any) -> str:
     if not isinstance(value, int | float):
         return "–"
     return f"{value:.3f}" if abs(value) < 1000 else f"{value:,.0f}"
 
 
-def _share(value: Any) -> str:
+def _format_percent(value: Any) -> str:
     return f"{value:.1%}" if isinstance(value, int | float) else "–"

@@ -1,4 +1,4 @@
-"""Cron's five fields, checked and spelt out."""
+"""Parses a five-field cron expression, and translates it for systemd, KFP and Vertex."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from common.errors import InputError
 
 _DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-# Each field's name, lowest and highest value, and the names of its values from the lowest.
+# Each field's name, its lowest and highest value, and the names of its values in ascending order.
 _FIELDS = (
     ("minute", 0, 59, ()),
     ("hour", 0, 23, ()),
@@ -30,21 +30,24 @@ class Cron:
         fields = tuple(text.lower().split())
         if len(fields) != len(_FIELDS):
             raise InputError(f"--cron {text!r}: give five fields, as in '0 3 * * 1' for Mondays at 03:00.")
-        return cls(fields, tuple(_values(field, *kind) for field, kind in zip(fields, _FIELDS, strict=True)))
+        return cls(
+            fields,
+            tuple(_expand_field(field, *limits) for field, limits in zip(fields, _FIELDS, strict=True)),
+        )
 
     def __str__(self) -> str:
         return " ".join(self.fields)
 
-    def in_numbers(self) -> str:
-        """The same moments with no names, and Sunday as 0: KFP refuses 7."""
+    def numeric_expression(self) -> str:
+        """Returns the same schedule with numbers in place of names, and Sunday as 0 because KFP rejects 7."""
         values = (*self.values[:4], sorted({value % 7 for value in self.values[4]}))
         return " ".join(
             field if field.startswith("*") and "," not in field else ",".join(map(str, numbers))
             for field, numbers in zip(self.fields, values, strict=True)
         )
 
-    def calendars(self) -> list[str]:
-        """The same moments as systemd's OnCalendar expressions."""
+    def systemd_calendars(self) -> list[str]:
+        """Returns the same schedule as systemd OnCalendar expressions."""
         minute, hour, day, month, _ = (
             "*" if field == "*" else ",".join(f"{value:02}" for value in values)
             for field, values in zip(self.fields, self.values, strict=True)
@@ -53,11 +56,12 @@ class Cron:
         weekdays, time = "" if len(names) == 7 else ",".join(names) + " ", f"{hour}:{minute}:00"
         if self.fields[2].startswith("*") or self.fields[4].startswith("*"):
             return [f"{weekdays}*-{month}-{day} {time}"]
-        # With both kinds of day given, cron fires on either, and one systemd expression only on both.
+        # Given a day of the month and a weekday, cron fires when either matches. One systemd expression would
+        # require both.
         return [f"*-{month}-{day} {time}", f"{weekdays}*-{month}-* {time}"]
 
 
-def _values(field: str, name: str, lowest: int, highest: int, names: tuple[str, ...]) -> list[int]:
+def _expand_field(field: str, name: str, lowest: int, highest: int, names: tuple[str, ...]) -> list[int]:
     def number(word: str) -> int:
         return lowest + names.index(word) if word in names else int(word) if word.isdigit() else -1
 
@@ -67,6 +71,6 @@ def _values(field: str, name: str, lowest: int, highest: int, names: tuple[str, 
         first = number(match["only"] or match["first"] or str(lowest)) if match else -1
         last = number(match["only"] or match["last"] or str(highest)) if match else -1
         if not match or not lowest <= first <= last <= highest:
-            raise InputError(f"--cron: {part!r} is not a {name}; these run from {lowest} to {highest}.")
+            raise InputError(f"--cron: {part!r} is not a {name}; the range is {lowest} to {highest}.")
         values.update(range(first, last + 1, int(match["step"] or 1)))
     return sorted(values)

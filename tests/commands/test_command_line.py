@@ -13,7 +13,7 @@ from tests.cli import Started, bertline
 from tests.toys import messages, write_csv
 
 
-def test_options_override_the_file_and_paths_start_from_where_they_were_written(tmp_path, monkeypatch):
+def test_options_override_the_file_and_paths_are_relative_to_their_origin(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs" / "job.yaml").write_text(
         "Data: rows.csv\ntest-data: gs://b/t.csv\nlabel: no\n"
@@ -24,39 +24,36 @@ def test_options_override_the_file_and_paths_start_from_where_they_were_written(
         "jobs/job.yaml", {"epochs": "2", "out": "here"}, ["floors.accuracy=.9", "hidden_layers=[8,4]"]
     )
     assert (settings.data, settings.out) == (str(tmp_path / "jobs" / "rows.csv"), str(tmp_path / "here"))
-    assert (settings.test_data, settings.label, settings.text, settings.group) == (
-        "gs://b/t.csv",
-        ("no",),
-        ("1", "2.0"),
-        None,
-    )
-    assert (settings.epochs, settings.floors, settings.hidden_layers) == (
-        2,
-        {"f1": 0.5, "accuracy": 0.9},
-        (8, 4),
-    )
+    assert (settings.test_data, settings.group, settings.epochs) == ("gs://b/t.csv", None, 2)
+    assert (settings.label, settings.text) == (("no",), ("1", "2.0"))
+    assert (settings.floors, settings.hidden_layers) == ({"f1": 0.5, "accuracy": 0.9}, (8, 4))
 
 
 @pytest.mark.parametrize(
     "words", ["out --explain a b", "--explain out a b", "out a --explain b", "out a b --explain"]
 )
-def test_an_option_may_stand_anywhere_among_the_texts(words):
+def test_an_option_may_appear_anywhere_among_the_texts(words):
     arguments = parse(["predict", *words.split()])
     assert (arguments.model, arguments.texts, arguments.explain) == ("out", ["a", "b"], True)
 
 
-def test_a_text_may_look_like_an_option_but_a_mistyped_option_is_no_text():
+def test_a_text_may_look_like_an_option_but_a_mistyped_option_is_refused():
     for words in (["out", "--", "-x"], ["out", "--explain", "--", "-x"]):
         assert parse(["predict", *words]).texts == ["-x"]
     with pytest.raises(SystemExit):
         parse(["predict", "out", "--explian", "a"])
 
 
-def test_all_bad_settings_come_in_one_message():
+def test_all_bad_settings_are_reported_in_one_message():
     with pytest.raises(InputError) as caught:
         load_settings(None, {"epochs": "0"}, ["lerning_rate=1", "pooling=sum", "floors.accuracy=90"])
-    for words in ("epochs = '0'", "Did you mean learning_rate?", "pooling = 'sum'", "floors.accuracy = '90'"):
-        assert words in str(caught.value)
+    for phrase in (
+        "epochs = '0'",
+        "Did you mean learning_rate?",
+        "pooling = 'sum'",
+        "floors.accuracy = '90'",
+    ):
+        assert phrase in str(caught.value)
 
 
 def test_settings_that_may_hold_secrets_are_not_recorded():
@@ -68,7 +65,7 @@ def test_every_setting_is_documented_and_every_example_is_valid():
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
     examples = sorted(ROOT.glob("examples/**/*.yaml"))
     settings = [load_settings(str(path), {}, []) for path in examples]
-    assert all(one.data for one in settings) and {one.task for one in settings} == set(TASKS)
+    assert all(example.data for example in settings) and {example.task for example in settings} == set(TASKS)
 
 
 @pytest.mark.parametrize(
@@ -87,45 +84,42 @@ def test_every_setting_is_documented_and_every_example_is_valid():
     ],
 )
 def test_bad_input_exits_2_before_training(tmp_path, tmp_path_factory, encoder, arguments, cause):
-    names = {
+    paths = {
         "folder": tmp_path,
         "data": write_csv(tmp_path / "data.csv", messages(90)),
         "chinese": write_csv(
             tmp_path / "chinese.csv", [(f"我的包裹还没有到{n}", "ab"[n % 2]) for n in range(90)]
         ),
     }
-    given = [argument.format(**names) for argument in arguments]
-    finished = Started("run", "--encoder", encoder, "--out", tmp_path_factory.mktemp("out"), *given).wait()
+    options = [argument.format(**paths) for argument in arguments]
+    finished = Started("run", "--encoder", encoder, "--out", tmp_path_factory.mktemp("out"), *options).wait()
     assert (finished.returncode, finished.stdout) == (2, "")
-    assert (
-        cause in finished.stderr
-        and "Traceback" not in finished.stderr
-        and "] transform" not in finished.stderr
-    )
+    assert cause in finished.stderr
+    assert "Traceback" not in finished.stderr and "] transform" not in finished.stderr
 
 
-def test_check(tmp_path, encoder):
+def test_check_counts_rows_labels_and_tokens(tmp_path, encoder):
     rows = messages(300)
     data = write_csv(
         tmp_path / "data.tsv", [*rows, rows[0], ("", "bug"), ("refund " * 99, "\x1b[31mred")], separator="\t"
     )
-    found = json.loads(bertline("check", "--data", data, "--encoder", encoder, "--json").stdout)
-    assert (found["rows"]["read"], found["rows"]["skipped"], found["max_length"]) == (303, 1, 64)
-    assert found["labels"] == {"billing": 101, "bug": 100, "delivery": 100, "\x1b[31mred": 1}
-    assert found["truncated_share"] == 1 / found["sampled_rows"]
-    shown = bertline("check", "--data", data, "--encoder", encoder)
-    for words in (
+    findings = json.loads(bertline("check", "--data", data, "--encoder", encoder, "--json").stdout)
+    assert (findings["rows"]["read"], findings["rows"]["skipped"], findings["max_length"]) == (303, 1, 64)
+    assert findings["labels"] == {"billing": 101, "bug": 100, "delivery": 100, "\x1b[31mred": 1}
+    assert findings["truncated_share"] == 1 / findings["sampled_rows"]
+    printed = bertline("check", "--data", data, "--encoder", encoder)
+    for phrase in (
         "tab-separated",
         "line 303: no text",
         "up to 16",
         "1 repeat",
         "0.00% of tokens are unknown",
     ):
-        assert words in shown.stdout
-    assert shown.stderr == "" and "\x1b" not in shown.stdout
+        assert phrase in printed.stdout
+    assert printed.stderr == "" and "\x1b" not in printed.stdout
 
 
-def test_light_commands_and_the_look_for_news_never_import_tensorflow():
+def test_light_commands_and_change_detection_never_import_tensorflow():
     modules = "commands.cli.main, commands.models, commands.rollback, commands.schedule, commands.run"
     modules += ", commands.report, pipeline.report.charts"
     script = (

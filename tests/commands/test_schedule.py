@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from commands.schedule import crontab_line, systemd_units
 from common.errors import InputError
 from pipeline.scheduling.cron import Cron
+from pipeline.scheduling.schedulers import crontab_line, systemd_units
 from tests.cli import bertline
 
-AWKWARD = """it's 100% "fine" $HOME `id`; #"""
+NEEDS_ESCAPING = """it's 100% "fine" $HOME `id`; #"""
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
 
 
@@ -23,8 +23,12 @@ needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="
         ("0 0 13 * fri", ["*-*-13 00:00:00", "Fri *-*-* 00:00:00"]),
     ],
 )
-def test_cron_becomes_the_same_moments_for_systemd(cron, calendars):
-    assert Cron.parse(cron).calendars() == calendars
+def test_cron_is_translated_into_systemd_calendars(cron, calendars):
+    assert Cron.parse(cron).systemd_calendars() == calendars
+
+
+def test_names_and_sunday_become_numbers():
+    assert Cron.parse("*/15 1-3 * Jan,jun fri-7").numeric_expression() == "*/15 1,2,3 * 1,6 0,5,6"
 
 
 @pytest.mark.parametrize(
@@ -36,14 +40,14 @@ def test_bad_cron_is_refused(cron):
 
 
 def test_the_crontab_line_survives_cron_and_the_shell():
-    command = crontab_line("name", Cron.parse("0 3 * * 1"), ["printf", "%s", AWKWARD]).split(" ", 5)[5]
+    command = crontab_line("name", Cron.parse("0 3 * * 1"), ["printf", "%s", NEEDS_ESCAPING]).split(" ", 5)[5]
     assert "%" not in command.replace("\\%", "")
-    assert subprocess.check_output(["sh", "-c", command.replace("\\%", "%")], text=True) == AWKWARD
+    assert subprocess.check_output(["sh", "-c", command.replace("\\%", "%")], text=True) == NEEDS_ESCAPING
 
 
 @needs_systemd
 def test_systemd_accepts_the_units(tmp_path):
-    units = systemd_units("job", Cron.parse("*/20 0 13 * 5-7"), ["/usr/bin/env", "printf", AWKWARD])
+    units = systemd_units("job", Cron.parse("*/20 0 13 * 5-7"), ["/usr/bin/env", "printf", NEEDS_ESCAPING])
     for file, text in units.items():
         (tmp_path / file).write_text(text)
     result = subprocess.run(
@@ -54,8 +58,8 @@ def test_systemd_accepts_the_units(tmp_path):
 
 
 @pytest.fixture
-def machine(tmp_path):
-    """Stand-ins for crontab and systemctl, so that the real user's schedules are never touched."""
+def fake_schedulers(tmp_path):
+    """Subprocess options with a fake crontab and systemctl, so that real schedules are never touched."""
     programs = {
         "crontab": f'if [ "$1" = -l ]; then cat {tmp_path}/table; else cat > {tmp_path}/table; fi',
         "systemctl": f'echo "$@" >> {tmp_path}/calls',
@@ -70,24 +74,21 @@ def machine(tmp_path):
     }
 
 
-def test_installing_replaces_our_line_and_keeps_the_others(tmp_path, machine):
+def test_installing_replaces_our_line_and_keeps_the_others(tmp_path, fake_schedulers):
     install = ["schedule", "job.yaml", "--with", "cron", "--install"]
     # A crontab that cannot be listed is left alone.
-    assert "crontab -l` failed" in bertline(*install, expect=1, **machine).stderr
+    assert "crontab -l` failed" in bertline(*install, expect=1, **fake_schedulers).stderr
     (tmp_path / "table").write_text("@daily backup\n")
-    bertline(*install, **machine)
-    bertline(*install, "--cron", "0 4 * * 2", **machine)
+    bertline(*install, **fake_schedulers)
+    bertline(*install, "--cron", "0 4 * * 2", **fake_schedulers)
     other, ours = (tmp_path / "table").read_text().splitlines()
     assert other == "@daily backup"
-    assert (
-        ours.startswith("0 4 * * 2 ")
-        and f"{sys.executable} -P -m bertline run {tmp_path}/job.yaml --out {tmp_path}/out #" in ours
-    )
+    assert ours.startswith("0 4 * * 2 ")
+    assert f"{sys.executable} -P -m bertline run {tmp_path}/job.yaml --out {tmp_path}/out #" in ours
 
 
-def test_installing_a_timer(tmp_path, machine):
-    bertline("schedule", "job.yaml", "--name", "tickets", "--install", **machine)
+def test_installing_a_timer(tmp_path, fake_schedulers):
+    bertline("schedule", "job.yaml", "--name", "tickets", "--install", **fake_schedulers)
     assert "OnCalendar=Mon *-*-* 03:00:00" in (tmp_path / "systemd/user/bertline-tickets.timer").read_text()
-    assert (
-        tmp_path / "calls"
-    ).read_text() == "--user daemon-reload\n--user enable --now bertline-tickets.timer\n"
+    calls = (tmp_path / "calls").read_text()
+    assert calls == "--user daemon-reload\n--user enable --now bertline-tickets.timer\n"

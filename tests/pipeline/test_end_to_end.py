@@ -1,4 +1,4 @@
-"""One real pipeline run for single texts and one for pairs, and all that can be asked of their models."""
+"""One real pipeline run for single texts and one for text pairs, with checks of the models they push."""
 
 import contextlib
 import csv
@@ -29,7 +29,7 @@ from tests.toys import FILLER, VOCABULARY, messages, write_csv, write_encoder
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    """Run by local_runner.py, after which the model is moved, and everything else that it saw is gone."""
+    """A run of local_runner.py. The model is then moved and its inputs removed, so it must stand alone."""
     folder = tmp_path_factory.mktemp("job") / "a folder"
     rows = [
         (text, label.upper() if index == 0 else label) for index, (text, label) in enumerate(messages(400))
@@ -59,25 +59,19 @@ def test_the_summary(job):
     assert "beats the majority class" in summary["reasons"][0]
     rows = summary["rows"]
     assert (rows["read"], rows["skipped"], rows["train"] + rows["validation"] + rows["test"]) == (401, 1, 400)
-    assert summary["metrics"]["accuracy"] > 0.85 and set(summary["metrics"]) == {
-        "accuracy",
-        "macro_f1",
-        "ece",
-    }
+    assert summary["metrics"]["accuracy"] > 0.85
+    assert set(summary["metrics"]) == {"accuracy", "macro_f1", "ece"}
     assert summary["training"]["examples_per_second"] > 0 and summary["training"]["resumed_from_step"] == 0
     assert {"example-gen", "transform", "trainer", "evaluator", "pusher"} < set(summary["seconds"])
 
 
-def test_the_report_has_tfma_s_slices_and_the_skipped_row(job):
+def test_the_report_lists_tfma_slices_and_the_skipped_row(job):
     report = Path(job.summary["report"])
-    classes = [
-        one
-        for one in json.loads(report.with_suffix(".json").read_text())["gate"]["slices"]
-        if one["by"] == "class"
-    ]
-    assert [one["value"] for one in classes] == ["billing", "bug", "delivery"]
-    right = sum(one["rows"] * one["score"] for one in classes)
-    assert right == pytest.approx(job.summary["rows"]["test"] * job.summary["metrics"]["accuracy"])
+    slices = json.loads(report.with_suffix(".json").read_text())["gate"]["slices"]
+    classes = [data_slice for data_slice in slices if data_slice["by"] == "class"]
+    assert [data_slice["value"] for data_slice in classes] == ["billing", "bug", "delivery"]
+    correct = sum(data_slice["rows"] * data_slice["score"] for data_slice in classes)
+    assert correct == pytest.approx(job.summary["rows"]["test"] * job.summary["metrics"]["accuracy"])
     [_, (file, line, reason)] = csv.reader(report.with_name("skipped-rows.csv").open())
     assert (Path(file).name, line, reason) == ("data.csv", "202", "no label in column 'Topic'")
 
@@ -115,10 +109,8 @@ def test_the_manifest_holds_no_text(job):
 
 
 def test_the_signatures_agree(job):
-    signatures, texts = (
-        predictor.load(str(job.model)).signatures,
-        ["zebra refund invoice", "", "CRASH freeze"],
-    )
+    signatures = predictor.load(str(job.model)).signatures
+    texts = ["zebra refund invoice", "", "CRASH freeze"]
     outputs = signatures["serving_default"](text=tf.constant(texts))
     assert {name: value.shape for name, value in outputs.items()} == {
         "label": [3], "score": [3], "labels": [3, 3], "probabilities": [3, 3]
@@ -128,30 +120,25 @@ def test_the_signatures_agree(job):
     for example, text in zip(examples, texts, strict=True):
         example.features.feature["text"].bytes_list.value.append(text.encode())
     parsed = signatures["serving_examples"](
-        examples=tf.constant([one.SerializeToString() for one in examples])
+        examples=tf.constant([example.SerializeToString() for example in examples])
     )
     np.testing.assert_array_equal(parsed["probabilities"], outputs["probabilities"])
     tokens = signatures["tokenize"](text=tf.constant(texts))
-    assert [VOCABULARY[number] for number in tokens["token_ids"][2]] == [
-        "[CLS]",
-        "crash",
-        "freeze",
-        "[SEP]",
-        "[PAD]",
-    ]
+    decoded = [VOCABULARY[token_id] for token_id in tokens["token_ids"][2]]
+    assert decoded == ["[CLS]", "crash", "freeze", "[SEP]", "[PAD]"]
     assert tokens["length"].numpy().tolist() == [5, 2, 4]
 
 
-def test_any_text_gets_an_answer_whatever_its_neighbours(job):
-    odd = [b"", b"\xff\xfe late parcel", b"refund " * 3_000_000, b"x" * 1_000_000, b"zebra", b"walrus"]
-    texts = odd + [text.encode() for text, _ in messages(10_000, seed=1)]
-    together = predictor.predict(str(job.model), {"text": texts})["probabilities"]
-    np.testing.assert_allclose(together.sum(axis=1), 1, atol=1e-5)
-    for row in (*range(len(odd)), 5_000, 10_005):
+def test_any_text_gets_the_same_prediction_in_any_batch(job):
+    unusual = [b"", b"\xff\xfe late parcel", b"refund " * 3_000_000, b"x" * 1_000_000, b"zebra", b"walrus"]
+    texts = unusual + [text.encode() for text, _ in messages(10_000, seed=1)]
+    batched = predictor.predict(str(job.model), {"text": texts})["probabilities"]
+    np.testing.assert_allclose(batched.sum(axis=1), 1, atol=1e-5)
+    for row in (*range(len(unusual)), 5_000, 10_005):
         alone = predictor.predict(str(job.model), {"text": [texts[row]]})["probabilities"]
-        np.testing.assert_allclose(alone[0], together[row], atol=1e-5)
-    # Training saw neither word, and each still has its own embedding.
-    assert abs(together[4] - together[5]).max() > 1e-3
+        np.testing.assert_allclose(alone[0], batched[row], atol=1e-5)
+    # Training saw neither word, and each still has a distinct embedding.
+    assert abs(batched[4] - batched[5]).max() > 1e-3
     assert predictor.predict(str(job.model), {"text": []})["probabilities"].shape == (0, 3)
 
 
@@ -182,11 +169,8 @@ def test_the_check_before_a_push_refuses_an_op_that_servers_lack(tmp_path):
 def test_predict_texts(job):
     result = bertline("predict", job.moved, "refund my invoice", "late parcel courier \x1bc\x9b")
     first, second = map(json.loads, result.stdout.splitlines())
-    assert (first["label"], second["label"], second["text"]) == (
-        "billing",
-        "delivery",
-        "late parcel courier \x1bc\x9b",
-    )
+    assert (first["label"], second["label"]) == ("billing", "delivery")
+    assert second["text"] == "late parcel courier \x1bc\x9b"
     assert first["score"] == first["probabilities"]["billing"]
     assert result.stderr == "" and not re.search("[\x1b\x9b]", result.stdout)
 
@@ -204,30 +188,22 @@ def test_predict_a_file_keeps_rows_columns_and_order(job, tmp_path):
     assert [tuple(row[:3]) for row in scored] == [rows[0], ("-1.5", "'=1+1 refund", 'a,\n"b"'), *rows[2:]]
     assert np.mean([row[2] == row[3] for row in scored]) > 0.85
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
-    assert (
-        "names the input"
-        in bertline("predict", job.model, "--input", source, "--output", source, expect=2).stderr
-    )
+    refused = bertline("predict", job.model, "--input", source, "--output", source, expect=2)
+    assert "names the input" in refused.stderr
 
 
 def test_pairs_from_a_headerless_tsv_on_two_beam_workers(tmp_path, encoder):
     def pairs(count, seed):
-        chance = random.Random(seed)
+        generator = random.Random(seed)
         rows = messages(count, seed, ("billing", "bug"))
         return "".join(
-            f'{int(label == "bug")}\t{chance.choice(FILLER)} 27"\t{text}\n' for text, label in rows
+            f'{int(label == "bug")}\t{generator.choice(FILLER)} 27"\t{text}\n' for text, label in rows
         )
 
     (tmp_path / "train.tsv").write_text(pairs(300, 0))
     (tmp_path / "test.tsv").write_text(pairs(60, 1))
-    files = [
-        "--data",
-        tmp_path / "train.tsv",
-        "--test-data",
-        tmp_path / "test.tsv",
-        "--out",
-        tmp_path / "out",
-    ]
+    files = ["--data", tmp_path / "train.tsv", "--test-data", tmp_path / "test.tsv"]
+    files += ["--out", tmp_path / "out"]
     columns = ["--text", 2, "--text", 3, "--label", 1]
     options = ["--freeze-encoder", "--set", "max_length=12", "--set", "workers=2", "--json"]
     started, listening = Started("run", *files, *columns, "--encoder", encoder, *options), set()
@@ -245,6 +221,6 @@ def test_pairs_from_a_headerless_tsv_on_two_beam_workers(tmp_path, encoder):
         text=tf.constant(["my card"]), text_pair=tf.constant(["slow " * 20])
     )
     assert tokens["segment_ids"].numpy().tolist() == [[0] * 4 + [1] * 8]
-    answer = json.loads(bertline("predict", tmp_path / "out", input="why\tcrash error freeze\r\n").stdout)
-    assert (answer["text_pair"], answer["label"]) == ("crash error freeze", "1")
+    prediction = json.loads(bertline("predict", tmp_path / "out", input="why\tcrash error freeze\r\n").stdout)
+    assert (prediction["text_pair"], prediction["label"]) == ("crash error freeze", "1")
     assert "two at a time" in bertline("predict", tmp_path / "out", "alone", expect=2).stderr

@@ -1,4 +1,4 @@
-"""A pushed and then a rejected run, on data with wrong labels and with markup wherever it can stand."""
+"""The reports of pushed and rejected runs, on data with wrong labels and with markup in every field."""
 
 import csv
 import json
@@ -25,7 +25,7 @@ NAMES = {
     "bug": "$\\bad{$ {{7*7}} \x1b[31m東京",
 }
 HEADER = ("text", "label", "<b>channel</b>")
-PLANTED = range(7, 600, 25)
+MISLABELLED_ROWS = range(7, 600, 25)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def job(tmp_path_factory, encoder):
             for row, (text, _) in enumerate(messages(count, seed))
         ]
 
-    data = write_csv(folder / "=<img src=x onerror=alert(1)>.csv", table(600, 0, PLANTED), HEADER)
+    data = write_csv(folder / "=<img src=x onerror=alert(1)>.csv", table(600, 0, MISLABELLED_ROWS), HEADER)
     settings = {
         "data": data.name,
         "test_data": write_csv(folder / '"><b>test.csv', table(150, 1, (4, 50)), HEADER).name,
@@ -58,26 +58,24 @@ def job(tmp_path_factory, encoder):
     )
 
 
-def assert_plain(page):
+def text_without_markup(page):
+    """Returns the page's text, after asserting that the data's markup is shown and not interpreted."""
     shown = page.inner_text("body")
     assert NAMES["delivery"] in shown and "{{7*7}}" in shown and "=<i> " in shown and "\x1b" not in shown
-    assert not page.query_selector("i, td.text b, h3 b") and not page.query_selector(
-        "img:not([src^='data:'])"
-    )
+    assert not page.query_selector("i, td.text b, h3 b")
+    assert not page.query_selector("img:not([src^='data:'])")
     return shown
 
 
-def test_a_pushed_run_s_report(job, browser):
-    shown = assert_plain(opened(browser, job.summary["report"]))
+def test_the_page_of_a_pushed_run(job, browser):
+    shown = text_without_markup(opened(browser, job.summary["report"]))
     assert shown.startswith("Pushed") and job.summary["reasons"][0] in shown
-    for words in (
-        "TF-IDF",
-        "Majority class",
-        "Labels that may be wrong",
-        f"{job.data.name}, line",
-        "Live after it",
-    ):
-        assert words in shown
+    for phrase in ("TF-IDF", "Majority class", "Labels that may be wrong", "Live after this run"):
+        assert phrase in shown
+    assert f"{job.data.name}, line" in shown
+
+
+def test_the_details_of_a_pushed_run(job):
     details = json.loads(Path(job.summary["report"]).with_name("details.json").read_text())
     assert [row["line"] for row in details["mistakes"]["rows"][:2]] in ([6, 52], [52, 6])
     for name, (low, high) in details["intervals"].items():
@@ -86,25 +84,24 @@ def test_a_pushed_run_s_report(job, browser):
     assert sum(count for *_, count in details["confusion"]) == job.summary["rows"]["test"]
 
 
-def test_planted_labels_lead_the_suspects_and_stay_text_in_a_spreadsheet(job):
+def test_mislabelled_rows_lead_the_suspects_and_formulas_are_escaped(job):
     with Path(job.summary["report"]).with_name("suspect-labels.csv").open(newline="") as file:
         suspects = list(csv.DictReader(file))
     with job.data.open(newline="") as file:
         rows = list(csv.reader(file))
     assert list(suspects[0]) == ["file", "line", "text", "given", "suggested"]
     first = suspects[:15]
-    assert sum(int(one["line"]) - 2 in PLANTED for one in first) >= 13
-    for one in suspects:
-        text, label, _ = rows[int(one["line"]) - 1]
-        assert (one["file"], one["text"], one["given"].removeprefix("'")) == (
-            str(job.data),
-            f"'{text}",
-            label,
+    assert sum(int(suspect["line"]) - 2 in MISLABELLED_ROWS for suspect in first) >= 13
+    for suspect in suspects:
+        text, label, _ = rows[int(suspect["line"]) - 1]
+        assert (suspect["file"], suspect["text"]) == (str(job.data), f"'{text}")
+        assert suspect["given"].removeprefix("'") == label
+        assert suspect["given"] != suspect["suggested"] and not any(
+            cell.startswith("=") for cell in suspect.values()
         )
-        assert one["given"] != one["suggested"] and not any(cell.startswith("=") for cell in one.values())
 
 
-def test_a_version_holds_no_text_and_its_card_no_name_either(job):
+def test_a_version_holds_no_text_and_its_model_card_no_class_or_file_name(job):
     card = Path(job.model, "MODEL_CARD.md").read_text()
     assert "3 labels" in card and f"{job.summary['metrics']['accuracy']:.3f}" in card
     assert not re.search("script|calc|channel|csv|" + re.escape(str(job.folder.parent)), card)
@@ -112,71 +109,88 @@ def test_a_version_holds_no_text_and_its_card_no_name_either(job):
     assert not any(text.encode() in stored for text, _ in messages(600))
 
 
-def test_the_export_abstains_under_its_threshold(job, tmp_path):
+def test_the_export_abstains_below_its_threshold(job, tmp_path):
     threshold = job.manifest["training"]["validation"]["abstain_below"]
     texts = [text for text, _ in messages(50, seed=5)] + ["refund crash parcel", "", "zebra", "card late"]
-    found = predictor.predict(job.model, {"text": texts})
-    assert found["abstain"].tolist() == (found["score"] < threshold).tolist()
-    assert 0 < found["abstain"].mean() < 0.5 and "holds the target of 80%" in job.summary["reasons"][1]
+    outputs = predictor.predict(job.model, {"text": texts})
+    assert outputs["abstain"].tolist() == (outputs["score"] < threshold).tolist()
+    assert 0 < outputs["abstain"].mean() < 0.5 and "holds the target of 80%" in job.summary["reasons"][1]
 
-    source, scored = (
-        write_csv(tmp_path / "in.csv", [("=1 Café 😀 refund",)], ("text",)),
-        tmp_path / "out.csv",
-    )
-    assert (
-        Started("predict", job.model, "--input", source, "--output", scored, "--explain").wait().returncode
-        == 0
-    )
+    source = write_csv(tmp_path / "in.csv", [("=1 Café 😀 refund",)], ("text",))
+    scored = tmp_path / "out.csv"
+    finished = Started("predict", job.model, "--input", source, "--output", scored, "--explain").wait()
+    assert finished.returncode == 0
     [row] = csv.DictReader(scored.open(newline=""))
-    spans = {(one["text"], one["start"], one["end"]) for one in json.loads(row["explanation"])}
+    spans = {(span["text"], span["start"], span["end"]) for span in json.loads(row["explanation"])}
     assert row["predicted_abstain"] in ("True", "False") and row["text"].startswith("'=1")
     assert spans == {("=", 0, 1), ("1", 1, 2), ("Café", 3, 7), ("😀", 8, 9), ("refund", 10, 16)}
 
 
 def test_deleting_the_top_words_costs_far_more_than_deleting_others(job):
-    task, chance, falls = task_for(job.manifest), random.Random(0), []
+    task, generator, drops = task_for(job.manifest), random.Random(0), []
     for text in (f"=<i> {text}" for text, _ in messages(40, seed=7)):
         words = explain(task, job.model, {"text": text}, 64)
         variants = [text]
-        for gone in (words[:3], chance.sample(words, 3)):
-            deleted = {place for one in gone for place in range(one["start"], one["end"])}
-            variants.append("".join(one for place, one in enumerate(text) if place not in deleted))
-        chances = predictor.predict(job.model, {"text": variants})["probabilities"]
-        own = chances[:, chances[0].argmax()]
-        falls.append(own[0] - own[1:])
-    top, others = np.mean(falls, axis=0)
+        for deleted_words in (words[:3], generator.sample(words, 3)):
+            deleted = {position for word in deleted_words for position in range(word["start"], word["end"])}
+            variants.append(
+                "".join(character for position, character in enumerate(text) if position not in deleted)
+            )
+        probabilities = predictor.predict(job.model, {"text": variants})["probabilities"]
+        top_class = probabilities[:, probabilities[0].argmax()]
+        drops.append(top_class[0] - top_class[1:])
+    top, others = np.mean(drops, axis=0)
     assert top > 0.3 and top > 3 * others
 
 
-def test_a_rejected_run_s_report_shows_what_flipped(job, browser):
-    blind = write_encoder(job.folder / "blind", toy_weights(word_scale=0))
-    finished = Started("run", job.folder / "job.yaml", "--encoder", blind, "--freeze-encoder").wait()
-    assert finished.returncode == 3 and "\x1b" not in finished.stdout + finished.stderr
-    assert "would abstain on every test row" in finished.stdout
+@pytest.fixture(scope="module")
+def rejected(job):
+    """A second run in the same folder, with an encoder whose word embeddings are all zero."""
+    encoder = write_encoder(job.folder / "zero-encoder", toy_weights(word_scale=0))
+    return Started("run", job.folder / "job.yaml", "--encoder", encoder, "--freeze-encoder").wait()
 
+
+def test_a_rejected_run_prints_its_reason_without_escape_codes(rejected):
+    assert rejected.returncode == 3 and "\x1b" not in rejected.stdout + rejected.stderr
+    assert "would abstain on every test row" in rejected.stdout
+
+
+def test_the_report_command_opens_the_last_run_or_a_named_one(job, rejected):
     opener = job.folder / "opener"
     opener.write_text(f'#!/bin/sh\necho "$1" > {job.folder}/opened\n')
     opener.chmod(0o755)
     report = bertline("report", job.folder / "out", env=os.environ | {"BROWSER": str(opener)}).stdout.strip()
     assert (job.folder / "opened").read_text().strip() == Path(report).as_uri()
-    shown = assert_plain(opened(browser, report))
-    assert shown.startswith("Rejected") and "Live model" in shown and "The mix of labels" in shown
-    assert int(re.search(r"Right before, and wrong now: (\d+)", shown)[1]) > 50
+    assert f"Report: {report}" in rejected.stdout
     earlier = Path(job.summary["report"])
     assert bertline("report", job.folder / "out", earlier.parent.name, "--no-open").stdout == f"{earlier}\n"
 
 
-@pytest.mark.long
-def test_a_new_target_trains_nothing_and_a_stopped_run_has_a_report_too(job, browser):
+def test_the_page_of_a_rejected_run_shows_the_new_errors(browser, rejected):
+    shown = text_without_markup(opened(browser, re.search("^Report: (.+)", rejected.stdout, re.MULTILINE)[1]))
+    assert shown.startswith("Rejected") and "Live model" in shown and "Label distribution" in shown
+    assert int(re.search(r"Right before, and wrong now: (\d+)", shown)[1]) > 50
+
+
+@pytest.fixture(scope="module")
+def reruns(job):
+    """In another output folder, a run with a stricter target and then one that the data gate stops."""
     command = [job.folder / "job.yaml", "--out", job.folder / "again"]
     run(*command)
     stricter = run(*command, "--set=target_precision=0.85")
-    assert stricter["status"] == "pushed" and stricter["training"]["resumed_from_step"] > 0
-    assert "History" in opened(browser, stricter["report"]).inner_text("body")
+    rows = [(text, "ab"[index % 2], "") for index, (text, _) in enumerate(messages(60))]
+    data = write_csv(job.folder / "few.csv", rows, HEADER)
+    stopped = run(*command, "--data", data, "--set=test_data=", expect=3)
+    return SimpleNamespace(stricter=stricter, stopped=stopped)
 
-    few = write_csv(
-        job.folder / "few.csv", [(text, "ab"[n % 2], "") for n, (text, _) in enumerate(messages(60))], HEADER
-    )
-    stopped = run(*command, "--data", few, "--set=test_data=", expect=3)
-    assert "trainer" not in steps_run(stopped)
-    assert "The data gate stopped" in opened(browser, stopped["report"]).inner_text("header")
+
+@pytest.mark.long
+def test_neither_a_new_target_nor_a_stopped_run_trains(reruns):
+    assert reruns.stricter["status"] == "pushed" and reruns.stricter["training"]["resumed_from_step"] > 0
+    assert "trainer" not in steps_run(reruns.stopped)
+
+
+@pytest.mark.long
+def test_the_pages_of_a_second_version_and_of_a_stopped_run(browser, reruns):
+    assert "History" in opened(browser, reruns.stricter["report"]).inner_text("body")
+    assert "The data gate stopped" in opened(browser, reruns.stopped["report"]).inner_text("header")

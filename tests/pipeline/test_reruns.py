@@ -1,7 +1,8 @@
-"""What a change makes the pipeline do again, and what a stopped run does. One folder, used in order."""
+"""Which steps run again after a change, and how an interrupted run resumes."""
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -23,8 +24,8 @@ def with_channel(rows):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reruns")
+def shared_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reruns") / "job"
     write_csv(folder / "data.csv", with_channel(messages(600)), HEADER)
     write_encoder(folder / "encoder", toy_weights(word_scale=0.001))
     settings = {
@@ -40,46 +41,64 @@ def folder(tmp_path_factory):
     return folder
 
 
-def signal_during_training(started, folder, number):
-    """Waits until a checkpoint with an optimizer's state, much larger than the head's alone, is replaced."""
-    times = set()
-    while len(times) < 3:
+def signal_during_training(started, folder, signal_number):
+    """Sends the signal after three fine-tuning checkpoints. Their optimizer state makes them large."""
+    modification_times = set()
+    while len(modification_times) < 3:
         assert started.process.is_alive(), started.stderr
         saved = [path.stat() for path in folder.glob("out/checkpoints/[!.]*")]
-        times |= {stat.st_mtime_ns for stat in saved if stat.st_size > 100_000}
+        modification_times |= {stat.st_mtime_ns for stat in saved if stat.st_size > 100_000}
         time.sleep(0.01)
-    os.kill(started.process.pid, number)
+    os.kill(started.process.pid, signal_number)
     return started.wait(60)
 
 
 @pytest.fixture(scope="module")
-def resumed(folder):
-    first = Started("run", folder / "job.yaml")
+def resumed(shared_folder):
+    """The summary of a run that finished after being stopped by SIGKILL, SIGTERM and SIGINT in turn."""
+    first = Started("run", shared_folder / "job.yaml")
     while "example-gen" not in first.stderr:
         assert first.process.is_alive(), first.stderr
         time.sleep(0.05)
-    overlap = bertline("run", folder / "job.yaml", expect=1)
+    overlap = bertline("run", shared_folder / "job.yaml", expect=1)
     assert f"Another run (process {first.process.pid})" in overlap.stderr
 
-    assert signal_during_training(first, folder, signal.SIGKILL).returncode == -signal.SIGKILL
-    for number in (signal.SIGTERM, signal.SIGINT):
-        stopped = signal_during_training(Started("run", folder / "job.yaml"), folder, number)
+    assert signal_during_training(first, shared_folder, signal.SIGKILL).returncode == -signal.SIGKILL
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        stopped = signal_during_training(
+            Started("run", shared_folder / "job.yaml"), shared_folder, signal_number
+        )
         assert stopped.returncode == 1 and stopped.stderr.endswith("bertline: Stopped.\n")
-    assert not (folder / "out" / "serving").exists()
-    return run(folder / "job.yaml")
+    assert not (shared_folder / "out" / "serving").exists()
+    summary = run(shared_folder / "job.yaml")
+    shutil.copytree(shared_folder, shared_folder.with_name("snapshot"))
+    return summary
+
+
+@pytest.fixture
+def folder(shared_folder, resumed):
+    """The folder as the resumed run left it. It is restored in place, since TFX stores absolute paths."""
+    shutil.rmtree(shared_folder)
+    shutil.copytree(shared_folder.with_name("snapshot"), shared_folder)
+    return shared_folder
 
 
 def test_a_stopped_run_resumes_and_reaches_the_uninterrupted_model(folder, resumed):
     assert resumed["status"] == "pushed" and resumed["training"]["resumed_from_step"] > 2
     assert "transform" not in steps_run(resumed)
-    whole = run(folder / "job.yaml", "--out", folder / "whole")
-    assert whole["training"]["resumed_from_step"] == 0 and whole["training"]["kept"].startswith("fine-tuning")
+    uninterrupted = run(folder / "job.yaml", "--out", folder / "uninterrupted")
+    assert uninterrupted["training"]["resumed_from_step"] == 0 and uninterrupted["training"][
+        "kept"
+    ].startswith("fine-tuning")
     texts = {"text": [text for text, _ in messages(30, seed=9)]}
     np.testing.assert_array_equal(
-        *(predictor.predict(one["model"], texts)["probabilities"] for one in (resumed, whole))
+        *(predictor.predict(summary["model"], texts)["probabilities"] for summary in (resumed, uninterrupted))
     )
-    slices = json.loads(Path(whole["report"]).with_suffix(".json").read_text())["gate"]["slices"]
-    assert [one["value"] for one in slices if one["by"] == "column channel"] == ["app", "web"]
+    slices = json.loads(Path(uninterrupted["report"]).with_suffix(".json").read_text())["gate"]["slices"]
+    assert [data_slice["value"] for data_slice in slices if data_slice["by"] == "column channel"] == [
+        "app",
+        "web",
+    ]
 
 
 def test_a_new_gate_does_not_retrain(folder, resumed):
@@ -93,7 +112,7 @@ def test_a_new_gate_does_not_retrain(folder, resumed):
     assert not {"transform", "trainer"} & steps_run(mild)
 
 
-def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollback(folder, resumed):
+def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollback(folder):
     rows = messages(600) + messages(120, seed=1, topics=["account"])
     write_csv(folder / "data.csv", with_channel(rows), HEADER)
     command = [folder / "job.yaml", "--warm-start", "--epochs", 1]
@@ -109,14 +128,14 @@ def test_a_warm_start_learns_a_new_class_and_is_not_pushed_again_after_a_rollbac
     )
 
 
-def test_severe_drift_stops_before_training_unless_forced(folder, resumed):
+def test_severe_drift_stops_before_training_unless_forced(folder):
     renamed = [(text, f"new {label}") for text, label in messages(600)]
     write_csv(folder / "data.csv", with_channel(renamed), HEADER)
     command = [folder / "job.yaml", "--freeze-encoder"]
     stopped = run(*command, expect=3)
     assert "label_map.billing=new billing" in stopped["reasons"][0] and "transform" not in stopped["seconds"]
 
-    # The encoder is swapped at the same path, too.
+    # The encoder's files are also replaced, at the same path.
     write_encoder(folder / "encoder", toy_weights(seed=1))
     forced = run(*command, "--force")
     assert forced["status"] == "pushed" and any(

@@ -1,4 +1,4 @@
-"""Retraining as a scheduler would do it: one command, week after week."""
+"""Retraining as a scheduler does it: the same command, week after week."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from tests.toys import messages, write_csv
 
 pytestmark = pytest.mark.long
 
-FOUR = ("billing", "delivery", "bug", "account")
+FOUR_TOPICS = ("billing", "delivery", "bug", "account")
 
 
 def versions(out):
@@ -26,8 +26,8 @@ def manifest(summary):
 
 
 def test_eight_weeks(tmp_path, encoder):
-    data, out, told = tmp_path / "data", tmp_path / "out", tmp_path / "told.jsonl"
-    notify = shlex.join([sys.executable, "-c", f"print(input(), file=open({str(told)!r}, 'a'))"])
+    data, out, notifications = tmp_path / "data", tmp_path / "out", tmp_path / "notifications.jsonl"
+    notify = shlex.join([sys.executable, "-c", f"print(input(), file=open({str(notifications)!r}, 'a'))"])
     config = tmp_path / "weekly.yaml"
     settings = {"data": "data", "out": "out", "encoder": str(encoder), "window": 2, "notify": notify}
     config.write_text(json.dumps(settings | {"learning_rate": 3e-3, "epochs": 4, "keep_versions": 3}))
@@ -45,24 +45,22 @@ def test_eight_weeks(tmp_path, encoder):
     second = run(config)
     assert (second["status"], second["model"], steps_run(second)) == ("unchanged", first["model"], set())
 
-    # 3: more data. Retention must leave alone what is not its own.
+    # 3: more data. Retention must leave alone files that it did not create.
     (stray := out / "pipeline" / "trainer" / "model" / ".DS_Store").touch()
     deliver(3, messages(600, seed=3))
     third = run(config)
     assert (third["status"], third["rows"]["read"]) == ("pushed", 1200)
     assert "the live model" in third["reasons"][1]
 
-    # 4: a new class. The window moves on.
-    deliver(4, messages(600, seed=4, topics=FOUR))
+    # 4: a new class. `window` drops week 1.
+    deliver(4, messages(600, seed=4, topics=FOUR_TOPICS))
     fourth = run(config)
     assert fourth["status"] == "pushed" and "New classes: account." in fourth["reasons"]
-    assert [Path(file["path"]).parent.name for file in manifest(fourth)["data"]["files"]] == [
-        "week-3",
-        "week-4",
-    ]
+    weeks = [Path(file["path"]).parent.name for file in manifest(fourth)["data"]["files"]]
+    assert weeks == ["week-3", "week-4"]
 
-    # 5: shuffled labels are rejected, and not trained on again at the next tick.
-    texts, labels = zip(*messages(1200, seed=5, topics=FOUR), strict=True)
+    # 5: shuffled labels are rejected, and not trained on again by the next run.
+    texts, labels = zip(*messages(1200, seed=5, topics=FOUR_TOPICS), strict=True)
     deliver(5, zip(texts, random.Random(0).sample(labels, len(labels)), strict=True))
     fifth = run(config, expect=3)
     assert (fifth["status"], fifth["model"], versions(out)) == ("rejected", fourth["model"], ["1", "2", "3"])
@@ -78,16 +76,14 @@ def test_eight_weeks(tmp_path, encoder):
     assert "week-6/rows.csv, line 2" in sixth["reasons"][0] and "trainer" not in sixth["stderr"]
     broken.unlink()
 
-    # 7: a rollback, which the next tick leaves alone.
+    # 7: a rollback, which the next run leaves alone.
     bertline("rollback", out)
     seventh = run(config)
     assert (seventh["status"], versions(out)) == ("unchanged", ["2", "3", "4"])
-    assert (manifest(seventh)["restored_from"], manifest(seventh)["labels"]) == (
-        2,
-        ["billing", "bug", "delivery"],
-    )
+    assert manifest(seventh)["restored_from"] == 2
+    assert manifest(seventh)["labels"] == ["billing", "bug", "delivery"]
 
-    # 8: week 5 is corrected, in a file of the same size and time.
+    # 8: week 5 is corrected, in a file of the same size and modification time.
     file = data / "week-5" / "rows.csv"
     before = file.stat()
     deliver(5, zip(texts, labels, strict=True))
@@ -97,7 +93,7 @@ def test_eight_weeks(tmp_path, encoder):
     assert (eighth["status"], versions(out)) == ("pushed", ["3", "4", "5"])
     assert eighth["metrics"]["accuracy"] > 0.9
 
-    statuses = [json.loads(line)["status"] for line in told.read_text().splitlines()]
+    statuses = [json.loads(line)["status"] for line in notifications.read_text().splitlines()]
     assert statuses == [
         "pushed",
         "unchanged",

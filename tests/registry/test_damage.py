@@ -1,6 +1,6 @@
-"""Each file of an output folder is damaged in turn. A command then answers as before, or names the file.
+"""Damages each file of an output folder in turn. Every command must work as before, or name the file.
 
-`DAMAGE_EVERYTHING=1` also runs every command, and a whole pipeline, after damage to each of TFX's artifacts.
+`DAMAGE_EVERYTHING=1` also runs every command, and the pipeline, after damage to each of TFX's artifacts.
 """
 
 import json
@@ -45,22 +45,23 @@ def job(tmp_path_factory, encoder):
         write_csv(data, messages(count))
         summary = run(*options)
     assert summary["model"].endswith("2")
-    shutil.copytree(out, folder / "whole")
+    shutil.copytree(out, folder / "intact")
 
     def restore():
         shutil.rmtree(out)
-        shutil.copytree(folder / "whole", out)
+        shutil.copytree(folder / "intact", out)
 
     files = sorted(path for path in out.rglob("*") if path.is_file())
     job = SimpleNamespace(out=out, data=data, options=options, summary=summary, restore=restore, files=files)
-    job.answers = {
-        number: attempt(job, None, "predict", out / "serving" / str(number), TEXT) for number in (1, 2)
+    job.predictions = {
+        number: output_or_refusal(job, None, "predict", out / "serving" / str(number), TEXT)
+        for number in (1, 2)
     }
-    assert job.answers[1] != job.answers[2]
+    assert job.predictions[1] != job.predictions[2]
     return job
 
 
-def attempt(job, damaged, *arguments):
+def output_or_refusal(job, damaged, *arguments):
     """Returns the command's output, or None if it stopped and named the damaged file and a remedy."""
     finished = Started(*arguments).wait()
     context = f"{damaged}: {arguments}: {finished.stderr}"
@@ -74,16 +75,16 @@ def attempt(job, damaged, *arguments):
 
 def check_commands(job, path):
     is_live, is_older = (path.is_relative_to(job.out / "serving" / number) for number in "21")
-    is_live, is_older = (one and path.name != "MODEL_CARD.md" for one in (is_live, is_older))
-    listing = json.loads(attempt(job, path, "models", job.out, "--json"))
-    assert [(one["version"], bool(one["damaged"])) for one in listing["versions"]] == [
+    is_live, is_older = (in_version and path.name != "MODEL_CARD.md" for in_version in (is_live, is_older))
+    listing = json.loads(output_or_refusal(job, path, "models", job.out, "--json"))
+    assert [(version["version"], bool(version["damaged"])) for version in listing["versions"]] == [
         (2, is_live),
         (1, is_older),
     ]
     assert listing["versions"][0]["metrics"] in (job.summary["metrics"], None)
-    page = Path(attempt(job, path, "report", job.out, "--no-open").strip()).read_text()
+    page = Path(output_or_refusal(job, path, "report", job.out, "--no-open").strip()).read_text()
     assert "<h1>Pushed</h1>" in page and job.summary["reasons"][0] in page and "</html>" in page
-    unchanged = attempt(job, path, "run", *job.options, "--json")
+    unchanged = output_or_refusal(job, path, "run", *job.options, "--json")
     assert (unchanged is None) == is_live, path
     if unchanged:
         assert [json.loads(unchanged)[key] for key in ("status", "metrics")] == [
@@ -91,25 +92,25 @@ def check_commands(job, path):
             job.summary["metrics"],
         ]
     if path.is_relative_to(job.out / "serving") or EVERYTHING:
-        assert attempt(job, path, "predict", job.out, TEXT) in (job.answers[2], None)
+        assert output_or_refusal(job, path, "predict", job.out, TEXT) in (job.predictions[2], None)
         if is_live or EVERYTHING:
-            scored = attempt(job, path, "evaluate", job.out, "--data", job.data, "--json")
+            scored = output_or_refusal(job, path, "evaluate", job.out, "--data", job.data, "--json")
             assert (
                 scored is None
                 if is_live
                 else json.loads(scored)["metrics"] == pytest.approx(job.summary["metrics"])
             )
-            exported = attempt(job, path, "export", job.out, "--output", job.out / "onnx")
+            exported = output_or_refusal(job, path, "export", job.out, "--output", job.out / "onnx")
             assert (exported is None) == is_live
     if EVERYTHING or not path.is_relative_to(job.out / "pipeline"):
-        attempt(job, path, "purge", job.out)
+        output_or_refusal(job, path, "purge", job.out)
     if is_older or path.name in ("manifest.json", "saved_model.pb", ".last-version.json") or EVERYTHING:
-        assert (attempt(job, path, "rollback", job.out) is None) == is_older, path
-        assert attempt(job, path, "predict", job.out, TEXT) == job.answers[2 if is_older else 1]
+        assert (output_or_refusal(job, path, "rollback", job.out) is None) == is_older, path
+        assert output_or_refusal(job, path, "predict", job.out, TEXT) == job.predictions[2 if is_older else 1]
 
 
 def check_new_run(job):
-    """A new floor makes the pipeline run, on whatever the cache still offers."""
+    """Reruns the pipeline by setting a new floor, so that it uses whatever is left in the cache."""
     summary = run(*job.options, "--set=floors.accuracy=0.5")
     assert (summary["status"], summary["metrics"]) == ("unchanged", pytest.approx(job.summary["metrics"]))
     return summary
@@ -117,18 +118,18 @@ def check_new_run(job):
 
 def test_each_file_in_turn(job):
     assert len(job.files) > 100
-    for number, path in enumerate(job.files):
+    for index, path in enumerate(job.files):
         in_artifact = path.is_relative_to(job.out / "pipeline")
         job.restore()
         if path.stat().st_size:
-            damage = DAMAGES[number % len(DAMAGES)]
+            damage = DAMAGES[index % len(DAMAGES)]
             damage(path)
             if in_artifact and EVERYTHING:
                 check_new_run(job)
                 job.restore()
                 damage(path)
             if in_artifact and not EVERYTHING:
-                ArtifactCache(job.out).remove_damaged(one.name for one in (job.out / "pipeline").iterdir())
+                ArtifactCache(job.out).remove_damaged(step.name for step in (job.out / "pipeline").iterdir())
                 parts = path.relative_to(job.out).parts
                 assert len(parts) < 5 or not job.out.joinpath(*parts[:4]).exists(), path
             else:
@@ -149,7 +150,7 @@ def test_force_replaces_a_damaged_live_version(job, name):
     job.restore()
     truncate(job.out / "serving" / "2" / name)
     assert run(*job.options, "--force")["model"].endswith("3")
-    assert attempt(job, None, "predict", job.out, TEXT) == job.answers[2]
+    assert output_or_refusal(job, None, "predict", job.out, TEXT) == job.predictions[2]
 
 
 @pytest.mark.parametrize("name", ["saved_model.pb", "variables/variables.data-00000-of-00001"])
@@ -158,9 +159,11 @@ def test_a_damaged_version_without_checksums_is_neither_served_nor_restored(tmp_
     out, data = tmp_path / "out", write_csv(tmp_path / "data.csv", messages(300))
     for version in (out / "serving").iterdir():
         truncate(version / name)
-    assert attempt(None, out / "serving" / "1", "rollback", out) is None
-    assert attempt(None, out / "serving" / "2", "predict", out, TEXT) is None
+    assert output_or_refusal(None, out / "serving" / "1", "rollback", out) is None
+    assert output_or_refusal(None, out / "serving" / "2", "predict", out, TEXT) is None
     assert (
-        attempt(None, out / "serving" / "2", "run", "--data", data, "--encoder", encoder, "--out", out)
+        output_or_refusal(
+            None, out / "serving" / "2", "run", "--data", data, "--encoder", encoder, "--out", out
+        )
         is None
     )

@@ -14,7 +14,7 @@ from tests.cli import bertline, run
 from tests.toys import messages, write_csv
 
 # Output folders as release 0.1 wrote them. They are never rewritten: every later release must open them.
-STORED = FIXTURES / "format-1.tar.xz"
+STORED_FOLDER = FIXTURES / "format-1.tar.xz"
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_repeated_rollbacks_go_further_back(serving):
         push(serving, model_id)
     assert [serving.roll_back(None) for _ in range(2)] == [(2, 4), (1, 5)]
     assert sorted(serving.manifest(5)["withdrawn"]) == ["b", "c"]
-    for target, cause in ((None, "no version to go back to"), (1, "live one already"), (9, "no version 9")):
+    for target, cause in ((None, "no version to go back to"), (1, "already live"), (9, "no version 9")):
         with pytest.raises(InputError, match=cause):
             serving.roll_back(target)
     assert serving.roll_back(3) == (3, 6) and sorted(serving.manifest(6)["withdrawn"]) == ["a", "b"]
@@ -86,15 +86,18 @@ def test_a_newer_format_and_a_foreign_folder_are_refused(serving):
         serving.manifest(1)
 
 
-def test_a_stored_folder_of_format_1_opens_whole(tmp_path, encoder):
-    shutil.unpack_archive(STORED, tmp_path)
+def test_a_stored_folder_of_format_1_still_works(tmp_path, encoder):
+    shutil.unpack_archive(STORED_FOLDER, tmp_path)
     out = tmp_path / "out"
     listing = json.loads(bertline("models", out, "--json").stdout)
-    assert [(one["version"], one["live"]) for one in listing["versions"]] == [(2, True), (1, False)]
+    assert [(version["version"], version["live"]) for version in listing["versions"]] == [
+        (2, True),
+        (1, False),
+    ]
     bertline("rollback", out)
     assert "<h1>Pushed</h1>" in Path(bertline("report", out, "--no-open").stdout.strip()).read_text()
-    answer = json.loads(bertline("predict", out, "refund my invoice").stdout)
-    assert (answer["label"], answer["score"]) == ("billing", pytest.approx(0.997458, abs=1e-4))
+    prediction = json.loads(bertline("predict", out, "refund my invoice").stdout)
+    assert (prediction["label"], prediction["score"]) == ("billing", pytest.approx(0.997458, abs=1e-4))
 
     data = write_csv(tmp_path / "data.csv", messages(900))
     summary = run("--data", data, "--encoder", encoder, "--out", out, "--warm-start")
@@ -102,20 +105,20 @@ def test_a_stored_folder_of_format_1_opens_whole(tmp_path, encoder):
     assert "the live model" in summary["reasons"][1]
 
 
-def test_a_stored_tagger_of_format_1_answers_and_can_be_an_encoder(tmp_path):
-    shutil.unpack_archive(STORED.with_name("format-1-tagging.tar.xz"), tmp_path)
+def test_a_stored_tagger_of_format_1_predicts_and_can_be_an_encoder(tmp_path):
+    shutil.unpack_archive(STORED_FOLDER.with_name("format-1-tagging.tar.xz"), tmp_path)
     [entity] = json.loads(bertline("predict", tmp_path / "tagging", "why is my parcel so").stdout)["entities"]
     assert (entity["text"], entity["type"], entity["start"]) == ("parcel", "delivery", 10)
     checkpoint = open_checkpoint(str(tmp_path / "tagging"))
     assert checkpoint.vocabulary.model == "unigram" and checkpoint.weights()["positions"].shape == (62, 32)
 
 
-def test_a_long_text_is_tagged_in_segments_and_widens_no_other_row(tmp_path):
-    shutil.unpack_archive(STORED.with_name("format-1-tagging.tar.xz"), tmp_path)
+def test_a_long_text_is_tagged_in_segments_and_does_not_pad_other_rows(tmp_path):
+    shutil.unpack_archive(STORED_FOLDER.with_name("format-1-tagging.tar.xz"), tmp_path)
     model, sentence = str(find_version(str(tmp_path / "tagging"))), "why is my parcel so é "
     texts = [sentence] * 300 + [sentence * 30_000] + [sentence] * 300
     assert [len(chunk["text"]) for chunk, _ in predictor.in_chunks({"text": texts})] == [300, 1, 300]
-    found = predictor.predict_many(model, {"text": texts})
-    assert {len(starts) for starts in found["starts"][:300]} == {1}
-    starts = found["starts"][300][found["entities"][300] == "parcel"]
+    outputs = predictor.predict_many(model, {"text": texts})
+    assert {len(starts) for starts in outputs["starts"][:300]} == {1}
+    starts = outputs["starts"][300][outputs["entities"][300] == "parcel"]
     assert starts.tolist() == list(range(10, len(texts[300]), len(sentence)))

@@ -1,5 +1,6 @@
 import pytest
 
+from common import storage
 from tests.pipeline.cluster.stand_ins import Storage
 
 
@@ -10,8 +11,8 @@ def pytest_itemcollected(item):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    with Storage() as storage:
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", storage.url)
+    with Storage() as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         storage._client.cache_clear()
-        yield storage
+        yield server
     storage._client.cache_clear()

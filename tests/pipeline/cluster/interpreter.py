@@ -1,7 +1,7 @@
-"""Runs a compiled spec without a cluster: each task is a process that is given its ExecutorInput.
+"""Runs a compiled spec without a cluster. Each task is a process that receives its ExecutorInput.
 
-The KFP dialect follows kubeflow/pipelines 2.17 (`v2/driver`, `v2/component/launcher_v2.go`, `argocompiler`).
-Vertex's backend is closed, so its dialect follows what TFX's entry point and its tests expect.
+The Kfp class follows kubeflow/pipelines 2.17 (`v2/driver`, `v2/component/launcher_v2.go`, `argocompiler`).
+Vertex's backend is closed source, so that class follows what TFX's entry point and its tests expect.
 """
 
 import copy
@@ -21,7 +21,7 @@ from kfp.pipeline_spec import pipeline_spec_pb2
 from tests.cli import Started
 
 _CONDITION = re.compile(r"\(inputs\.artifacts\['(.+)'\]\.artifacts\[0\]\.metadata\['(\w+)'\] == ([\d.]+)\)")
-_NUMBERS = itertools.count(1)
+_IDS = itertools.count(1)
 
 
 def load_spec(path):
@@ -29,39 +29,41 @@ def load_spec(path):
     return document.get("pipelineSpec", document)
 
 
-def enter(folder, environment):
+def enter_pod(folder, environment):
     os.chdir(folder)
     os.environ.update(environment)
 
 
 class Vertex:
-    """Typed inputs, and artifacts that every step reaches where they lie."""
+    """Sends typed inputs, and lets every step read and write artifacts in place."""
 
     def __init__(self, folder):
         self.folder = Path(folder)
 
     def run(self, spec):
-        """The tasks that ran, with their outputs or else their failed process."""
+        """Returns each task that ran, with its outputs, or with its process if it failed."""
         tasks, results = spec["root"]["dag"]["tasks"], {}
-        needs = {name: task.get("dependentTasks", []) for name, task in tasks.items()}
-        for name in graphlib.TopologicalSorter(needs).static_order():
-            # Argo's `depends` asks for success, so what follows a skipped or failed task is left out.
-            if all(isinstance(results.get(need), dict) for need in needs[name]):
+        dependencies = {name: task.get("dependentTasks", []) for name, task in tasks.items()}
+        for name in graphlib.TopologicalSorter(dependencies).static_order():
+            # Argo's `depends` requires success, so tasks after a skipped or failed one do not run.
+            if all(isinstance(results.get(dependency), dict) for dependency in dependencies[name]):
                 inputs = self._inputs(tasks[name], results)
-                if _holds(tasks[name].get("triggerPolicy", {}).get("condition"), inputs):
+                if _condition_holds(tasks[name].get("triggerPolicy", {}).get("condition"), inputs):
                     results[name] = self._launch(spec, name, inputs)
         return results
 
     def _inputs(self, task, results):
-        given = task["inputs"]
-        sources = {key: one["taskOutputArtifact"] for key, one in given.get("artifacts", {}).items()}
+        declared = task["inputs"]
+        sources = {key: source["taskOutputArtifact"] for key, source in declared.get("artifacts", {}).items()}
         return {
             "parameterValues": {
-                key: one["runtimeValue"]["constant"] for key, one in given["parameters"].items()
+                key: source["runtimeValue"]["constant"] for key, source in declared["parameters"].items()
             },
             "artifacts": {
-                key: {"artifacts": [self.as_input(results[one["producerTask"]][one["outputArtifactKey"]])]}
-                for key, one in sources.items()
+                key: {
+                    "artifacts": [self.as_input(results[source["producerTask"]][source["outputArtifactKey"]])]
+                }
+                for key, source in sources.items()
             },
         }
 
@@ -69,37 +71,42 @@ class Vertex:
         component = spec["components"][spec["root"]["dag"]["tasks"][name]["componentRef"]["name"]]
         [(kind, container)] = spec["deploymentSpec"]["executors"][component["executorLabel"]].items()
         assert kind == "container" and "lifecycle" not in container and container["command"][0] == "bertline"
-        task = f"{name}-{next(_NUMBERS)}"
+        task = f"{name}-{next(_IDS)}"
         pod = self.folder / "pods" / task
         pod.mkdir(parents=True)
         outputs = {
             key: {
-                "name": str(next(_NUMBERS)),
+                "name": str(next(_IDS)),
                 "uri": f"{self.root}/{task}/{key}",
-                "type": one["artifactType"],
-                "metadata": one.get("metadata", {}),
+                "type": definition["artifactType"],
+                "metadata": definition.get("metadata", {}),
             }
-            for key, one in component["outputDefinitions"]["artifacts"].items()
+            for key, definition in component["outputDefinitions"]["artifacts"].items()
         }
-        listed = {key: {"artifacts": [one]} for key, one in (outputs | self.extra_outputs(task)).items()}
+        output_lists = {
+            key: {"artifacts": [artifact]} for key, artifact in (outputs | self.extra_outputs(task)).items()
+        }
         request = {
             "inputs": inputs,
-            "outputs": {"artifacts": listed, "outputFile": str(pod / "out" / "reply.json")},
+            "outputs": {"artifacts": output_lists, "outputFile": str(pod / "out" / "reply.json")},
         }
         json_format.ParseDict(request, pipeline_spec_pb2.ExecutorInput())
-        words = [
-            word.replace("{{$}}", json.dumps(request)) for word in container["command"] + container["args"]
+        command = [
+            argument.replace("{{$}}", json.dumps(request))
+            for argument in container["command"] + container["args"]
         ]
 
-        self.download(pod, [one["artifacts"][0] for one in inputs["artifacts"].values()])
-        process = Started(*words[1:], prepare=functools.partial(enter, pod, self.environment(pod))).wait()
+        self.download(pod, [artifact_list["artifacts"][0] for artifact_list in inputs["artifacts"].values()])
+        process = Started(
+            *command[1:], prepare=functools.partial(enter_pod, pod, self.environment(pod))
+        ).wait()
         if process.returncode:
             return process
         reply = json_format.Parse(
             (pod / "out" / "reply.json").read_text(), pipeline_spec_pb2.ExecutorOutput()
         )
-        for key, one in json_format.MessageToDict(reply)["artifacts"].items():
-            [returned] = one["artifacts"]
+        for key, artifact_list in json_format.MessageToDict(reply)["artifacts"].items():
+            [returned] = artifact_list["artifacts"]
             outputs[key]["uri"] = returned.get("uri", outputs[key]["uri"])
             outputs[key]["metadata"] = outputs[key]["metadata"] | returned.get("metadata", {})
         self.upload(pod, outputs.values())
@@ -132,7 +139,7 @@ class Vertex:
 
 
 class Kfp(Vertex):
-    """Inputs with an empty schema, a log among the outputs, and files copied in and out of each pod."""
+    """Sends inputs with an empty schema, adds a log output, and copies files in and out of each pod."""
 
     root = "minio://mlpipeline/v2/artifacts"
 
@@ -164,13 +171,13 @@ def _staged(pod, artifact):
 
 
 def _copy_files(source, target):
-    """An object store has no empty folders."""
+    """Copies files only, because an object store has no empty folders."""
     for path in filter(Path.is_file, [source, *source.rglob("*")]):
         (target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, target / path.relative_to(source))
 
 
-def _holds(condition, inputs):
+def _condition_holds(condition, inputs):
     if not condition:
         return True
     key, name, number = _CONDITION.fullmatch(condition).groups()

@@ -1,4 +1,4 @@
-"""Loopback stand-ins for Cloud Storage, Kubeflow Pipelines and Vertex AI, for their real clients to call."""
+"""Fake Cloud Storage, Kubeflow Pipelines and Vertex AI servers on loopback, for the real clients to call."""
 
 import base64
 import email
@@ -14,11 +14,11 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import google_crc32c
 
-PAGE = 2
+PAGE_SIZE = 2
 
 
 class StandIn:
-    """Methods marked with `route` answer requests. `refusals` holds a status for "METHOD part-of-a-path"."""
+    """Methods marked with `route` handle requests. `refusals` maps a regex on "METHOD path" to a status."""
 
     def __init__(self):
         self.requests, self.refusals, self.numbers = [], {}, itertools.count(1)
@@ -65,11 +65,11 @@ class StandIn:
         self.requests.append(request)
         for pattern, status in self.refusals.items():
             if re.search(pattern, request.line):
-                return refusal(status, "Refused on purpose.")
+                return error_response(status, "Refused on purpose.")
         for method in vars(type(self)).values():
             if match := re.fullmatch(getattr(method, "route", ""), request.line):
                 return method(self, request, *map(unquote, match.groups()))
-        return refusal(404, f"No route for {request.line}")
+        return error_response(404, f"No route for {request.line}")
 
 
 def route(pattern):
@@ -80,13 +80,13 @@ def route(pattern):
     return mark
 
 
-def refusal(status, message):
+def error_response(status, message):
     return status, {"message": message, "error": {"code": status, "message": message}}
 
 
 def page(items, token):
     start = int(token or 0)
-    return items[start : start + PAGE], str(start + PAGE) if start + PAGE < len(items) else ""
+    return items[start : start + PAGE_SIZE], str(start + PAGE_SIZE) if start + PAGE_SIZE < len(items) else ""
 
 
 class Storage(StandIn):
@@ -122,20 +122,20 @@ class Storage(StandIn):
             if name.startswith(prefix):
                 first, slash, _ = name.removeprefix(prefix).partition("/")
                 names.add(prefix + first + slash if "delimiter" in request.query else name)
-        shown, token = page(sorted(names), request.query.get("pageToken"))
-        items = [self.describe(name) for name in shown if name in self.objects]
-        prefixes = [name for name in shown if name not in self.objects]
+        page_items, token = page(sorted(names), request.query.get("pageToken"))
+        items = [self.describe(name) for name in page_items if name in self.objects]
+        prefixes = [name for name in page_items if name not in self.objects]
         return 200, {"items": items, "prefixes": prefixes} | ({"nextPageToken": token} if token else {})
 
     @route("GET (?:/download)?/storage/v1/b/models/o/(.+)")
     def get(self, request, name):
         if name not in self.objects:
-            return refusal(404, "No such object.")
+            return error_response(404, "No such object.")
         return 200, self.objects[name][0] if request.query.get("alt") == "media" else self.describe(name)
 
     @route("DELETE /storage/v1/b/models/o/(.+)")
     def delete(self, request, name):
-        return (204, b"") if self.objects.pop(name, None) else refusal(404, "No such object.")
+        return (204, b"") if self.objects.pop(name, None) else error_response(404, "No such object.")
 
     @route("POST /upload/storage/v1/b/models/o")
     def upload(self, request):
@@ -150,7 +150,7 @@ class Storage(StandIn):
         name = json.loads(metadata)["name"]
         generation = self.describe(name)["generation"] if name in self.objects else "0"
         if request.query.get("ifGenerationMatch", generation) != generation:
-            return refusal(412, "Another generation is there.")
+            return error_response(412, "Another generation is there.")
         return self.store(name, content)
 
     @route("POST /storage/v1/b/models/o/(.+)/copyTo/b/models/o/(.+)")
@@ -175,7 +175,11 @@ class Kfp(StandIn):
     @route("GET /apis/v2beta1/experiments")
     def list_experiments(self, request):
         name = json.loads(request.query["filter"])["predicates"][0]["stringValue"]
-        return 200, {"experiments": [one for one in self.experiments if one["display_name"] == name]}
+        return 200, {
+            "experiments": [
+                experiment for experiment in self.experiments if experiment["display_name"] == name
+            ]
+        }
 
     @route("POST /apis/v2beta1/experiments")
     def create_experiment(self, request):
@@ -198,12 +202,12 @@ class Kfp(StandIn):
 
     @route("GET /apis/v2beta1/recurringruns")
     def list_schedules(self, request):
-        everything = [
-            {"recurring_run_id": key, "display_name": one["display_name"]}
-            for key, one in self.schedules.items()
+        schedules = [
+            {"recurring_run_id": key, "display_name": schedule["display_name"]}
+            for key, schedule in self.schedules.items()
         ]
-        shown, token = page(everything, request.query.get("page_token"))
-        return 200, {"recurringRuns": shown, "next_page_token": token}
+        page_items, token = page(schedules, request.query.get("page_token"))
+        return 200, {"recurringRuns": page_items, "next_page_token": token}
 
     @route("DELETE /apis/v2beta1/recurringruns/(.+)")
     def delete_schedule(self, request, name):
@@ -218,7 +222,7 @@ class Vertex(StandIn):
         super().__init__()
         self.runs, self.schedules, self.jobs = {}, {}, {}
         self.states = [{"state": "PIPELINE_STATE_SUCCEEDED"}]
-        # Given a training job's pools, starts it and returns a function that gives its state.
+        # A test sets this to a function that starts a job's worker pools and returns a getter of its state.
         self.train = None
 
     @route(f"POST /v1/{PARENT}/pipelineJobs")
@@ -231,7 +235,11 @@ class Vertex(StandIn):
     @route(f"GET /v1/({PARENT}/pipelineJobs/.+)")
     def get_run(self, request, name):
         state = self.states.pop(0)
-        return refusal(state, "A passing fault.") if isinstance(state, int) else (200, {"name": name} | state)
+        return (
+            error_response(state, "A transient error.")
+            if isinstance(state, int)
+            else (200, {"name": name} | state)
+        )
 
     @route(f"POST /v1/{PARENT}/schedules")
     def create_schedule(self, request):
@@ -240,9 +248,11 @@ class Vertex(StandIn):
 
     @route(f"GET /v1/{PARENT}/schedules")
     def list_schedules(self, request):
-        everything = [{"name": key, "displayName": one["displayName"]} for key, one in self.schedules.items()]
-        shown, token = page(everything, request.query.get("pageToken"))
-        return 200, {"schedules": shown, "nextPageToken": token}
+        schedules = [
+            {"name": key, "displayName": schedule["displayName"]} for key, schedule in self.schedules.items()
+        ]
+        page_items, token = page(schedules, request.query.get("pageToken"))
+        return 200, {"schedules": page_items, "nextPageToken": token}
 
     @route(f"DELETE /v1/({PARENT}/schedules/.+)")
     def delete_schedule(self, request, name):

@@ -52,16 +52,16 @@ def test_versions_are_pushed_rolled_back_and_pruned(serving, push, bucket):
 
 def test_a_model_in_a_bucket_teaches_a_student(serving, bucket, encoder, tmp_path):
     data = write_csv(tmp_path / "data.csv", messages(600))
-    with_teacher_logits = Path(
+    teacher = Path(
         run("--data", data, "--encoder", encoder, "--out", tmp_path / "large", "--epochs=1")["model"]
     )
     cache = tmp_path / "cache"
     variables = {"STORAGE_EMULATOR_HOST": bucket.url, "HF_ASSETS_CACHE": str(cache)}
     student = ["--data", data, "--teacher=gs://models/tickets", "--out", tmp_path / "small", "--epochs=1"]
-    teach = functools.partial(bertline, "run", *student, env=os.environ | variables)
-    assert "No model has been pushed to gs://models/tickets" in teach(expect=2).stderr
-    serving.push(with_teacher_logits, read_manifest(with_teacher_logits), over=None)
-    assert "behind its teacher" in teach().stdout
+    distil = functools.partial(bertline, "run", *student, env=os.environ | variables)
+    assert "No model has been pushed to gs://models/tickets" in distil(expect=2).stderr
+    serving.push(teacher, read_manifest(teacher), over=None)
+    assert "behind its teacher" in distil().stdout
     [copy] = (cache / "bertline" / "versions" / "default").iterdir()
     assert read_manifest(copy) == serving.manifest(1)
     assert (
@@ -70,8 +70,8 @@ def test_a_model_in_a_bucket_teaches_a_student(serving, bucket, encoder, tmp_pat
     )
 
 
-def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, bucket):
-    def die():
+def test_the_leftovers_of_an_interrupted_push_are_never_live_and_are_removed(serving, push, bucket):
+    def leave_interrupted_push():
         for name in (
             f"serving/{serving.live() + 1}/manifest.json",
             ".staging/left/manifest.json",
@@ -81,15 +81,15 @@ def test_what_a_dead_push_left_is_never_live_and_is_swept_up(serving, push, buck
             bucket.objects[f"tickets/{name}"] = b"{}", datetime.now(UTC) - timedelta(hours=2)
 
     push("a")
-    die()
+    leave_interrupted_push()
     assert serving.live() == 1 and push("b") == 3 and serving.manifest(3)["model_id"] == "b"
-    die()
+    leave_interrupted_push()
     serving.prune(5)
-    # A server never retries a number that has failed to load, so none is given out twice.
+    # A server never retries a number that has failed to load, so no number is used twice.
     assert folders(bucket) == {"serving/1", "serving/3"} and push("c") == 5
 
 
-def test_of_two_pushes_at_once_only_one_lands(serving, push, bucket):
+def test_only_one_of_two_concurrent_pushes_succeeds(serving, push, bucket):
     with pytest.raises(LiveVersionChanged):
         push("a", check=lambda _: push("b"))
 

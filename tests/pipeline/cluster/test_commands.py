@@ -1,8 +1,9 @@
-"""`compile`, `run` and `schedule`, through the real SDKs."""
+"""`bertline kubeflow compile`, `run` and `schedule`, through the real SDKs."""
 
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -16,10 +17,9 @@ from kfp.pipeline_spec import pipeline_spec_pb2
 
 from common.digests import CODE_ROOT
 from pipeline.kubeflow.settings import Step
-from pipeline.scheduling.cron import Cron
 from registry.serving_folder import ServingFolder
 from tests.cli import Started, set_environment
-from tests.cluster import stand_ins
+from tests.pipeline.cluster import stand_ins
 
 JOB = {"data": "gs://texts/weeks", "window": 4, "out": "gs://models/tickets", "image": "bertline:1"}
 
@@ -60,9 +60,9 @@ def test_the_kfp_spec_fits_kfps_protos_and_holds_resources_volumes_and_secret_na
     }
     output = tmp_path / "spec.yaml"
     kubeflow(
-        "compile", settings, "--target", "kfp", "--output", output, HF_TOKEN="hush-1", KFP_TOKEN="hush-2"
+        "compile", settings, "--target", "kfp", "--output", output, HF_TOKEN="s3cret-1", KFP_TOKEN="s3cret-2"
     )
-    assert "hush" not in output.read_text()
+    assert "s3cret" not in output.read_text()
     spec, platform = yaml.safe_load_all(output.read_text())
 
     parsed = json_format.ParseDict(spec, pipeline_spec_pb2.PipelineSpec())
@@ -73,13 +73,14 @@ def test_the_kfp_spec_fits_kfps_protos_and_holds_resources_volumes_and_secret_na
         spec["deploymentSpec"], pipeline_spec_pb2.PipelineDeploymentConfig()
     ).executors
     resources = {
-        name: executors[one.executor_label].container.resources for name, one in parsed.components.items()
+        name: executors[component.executor_label].container.resources
+        for name, component in parsed.components.items()
     }
     assert (resources["example-gen"].cpu_limit, resources["example-gen"].memory_limit) == (2, 16)
     trainer = resources.pop("trainer")
     assert (trainer.cpu_limit, trainer.memory_limit, trainer.accelerator.count) == (2, 32, 2)
     assert trainer.accelerator.type == "nvidia.com/gpu" and not any(
-        one.accelerator.count for one in resources.values()
+        limits.accelerator.count for limits in resources.values()
     )
 
     json_format.ParseDict(platform, pipeline_spec_pb2.PlatformSpec())
@@ -108,9 +109,9 @@ def test_the_runner_script_compiles_for_vertex_with_dataflow(tmp_path):
     assert job.runtime_config.gcs_output_directory == "gs://models/tickets/pipeline"
     executors = json_format.MessageToDict(job.pipeline_spec)["deploymentSpec"]["executors"]
     on_beam = {
-        label.removesuffix("_executor"): one["container"]["args"]
-        for label, one in executors.items()
-        if "--runner=DataflowRunner" in one["container"]["args"]
+        label.removesuffix("_executor"): executor["container"]["args"]
+        for label, executor in executors.items()
+        if "--runner=DataflowRunner" in executor["container"]["args"]
     }
     assert set(on_beam) >= {"example-gen", "statistics-gen", "transform", "predict", "evaluator"}
     assert {"--sdk_container_image=bertline:1", "--temp_location=gs://models/scratch"} < set(
@@ -121,10 +122,10 @@ def test_the_runner_script_compiles_for_vertex_with_dataflow(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"beam_args": ["--s3_secret_access_key=hush"]}, "beam_args holds a credential"),
-        ({"data": "s3://me:hush@texts/weeks"}, "data holds a credential"),
-        ({"notify": "curl https://chat.example/hush"}, "notify: name a program in the image"),
-        ({"secret_variables": {"HF_TOKEN": "hush"}}, "secret_variables.HF_TOKEN: "),
+        ({"beam_args": ["--s3_secret_access_key=s3cret"]}, "beam_args holds a credential"),
+        ({"data": "s3://me:s3cret@texts/weeks"}, "data holds a credential"),
+        ({"notify": "curl https://chat.example/s3cret"}, "notify: name a program in the image"),
+        ({"secret_variables": {"HF_TOKEN": "s3cret"}}, "secret_variables.HF_TOKEN: "),
         ({"label": "$(HOME)"}, "would take for a template"),
         ({"resources": {"trainr": {"cpus": 1}}}, "resources.trainr"),
         ({"target": "vertex", "resources": {"trainer": {"gpus": 1}}}, "needs a gpu_type"),
@@ -138,17 +139,17 @@ def test_the_runner_script_compiles_for_vertex_with_dataflow(tmp_path):
 )
 def test_bad_settings_are_refused_before_any_call(kubeflow, settings, cause):
     with stand_ins.Kfp() as server:
-        reach = {"target": "kfp", "kfp_host": server.url, "vertex_endpoint": server.url}
-        message = kubeflow("schedule", reach | settings, expect=2).stderr
-    assert cause in message and "hush" not in message and not server.requests
+        endpoints = {"target": "kfp", "kfp_host": server.url, "vertex_endpoint": server.url}
+        message = kubeflow("schedule", endpoints | settings, expect=2).stderr
+    assert cause in message and "s3cret" not in message and not server.requests
 
 
 def test_run_starts_an_uncached_run(kubeflow, service):
-    started = kubeflow("run", service.settings, KFP_TOKEN="hush")
+    started = kubeflow("run", service.settings, KFP_TOKEN="s3cret")
     [(name, run)] = service.runs.items()
-    assert started.stdout == f"Started {name}\n" and "hush" not in json.dumps(run)
+    assert started.stdout == f"Started {name}\n" and "s3cret" not in json.dumps(run)
     if service.is_kfp:
-        assert service.requests[-1].headers["authorization"] == "Bearer hush"
+        assert service.requests[-1].headers["authorization"] == "Bearer s3cret"
         assert (run["service_account"], service.experiments[0]["namespace"]) == ("trainer", "team")
     else:
         assert "authorization" not in service.requests[-1].headers
@@ -170,18 +171,18 @@ def test_waiting_gives_the_exit_status_of_a_local_run(kubeflow, service, bucket)
     service.states = [state("FAILED", error={"message": "The trainer ran out of memory."})]
     assert "ran out of memory" in wait(1).stderr
 
-    class Deciding(list):
+    class StatesThatRecordARejection(list):
         def pop(self, _):
             ServingFolder(JOB["out"]).record(
                 {"status": "rejected", "reasons": ["It is worse."], "digest": "", "run": ""}
             )
             return state("SUCCEEDED")
 
-    service.states = Deciding()
+    service.states = StatesThatRecordARejection()
     assert wait(3).stdout.endswith("Rejected.\n  It is worse.\n")
 
 
-def test_a_schedule_replaces_its_namesake_on_any_page_and_never_overlaps(kubeflow, service):
+def test_a_schedule_replaces_one_of_the_same_name_on_any_page_and_never_overlaps(kubeflow, service):
     key = "display_name" if service.is_kfp else "displayName"
     service.schedules = {f"other-{number}": {key: f"bertline-weekly-tickets-{number}"} for number in range(5)}
     kubeflow("schedule", service.settings)
@@ -196,7 +197,7 @@ def test_a_schedule_replaces_its_namesake_on_any_page_and_never_overlaps(kubeflo
         assert not schedule.get("allowQueueing")
         assert schedule["createPipelineJobRequest"]["pipelineJob"]["pipelineSpec"]["schemaVersion"] == "2.1.0"
 
-    # A refusal at any call leaves a schedule at work.
+    # A refusal at any call leaves a schedule active.
     for call, status, count in (("GET .*(runs|schedules)", 403, 6), ("POST", 400, 6), ("DELETE", 403, 7)):
         service.refusals = {call: status}
         message = kubeflow("schedule", service.settings, expect=1).stderr
@@ -204,16 +205,16 @@ def test_a_schedule_replaces_its_namesake_on_any_page_and_never_overlaps(kubeflo
     assert "is still there too" in message
 
 
-def test_a_service_that_is_not_there_is_named(kubeflow, service):
+def test_an_unreachable_service_is_reported(kubeflow, service):
     service.__exit__()
     assert "Cannot reach" in kubeflow("run", service.settings, expect=1).stderr
 
 
 def test_a_training_job_that_fails_or_is_abandoned_ends_the_step():
     with stand_ins.Vertex() as vertex:
-        where = {"project": "shop", "region": "europe-west4", "vertex_endpoint": vertex.url}
+        location = {"project": "shop", "region": "europe-west4", "vertex_endpoint": vertex.url}
         gpus = {"resources": {"trainer": {"gpus": 2, "gpu_type": "NVIDIA_TESLA_T4"}}, "training_machines": 1}
-        step = ["step", "--settings", json.dumps(JOB | where | gpus)]
+        step = ["step", "--settings", json.dumps(JOB | location | gpus)]
         step += ["--executor_class_path", "tfx.components.trainer.executor.GenericExecutor"]
         step += ["--json_serialized_invocation_args", "{}", "--json_serialized_inputs_spec_args", "{}"]
         vertex.train = lambda _: lambda: {"state": "JOB_STATE_FAILED", "error": {"message": "No quota."}}
@@ -229,9 +230,5 @@ def test_a_training_job_that_fails_or_is_abandoned_ends_the_step():
         while len(vertex.requests) < 2:
             assert waiting.returncode is None, waiting.stderr
             time.sleep(0.05)
-        os.kill(waiting.process.pid, 15)
+        os.kill(waiting.process.pid, signal.SIGTERM)
         assert waiting.wait().returncode == 1 and not vertex.jobs
-
-
-def test_cron_is_spelt_in_numbers():
-    assert Cron.parse("*/15 1-3 * Jan,jun fri-7").in_numbers() == "*/15 1,2,3 * 1,6 0,5,6"

@@ -1,4 +1,4 @@
-"""The compiled spec, run step by step in each dialect."""
+"""Runs the compiled spec step by step, as KFP and as Vertex would."""
 
 import json
 
@@ -9,7 +9,7 @@ from common.storage import on_disk
 from models.inference import predictor
 from registry.serving_folder import ServingFolder
 from tests.cli import Started, bertline, free_addresses, machine, run
-from tests.cluster import interpreter, stand_ins
+from tests.pipeline.cluster import interpreter, stand_ins
 from tests.toys import messages, write_csv
 
 TEXTS = {"text": [text for text, _ in messages(30, seed=9)]}
@@ -49,16 +49,16 @@ def succeeded(results):
 
 
 @pytest.fixture(scope="module")
-def local(tmp_path_factory, encoder):
+def local_run(tmp_path_factory, encoder):
     folder = tmp_path_factory.mktemp("local")
     return run(write_job(folder, encoder, out="out"))["metrics"], probabilities(folder / "out")
 
 
 @pytest.mark.parametrize("target", ["vertex", "kfp"])
-def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, local):
-    told = tmp_path / "told"
+def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, local_run):
+    notifications = tmp_path / "notifications"
     hook = tmp_path / "hook"
-    hook.write_text(f"#!/bin/sh\ncat >> {told}; echo >> {told}\n")
+    hook.write_text(f"#!/bin/sh\ncat >> {notifications}; echo >> {notifications}\n")
     hook.chmod(0o755)
     if target == "vertex":
         cluster, out, extra = interpreter.Vertex(tmp_path), "gs://models/tickets", {}
@@ -75,10 +75,10 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
     summary = succeeded(cluster.run(spec))["summary"]
     assert summary["metrics"]["type"]["schemaTitle"] == "system.Metrics"
     assert summary["metrics"]["metadata"]["status"] == "pushed"
-    assert summary["metrics"]["metadata"]["accuracy"] == local[0]["accuracy"]
+    assert summary["metrics"]["metadata"]["accuracy"] == local_run[0]["accuracy"]
     assert summary["report"]["type"]["schemaTitle"] == "system.HTML"
     assert "<h1>Pushed</h1>" in cluster.path(summary["report"]).read_text()
-    np.testing.assert_array_equal(probabilities(out), local[1])
+    np.testing.assert_array_equal(probabilities(out), local_run[1])
 
     second = succeeded(cluster.run(spec))
     assert list(second) == ["survey"] and second["survey"]["survey"]["metadata"]["status"] == "unchanged"
@@ -102,13 +102,13 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
 
     write_csv(tmp_path / "weeks" / "week-4" / "rows.csv", [])
     assert cluster.run(spec)["example-gen"].stderr.count("has no rows") == 1
-    calls = [json.loads(line) for line in told.read_text().splitlines()]
+    calls = [json.loads(line) for line in notifications.read_text().splitlines()]
     assert [call["exit_status"] for call in calls] == [0, 0, 3, 0, 3, 0, 2]
     listing = json.loads(bertline("models", out, "--json").stdout)
     assert (listing["live"], listing["last_decision"]["status"]) == (1, "rejected")
 
 
-def test_a_vertex_training_job_on_two_machines(tmp_path, encoder, bucket, local):
+def test_a_vertex_training_job_on_two_machines(tmp_path, encoder, bucket, local_run):
     def train(pools):
         chief, worker = free_addresses(2)
         cluster, processes = {"chief": [chief], "worker": [worker]}, []
@@ -120,22 +120,23 @@ def test_a_vertex_training_job_on_two_machines(tmp_path, encoder, bucket, local)
             processes.append(Started(*container["command"][1:], *container.get("args", []), prepare=prepare))
 
         def state():
-            if failed := [one for one in processes if one.returncode]:
+            if failed := [process for process in processes if process.returncode]:
                 return {"state": "JOB_STATE_FAILED", "error": {"message": failed[0].stderr[-300:]}}
-            running = any(one.returncode is None for one in processes)
+            running = any(process.returncode is None for process in processes)
             return {"state": "JOB_STATE_RUNNING" if running else "JOB_STATE_SUCCEEDED"}
 
         return state
 
     with stand_ins.Vertex() as vertex:
         vertex.train = train
-        where = {"project": "shop", "region": "europe-west4", "vertex_endpoint": vertex.url}
-        job = write_job(tmp_path, encoder, out="gs://models/tickets", training_machines=2, **where)
+        location = {"project": "shop", "region": "europe-west4", "vertex_endpoint": vertex.url}
+        job = write_job(tmp_path, encoder, out="gs://models/tickets", training_machines=2, **location)
         succeeded(interpreter.Vertex(tmp_path).run(compiled(job, "vertex")))
     assert len(vertex.jobs) == 1
     assert "2 machines" in ServingFolder("gs://models/tickets").manifest(1)["training"]["hardware"]
-    # The head's solver stops at another point when rounding differs; test_machines.py compares exact updates.
-    np.testing.assert_array_equal(probabilities("gs://models/tickets").argmax(1), local[1].argmax(1))
+    # The head's solver stops at another point when rounding differs.
+    # test_multi_worker.py compares exact updates.
+    np.testing.assert_array_equal(probabilities("gs://models/tickets").argmax(1), local_run[1].argmax(1))
 
 
 def test_a_spec_whose_models_would_die_with_the_pod_refuses_to_run(tmp_path, encoder):

@@ -1,4 +1,4 @@
-"""The pipeline through a Beam job server, with its work done by another process."""
+"""Runs the pipeline through a Beam job server, with the workers in another process."""
 
 import csv
 import json
@@ -41,7 +41,7 @@ def token_ids(out):
     )
 
 
-def test_a_job_server_gives_the_local_runs_rows_tokens_and_verdict(server, tmp_path, encoder):
+def test_a_job_server_gives_the_same_rows_tokens_and_decision_as_a_local_run(server, tmp_path, encoder):
     def on_server(*arguments):
         command = flink.isolated(server, list(map(str, arguments)))
         result = subprocess.run(command, capture_output=True, text=True, timeout=400)
@@ -61,6 +61,6 @@ def test_a_job_server_gives_the_local_runs_rows_tokens_and_verdict(server, tmp_p
     rows, scored, scratch = messages(5000, seed=7), tmp_path / "scored.csv", tmp_path / "scratch"
     table = write_csv(tmp_path / "new.csv", rows)
     on_server("predict", remote["model"], "--input", table, "--output", scored, f"--set=scratch={scratch}")
-    answers = list(csv.DictReader(Path(scored).read_text().splitlines()))
-    assert [one["text"] for one in answers] == [text for text, _ in rows] and not any(scratch.iterdir())
-    assert sum(one["label"] == one["predicted_label"] for one in answers) > 4500
+    predictions = list(csv.DictReader(Path(scored).read_text().splitlines()))
+    assert [row["text"] for row in predictions] == [text for text, _ in rows] and not any(scratch.iterdir())
+    assert sum(row["label"] == row["predicted_label"] for row in predictions) > 4500

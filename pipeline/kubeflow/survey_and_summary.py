@@ -1,4 +1,4 @@
-"""The first and last steps on a cluster, which do what `bertline run` does around the local pipeline."""
+"""The first and last steps on a cluster. They do what `bertline run` does before and after the pipeline."""
 
 import dataclasses
 
@@ -25,20 +25,20 @@ NEW = "new"
 
 @component
 def Survey(survey: OutputArtifact[HyperParameters], settings: Parameter[str]) -> None:
-    known = Settings.model_validate_json(settings)
-    check_in_pod(known)
-    if known.private_folders:
-        make_private(known.out, RUN_FOLDERS)
-    inputs = survey_inputs(known)
-    unchanged = outcome.nothing_new(known, inputs)
+    parsed_settings = Settings.model_validate_json(settings)
+    check_in_pod(parsed_settings)
+    if parsed_settings.private_folders:
+        make_private(parsed_settings.out, RUN_FOLDERS)
+    inputs = survey_inputs(parsed_settings)
+    unchanged = outcome.summary_if_unchanged(parsed_settings, inputs)
     artifacts.write_json(survey.uri, "survey.json", {})
     for name, value in (dataclasses.asdict(inputs) | {"run": new_run_id()}).items():
         survey.set_string_custom_property(name, str(value))
     survey.set_int_custom_property(NEW, int(not unchanged))
     if unchanged:
-        _announce(known, outcome.conclude(known, {}) | unchanged, survey)
+        _publish_summary(parsed_settings, outcome.finish_run(parsed_settings, {}) | unchanged, survey)
     else:
-        outcome.forget_checkpoints(known.out, keep_newest=2)
+        outcome.prune_checkpoints(parsed_settings.out, keep_newest=2)
 
 
 @component
@@ -48,17 +48,19 @@ def Summary(
     report: OutputArtifact[File],
     settings: Parameter[str],
 ) -> None:
-    known = Settings.model_validate_json(settings)
-    summary = outcome.conclude(known, {}, artifacts.read_json(pushed_model.uri, artifacts.DECISION))
+    parsed_settings = Settings.model_validate_json(settings)
+    summary = outcome.finish_run(
+        parsed_settings, {}, artifacts.read_json(pushed_model.uri, artifacts.DECISION)
+    )
     page = place(summary["report"])
-    io_utils.write_bytes_file(report.uri, page.read_bytes() if page.exists() else b"It could not be drawn.")
+    io_utils.write_bytes_file(report.uri, page.read_bytes() if page.exists() else b"The report is missing.")
     artifacts.write_json(metrics.uri, "summary.json", summary)
     for name, value in summary["metrics"].items():
         metrics.set_float_custom_property(name, value)
-    _announce(known, summary, metrics)
+    _publish_summary(parsed_settings, summary, metrics)
 
 
-def _announce(settings: Settings, summary: outcome.Summary, artifact: types.Artifact) -> None:
+def _publish_summary(settings: Settings, summary: outcome.Summary, artifact: types.Artifact) -> None:
     artifact.set_string_custom_property("status", summary["status"])
     artifact.set_string_custom_property("reasons", " ".join(summary["reasons"])[:2000])
     log.info("%s", outcome.describe(summary))
