@@ -91,7 +91,7 @@ def _exists(path: str) -> bool:
     if not is_remote(path):
         return Path(path).exists()
     with beam_file_systems(path) as file_systems:
-        return file_systems.exists(path)
+        return bool(file_systems.exists(path))
 
 
 def _remove_artifacts(out: StoragePath) -> int:

@@ -30,6 +30,11 @@ _PATH_SETTINGS = (
     "out",
     "scratch",
 )
+# These two unrelated settings are easy to mix up, so an error in either explains both.
+_WINDOW_HINT = (
+    "`window` is how many of the latest subfolders of the data to read. "
+    "`windows` (true or false) reads long texts in sliding windows."
+)
 
 
 class PredictSettings(FormatSettings, BeamSettings):
@@ -119,6 +124,8 @@ def validated[SectionType: Section](
                 shown_value = "" if name.startswith("secret_") else f" = {problem['input']!r}"
                 prefix = f"{name}{shown_value}: " if name else ""
                 messages.append(f"{prefix}{problem['msg'].removeprefix('Value error, ')}.")
+                if name in ("window", "windows"):
+                    messages.append(_WINDOW_HINT)
         raise InputError("\n  ".join(["Bad settings:", *messages])) from None
 
 

@@ -82,7 +82,7 @@ def split_by(manifest: Manifest) -> str:
 
     Later runs use the same hash, or they would test on that version's training rows.
     """
-    return manifest["data"].get("split_by", KEY)
+    return str(manifest["data"].get("split_by", KEY))
 
 
 def folder_numbers(serving: StoragePath) -> list[int]:

@@ -54,7 +54,7 @@ def job_server_jar() -> str:
     address = os.environ.get("FLINK_JOB_SERVER") or JavaJarServer.path_to_beam_jar(
         f":runners:flink:{FlinkRunnerOptions.PUBLISHED_FLINK_VERSIONS[-1]}:job-server:shadowJar"
     )
-    return JavaJarServer.local_jar(address)
+    return str(JavaJarServer.local_jar(address))
 
 
 def java_release() -> int:

@@ -81,7 +81,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
                         for row in rows
                     )
         os.replace(partial, output)
-    return table.columns.num_rows
+    return len(table.columns)
 
 
 def _join_input_columns(

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import pydantic
@@ -88,7 +89,7 @@ def listen_on_loopback_only() -> None:
     """Patches gRPC to bind to localhost. Beam's `GrpcServer` would expose the rows on every interface."""
     from grpc import _server as grpc_server
 
-    bind = grpc_server._Server.add_insecure_port
+    bind: Callable[[object, str], int] = grpc_server._Server.add_insecure_port
 
     def bind_locally(server: object, address: str) -> int:
         return bind(server, address.replace("[::]:", "localhost:"))

@@ -55,13 +55,13 @@ class Kfp:
     @_translating_errors()
     def start_run(self, job: dict[str, Any]) -> str:
         with self._submission_options(job) as options:
-            return self._client.run_pipeline(**options).run_id
+            return str(self._client.run_pipeline(**options).run_id)
 
     @_translating_errors()
     def poll(self, run: str) -> str | None:
         status = retry.Retry(_is_transient, timeout=600)(self._client.get_run)(run)
         if status.state in _FAILED_STATES:
-            return status.error.message if status.error else status.state.lower()
+            return str(status.error.message if status.error else status.state.lower())
         return "" if status.state == "SUCCEEDED" else None
 
     @_translating_errors()
@@ -80,13 +80,14 @@ class Kfp:
     @_translating_errors()
     def create_schedule(self, job: dict[str, Any], cron: Cron) -> str:
         with self._submission_options(job) as options:
-            return self._client.create_recurring_run(
+            created = self._client.create_recurring_run(
                 # KFP's cron expressions begin with a field for seconds.
                 cron_expression=f"0 {cron.numeric_expression()}",
                 max_concurrency=1,
                 no_catchup=True,
                 **options,
-            ).recurring_run_id
+            )
+        return str(created.recurring_run_id)
 
     @_translating_errors()
     def delete_schedule(self, schedule: str) -> None:

@@ -35,7 +35,7 @@ def compile_job(settings: Settings) -> Document:
         # The only schema that KFP accepts.
         use_pipeline_spec_2_1=True,
     )
-    job = runner.KubeflowV2DagRunner(config).run(pipeline, write_out=False)
+    job: Document = runner.KubeflowV2DagRunner(config).run(pipeline, write_out=False)
     spec = job["pipelineSpec"]
     for task in spec["root"]["dag"]["tasks"].values():
         # KFP's and Vertex's caches ignore file contents, so a cached schedule would never train again.

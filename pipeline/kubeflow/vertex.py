@@ -51,7 +51,7 @@ class Vertex:
     def start_run(self, job: dict[str, Any]) -> str:
         request = self._request(job)
         request.pipeline_job_id = f"{self._name}-{uuid.uuid4().hex[:12]}"
-        return self._runs.create_pipeline_job(request).name
+        return str(self._runs.create_pipeline_job(request).name)
 
     @_translating_errors()
     def poll(self, run: str) -> str | None:
@@ -77,7 +77,7 @@ class Vertex:
             max_concurrent_active_run_count=1,
             allow_queueing=False,
         )
-        return self._schedules.create_schedule(parent=self._parent, schedule=schedule).name
+        return str(self._schedules.create_schedule(parent=self._parent, schedule=schedule).name)
 
     @_translating_errors()
     def delete_schedule(self, schedule: str) -> None:
@@ -136,5 +136,5 @@ def _parent(settings: Settings) -> str:
 def _poll_result(job: Any) -> str | None:
     state = job.state.name.partition("_STATE_")[2]
     if state in _FAILED_STATES:
-        return job.error.message or state.lower()
+        return str(job.error.message or state.lower())
     return "" if state == "SUCCEEDED" else None

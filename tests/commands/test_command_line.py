@@ -56,6 +56,12 @@ def test_all_bad_settings_are_reported_in_one_message():
         assert phrase in str(caught.value)
 
 
+@pytest.mark.parametrize("assignment", ["window=true", "windows=4"])
+def test_mixing_up_window_and_windows_explains_both(assignment):
+    with pytest.raises(InputError, match=r"latest subfolders.*sliding windows"):
+        load_settings(None, {}, [assignment])
+
+
 def test_settings_that_may_hold_secrets_are_not_recorded():
     assert "s3cret" not in json.dumps(Settings(notify="tell s3cret", beam_args="--token=s3cret").recorded())
 
