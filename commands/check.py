@@ -12,7 +12,7 @@ from pipeline.inputs import hash_for_splits
 from pipeline.settings import Settings, settings_from
 from preprocessing.settings import DataSettings
 
-_MAX_SECTION_LINES = 12
+_MAX_LINES = 12
 _BAR_WIDTH = 30
 
 
@@ -74,13 +74,10 @@ def _describe(findings: dict[str, Any]) -> str:
     }
     blocks = []
     for heading, lines in sections.items():
-        if len(lines) > _MAX_SECTION_LINES + 1:
+        if len(lines) > _MAX_LINES + 1:
             # The last line of a sorted list, such as the rarest class, matters as much as the first.
-            lines = [
-                *lines[: _MAX_SECTION_LINES - 1],
-                f"... {len(lines) - _MAX_SECTION_LINES:,} more, which --json lists",
-                lines[-1],
-            ]
+            omitted = f"... {len(lines) - _MAX_LINES:,} more, which --json lists"
+            lines = [*lines[: _MAX_LINES - 1], omitted, lines[-1]]
         if lines:
             blocks.append("\n  ".join([heading, *lines]))
     return "\n".join(blocks)

@@ -74,21 +74,15 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 def _read_rows(
     pattern: str, settings: EvaluateSettings, manifest: Manifest, label_map: dict[str, str | None]
 ) -> tuple[dict[str, list[Any]], int, list[str]]:
-    """Returns the rows by column, the number of skipped rows, and notes.
-
-    It reads the columns that the user named, or else those that the model was trained on, or else detects
-    them.
-    """
+    """Returns the rows, the count skipped, and notes. Columns default to the model's, else are detected."""
     label_reader, recorded = label_reader_for(manifest["task"]), manifest["settings"]
     overrides = settings.model_dump(exclude={"positive_class"}, exclude_unset=True) | {"label_map": label_map}
     overrides = {"near_copies": recorded.get("near_copies", True)} | overrides
-    training_columns = {name: recorded[name] for name in ("text", "label")}
+    columns = {name: recorded[name] for name in ("text", "label")}
     try:
-        table, skipped, notes = read_held_out(
-            pattern, DataSettings(**training_columns | overrides), label_reader
-        )
+        table, skipped, notes = read_held_out(pattern, DataSettings(**columns | overrides), label_reader)
     except InputError:
-        if not any(training_columns.values()):
+        if not any(columns.values()):
             raise
         table, skipped, notes = read_held_out(pattern, DataSettings(**overrides), label_reader)
     text_count = len(manifest["data"]["columns"]["text"])
@@ -172,9 +166,8 @@ def _write_report(
         "reference": "live model" if summary["against"] else "",
         "slices": slice_metrics(comparison.slices()),
     }
-    integrity.write_json(
-        folder / REPORT_JSON, summary | {"status": "evaluation", "run": run_id, "gate": gate}
-    )
+    record = summary | {"status": "evaluation", "run": run_id, "gate": gate}
+    integrity.write_json(folder / REPORT_JSON, record)
     integrity.write_json(folder / DETAILS, report_details(comparison, manifest["task"]))
     write_evaluation(folder)
     return folder / PAGE

@@ -49,16 +49,12 @@ def _version_summary(serving: ServingFolder, number: int, withdrawn: dict[str, s
 
 
 def _describe(versions: list[dict[str, Any]], last_decision: dict[str, Any] | None) -> str:
-    lines = (
-        [f"{'version':>7}  {'pushed (UTC)':16}  {'train rows':>10}  test metrics"]
-        if versions
-        else ["No versions."]
-    )
+    header = f"{'version':>7}  {'pushed (UTC)':16}  {'train rows':>10}  test metrics"
+    lines = [header if versions else "No versions."]
     for version in versions:
         if version["damaged"]:
-            lines.append(
-                f"{version['version']:7}  ({'live, ' * version['live']}damaged)  {version['damaged']}"
-            )
+            state = "live, damaged" if version["live"] else "damaged"
+            lines.append(f"{version['version']:7}  ({state})  {version['damaged']}")
             continue
         metrics = describe_metrics(version["metrics"], version["positive_class"])
         flags = [name.replace("_", " ") for name in ("live", "forced", "rolled_back") if version[name]]
@@ -68,9 +64,6 @@ def _describe(versions: list[dict[str, Any]], last_decision: dict[str, Any] | No
         remark = f"  ({', '.join(flags)})" if flags else ""
         lines.append(f"{version['version']:7}  {pushed}  {version['rows']['train']:10,}  {metrics}{remark}")
     if last_decision:
-        lines += [
-            "",
-            f"Last decision, in run {last_decision['run']}: {last_decision['status']}.",
-            *(f"  {reason}" for reason in last_decision["reasons"]),
-        ]
+        lines += ["", f"Last decision, in run {last_decision['run']}: {last_decision['status']}."]
+        lines += [f"  {reason}" for reason in last_decision["reasons"]]
     return "\n".join(lines)

@@ -35,23 +35,22 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-def _input_rows(texts: list[str], texts_per_row: int) -> Iterator[list[bytes]]:
-    if len(texts) % texts_per_row:
+def _input_rows(texts: list[str], row_size: int) -> Iterator[list[bytes]]:
+    if len(texts) % row_size:
         raise InputError(f"This model reads pairs, so give texts two at a time, not {len(texts)}.")
     if texts:
         return (
-            [*map(os.fsencode, texts[start : start + texts_per_row])]
-            for start in range(0, len(texts), texts_per_row)
+            [*map(os.fsencode, texts[start : start + row_size])] for start in range(0, len(texts), row_size)
         )
     if sys.stdin.isatty():
         raise InputError("Give some texts, pipe lines in, or use --input FILE --output FILE.")
-    return (_split_line(number, line, texts_per_row) for number, line in enumerate(sys.stdin.buffer, 1))
+    return (_split_line(number, line, row_size) for number, line in enumerate(sys.stdin.buffer, 1))
 
 
-def _split_line(number: int, line: bytes, texts_per_row: int) -> list[bytes]:
+def _split_line(number: int, line: bytes, row_size: int) -> list[bytes]:
     line = line.rstrip(b"\r\n")
-    texts = line.split(b"\t") if texts_per_row > 1 else [line]
-    if len(texts) != texts_per_row:
+    texts = line.split(b"\t") if row_size > 1 else [line]
+    if len(texts) != row_size:
         raise InputError(
             f"Standard input, line {number}: this model reads pairs, so give two tab-separated texts."
         )
@@ -65,16 +64,13 @@ def _print_predictions(
     from models.inference.predictor import in_chunks, predict
     from models.tasks import task_for
 
-    task, inputs = task_for(manifest), manifest["inputs"]
+    task, inputs, max_length = task_for(manifest), manifest["inputs"], manifest["tokens"]["max_length"]
     for batch in itertools.batched(rows, _BATCH_LINES, strict=False):
         chunks = in_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
-        predictions = (
-            prediction for chunk, _ in chunks for prediction in task.answers(predict(str(version), chunk))
-        )
+        outputs = (predict(str(version), chunk) for chunk, _ in chunks)
+        predictions = itertools.chain.from_iterable(map(task.answers, outputs))
         for row, prediction in zip(batch, predictions, strict=True):
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if with_explanations:
-                prediction["explanation"] = explain(
-                    task, str(version), texts, manifest["tokens"]["max_length"]
-                )
+                prediction["explanation"] = explain(task, str(version), texts, max_length)
             console.result(json.dumps({**texts, **prediction}, ensure_ascii=False))

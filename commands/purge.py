@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import csv
 import io
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -58,9 +59,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 def _data_settings(serving: ServingFolder, arguments: argparse.Namespace) -> Settings:
     records = [serving.decision(), *serving.readable_manifests()]
-    recorded: dict[str, Any] = next(
-        (record["settings"] for record in records if record and "settings" in record), {}
-    )
+    stored = (record["settings"] for record in records if record and "settings" in record)
+    recorded: dict[str, Any] = next(stored, {})
     overrides = {"data": arguments.data, "query": ""} if arguments.data else {}
     if not (recorded or (overrides and (serving.out / "runs").exists())):
         raise InputError(
@@ -95,10 +95,7 @@ def _exists(path: str) -> bool:
 
 
 def _remove_artifacts(out: StoragePath) -> int:
-    """Removes the checkpoints and TFX's artifacts, and returns the number of artifacts.
-
-    They are only a cache, and each is derived from entire splits, so single rows cannot be removed.
-    """
+    """Removes the checkpoints and TFX's artifacts, which are only a cache. Returns the artifact count."""
     prune_checkpoints(str(out), keep_newest=0)
     for search in (path for path in children(out / "tuning") if path.name.startswith("search-")):
         remove(search)
@@ -150,7 +147,7 @@ def _purged_details(path: StoragePath, current_keys: np.ndarray) -> tuple[dict[s
     removed = 0
     row_lists = [details[name]["rows"] for name in ("mistakes", "broken", "mended") if name in details]
     for rows in (*row_lists, details.get("suspects") or []):
-        kept = [row for row, is_kept in zip(rows, _still_in_data(rows, current_keys), strict=True) if is_kept]
+        kept = list(itertools.compress(rows, _still_in_data(rows, current_keys)))
         removed, rows[:] = removed + len(rows) - len(kept), kept
     return details, removed
 
@@ -168,13 +165,8 @@ def _purge_suspects(path: StoragePath, current_keys: np.ndarray) -> int:
     keep = _still_in_data(rows, current_keys) | _still_in_data(unescaped, current_keys)
     if not keep.all():
         table = io.StringIO()
-        write_rows(
-            table,
-            [
-                reader.fieldnames or (),
-                *(row.values() for row, is_kept in zip(rows, keep, strict=True) if is_kept),
-            ],
-        )
+        kept_rows = (row.values() for row in itertools.compress(rows, keep))
+        write_rows(table, [reader.fieldnames or (), *kept_rows])
         with replacing(path) as file:
             file.write(table.getvalue().encode())
     return int(np.sum(~keep))
@@ -212,10 +204,7 @@ def _describe(summary: dict[str, Any]) -> str:
         return f"{lines[0]}\nNo version was trained on rows that were deleted from the data."
     lines.append("These versions hold no text, but were trained on rows that were deleted from the data:")
     for version in summary["versions"]:
-        rows = (
-            "unknown, since its files are damaged"
-            if version["rows"] is None
-            else counted(version["rows"], "row")
-        )
-        lines.append(f"  version {version['version']}{' (live)' * version['live']}: {rows}")
+        count, live = version["rows"], " (live)" if version["live"] else ""
+        rows = "unknown, since its files are damaged" if count is None else counted(count, "row")
+        lines.append(f"  version {version['version']}{live}: {rows}")
     return "\n".join([*lines, "To remove them, retrain without warm_start and then delete their folders."])

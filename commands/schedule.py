@@ -11,25 +11,15 @@ from common.console import Console
 from common.digests import digest_of
 from common.errors import InputError
 from pipeline.environment import launcher_command
+from pipeline.scheduling import schedulers
 from pipeline.scheduling.cron import Cron
-from pipeline.scheduling.schedulers import (
-    crontab_line,
-    install_crontab_line,
-    install_systemd_units,
-    systemd_units,
-)
 from pipeline.settings import load_settings
 
 # A scheduler starts with an empty environment. These variables locate the runtime and the encoder's files and
 # select the GPUs. None of them holds a secret.
 _FORWARDED_VARIABLES = (
-    "BERTLINE_CACHE",
-    "XDG_CACHE_HOME",
-    "HF_HOME",
-    "HF_HUB_CACHE",
-    "HF_HUB_OFFLINE",
-    "CUDA_VISIBLE_DEVICES",
-)
+    "BERTLINE_CACHE", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "CUDA_VISIBLE_DEVICES",
+)  # fmt: skip
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
@@ -50,18 +40,16 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         )
 
     if arguments.scheduler == "cron":
-        line = crontab_line(name, cron, command)
+        line = schedulers.crontab_line(name, cron, command)
         if arguments.install:
-            install_crontab_line(name, line)
+            schedulers.install_crontab_line(name, line)
         console.result(f"Installed in your crontab:\n{line}" if arguments.install else line)
-    elif arguments.install:
-        folder = install_systemd_units(name, systemd_units(name, cron, command))
-        console.result(
-            f"Installed and started {name}.timer in {folder}.\n"
-            "To have it run while you are logged out: loginctl enable-linger"
-        )
+        return 0
+    units = schedulers.systemd_units(name, cron, command)
+    if arguments.install:
+        folder = schedulers.install_systemd_units(name, units)
+        console.result(f"Installed and started {name}.timer in {folder}.")
+        console.result("To have it run while you are logged out: loginctl enable-linger")
     else:
-        console.result(
-            "\n".join(f"# {file}\n{text}" for file, text in systemd_units(name, cron, command).items())
-        )
+        console.result("\n".join(f"# {file}\n{text}" for file, text in units.items()))
     return 0

@@ -47,15 +47,8 @@ def summary_if_unchanged(settings: Settings, inputs: Inputs) -> Summary | None:
 
 def record_data_rejection(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
     reasons = [*rejection.args[0], "The data gate stopped the run before training; --force overrides it."]
-    ServingFolder(settings.out).record(
-        {
-            "status": "rejected",
-            "reasons": reasons,
-            "digest": digest,
-            "run": run,
-            "settings": settings.recorded(),
-        }
-    )
+    decision = {"status": "rejected", "reasons": reasons, "digest": digest, "run": run}
+    ServingFolder(settings.out).record(decision | {"settings": settings.recorded()})
 
 
 def finish_run(settings: Settings, seconds: dict[str, float], decision: Summary | None = None) -> Summary:
@@ -113,10 +106,7 @@ def describe(summary: Summary) -> str:
 
 
 def notify(settings: Settings, summary: Summary, status: int, folder: Path | None = None) -> None:
-    """Runs the notify command with the summary on standard input.
-
-    No shell is involved, because the summary quotes the user's labels and file names.
-    """
+    """Pipes the summary to the notify command. No shell is used, as it quotes labels and file names."""
     if not settings.notify:
         return
     try:

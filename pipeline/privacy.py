@@ -13,13 +13,10 @@ TEXT_FOLDERS = (*RUN_FOLDERS, "tuning", "evaluations")
 
 
 def make_private(out: str | Path, create: tuple[str, ...], restrict_others: bool = True) -> None:
-    """Creates the folders in `create` with mode 700, and optionally restricts the other text folders.
-
-    It does nothing in a bucket, which has separate access rules.
-    """
+    """Creates the `create` folders with mode 700, and can restrict the other text folders too."""
     root = place(out)
     if not isinstance(root, Path):
-        return
+        return  # a bucket has separate access rules
     for name in TEXT_FOLDERS if restrict_others else create:
         folder = root / name
         if name in create:

@@ -60,11 +60,8 @@ class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, Be
 
     def recorded(self) -> dict[str, Any]:
         """Returns the settings that decide a run's outcome. The rest may hold secrets and are not stored."""
-        names = {
-            name
-            for section in (DataSettings, TrainingSettings, GateSettings)
-            for name in section.model_fields
-        }
+        sections = (DataSettings, TrainingSettings, GateSettings)
+        names = {name for section in sections for name in section.model_fields}
         return self.model_dump(mode="json", include=names - {"force", "checkpoint_seconds"})
 
     def check_for_scheduling(self) -> None:
@@ -115,10 +112,8 @@ def validated[SectionType: Section](
             name = ".".join(str(part) for part in problem["loc"] if part != "[key]")
             if problem["type"] == "extra_forbidden":
                 suggestions = difflib.get_close_matches(name, list(section_type.model_fields), 1)
-                messages.append(
-                    f"{name}: there is no such setting."
-                    + (f" Did you mean {suggestions[0]}?" if suggestions else "")
-                )
+                hint = f" Did you mean {suggestions[0]}?" if suggestions else ""
+                messages.append(f"{name}: there is no such setting.{hint}")
             else:
                 # The value is not shown, because the user may have typed a secret in place of its name.
                 shown_value = "" if name.startswith("secret_") else f" = {problem['input']!r}"

@@ -78,10 +78,7 @@ class ServingFolder:
         files: Mapping[str, bytes] | None = None,
         check: Callable[[Path], None] | None = None,
     ) -> int:
-        """Copies a model and extra `files` in, checks the copy, makes it live and returns its number.
-
-        Raises LiveVersionChanged unless `over` is still the live version.
-        """
+        """Adds a model with extra `files`, checks it, and returns its number. `over` must still be live."""
 
         def build(staged: Path, version: int) -> None:
             with on_disk(source) as model:
@@ -167,10 +164,7 @@ class ServingFolder:
 
 def _write_manifest(staged: Path, manifest: Manifest) -> None:
     """Writes the manifest, with the checksums of the other files. The model card is the user's to edit."""
-    files = {
-        name: checksum
-        for name, checksum in integrity.folder_checksums(staged).items()
-        if name not in (MANIFEST, MODEL_CARD)
-    }
+    checksums = integrity.folder_checksums(staged)
+    files = {name: checksum for name, checksum in checksums.items() if name not in (MANIFEST, MODEL_CARD)}
     pushed = datetime.now(UTC).isoformat(timespec="seconds")
     integrity.write_json(staged / MANIFEST, manifest | {"pushed": pushed, "files": files})

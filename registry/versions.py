@@ -78,10 +78,7 @@ def read_verified(version: StoragePath, files: tuple[str, ...] = ("",)) -> Manif
 
 
 def split_by(manifest: Manifest) -> str:
-    """Returns the name of the hash that split a version's data.
-
-    Later runs use the same hash, or they would test on that version's training rows.
-    """
+    """Returns the name of the hash that split a version's data. Another would test on its training rows."""
     return str(manifest["data"].get("split_by", KEY))
 
 

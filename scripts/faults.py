@@ -127,18 +127,15 @@ class Job:
     def kill_in_push(self) -> None:
         for name, stage in _PUSH_STAGES.items():
             live = self.serving.live()
-            assert (
-                self.start(functools.partial(inject_fault, stage, kill_self)).wait().returncode
-                == -signal.SIGKILL
-            )
+            run = self.start(functools.partial(inject_fault, stage, kill_self)).wait()
+            assert run.returncode == -signal.SIGKILL
             self.recover(f"killed {name}", live)
 
     def fill_disk(self, filler_file: Path) -> None:
         for name, stage in _DISK_STAGES.items():
             live = self.serving.live()
-            run = self.start(
-                functools.partial(inject_fault, stage, functools.partial(fill_disk_with, filler_file))
-            ).wait()
+            fault = functools.partial(fill_disk_with, filler_file)
+            run = self.start(functools.partial(inject_fault, stage, fault)).wait()
             assert run.returncode == 1 and "Traceback" not in run.stderr, run.stderr
             filler_file.unlink()
             self.recover(

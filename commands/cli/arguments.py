@@ -5,6 +5,10 @@ import argparse
 WORKER_POOL_PORT = 50000
 _MODEL_HELP = "an output folder, which stands for its live version, or the folder of one version"
 _OUT_HELP = "the output folder of a run"
+_CONFIG_HELP = "the settings file, as for `bertline run`"
+_DATA_HELP = "a file, a folder or a quoted glob"
+_TEXT_HELP = "the text column's name or number (from 1); give it twice for text pairs"
+_LABEL_HELP = "the label column; repeat it if each class has a column of 0s and 1s"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -23,43 +27,31 @@ def build_parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "make predictions for texts, lines of standard input, or a file")
     predict.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    predict.add_argument(
-        "texts", metavar="TEXT", nargs="*", help="the texts; two at a time if the model reads text pairs"
-    )
+    predict.add_argument("texts", metavar="TEXT", nargs="*", help="two at a time if the model reads pairs")
     predict.add_argument("--input", metavar="FILE", help="a table to score; its columns are kept")
     predict.add_argument("--output", metavar="FILE", help="a .csv, .tsv or .jsonl file to write")
-    predict.add_argument(
-        "--text", metavar="COLUMN", action="append", default=[], help="the input's text column"
-    )
+    predict.add_argument("--text", metavar="COLUMN", action="append", default=[], help=_TEXT_HELP)
     predict.add_argument("--explain", action="store_true", help="list the words behind each prediction")
     _add_set(predict)
 
     evaluate = command("evaluate", "score a version on a labelled file, and write a report")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    evaluate.add_argument("--data", metavar="PATH", required=True, help="a file, a folder or a quoted glob")
+    evaluate.add_argument("--data", metavar="PATH", required=True, help=_DATA_HELP)
     evaluate.add_argument("--against", metavar="MODEL", help="another model to compare it with, row by row")
-    evaluate.add_argument(
-        "--text", metavar="COLUMN", action="append", help="the text column; twice for pairs"
-    )
-    evaluate.add_argument(
-        "--label", metavar="COLUMN", action="append", help="the label column; repeat for 0/1 columns"
-    )
+    evaluate.add_argument("--text", metavar="COLUMN", action="append", help=_TEXT_HELP)
+    evaluate.add_argument("--label", metavar="COLUMN", action="append", help=_LABEL_HELP)
     _add_set(evaluate)
     _add_json(evaluate)
 
     report = command("report", "open the report of the last run, or of an earlier one")
     report.add_argument("out", metavar="OUT", help=_OUT_HELP)
     report.add_argument("run", metavar="RUN", nargs="?", help="a prefix of a run's id, such as 20270104")
-    report.add_argument("--no-open", action="store_true", help="only print its path")
+    report.add_argument("--no-open", action="store_true", help="only print the report's path")
 
-    tune = command("tune", "search for the best learning rate, epochs and encoder, and write a settings file")
+    tune = command("tune", "find the best learning rate, epochs and encoder, and write a settings file")
     _add_run_options(tune)
-    tune.add_argument(
-        "--budget", metavar="TIME", default="30m", help="such as 90s, 45m or 2h (default: %(default)s)"
-    )
-    tune.add_argument(
-        "--encoders", metavar="NAME", nargs="+", help="other encoders to try (default: two larger ones)"
-    )
+    tune.add_argument("--budget", metavar="TIME", default="30m", help="such as 90s or 2h (default: 30m)")
+    tune.add_argument("--encoders", metavar="NAME", nargs="+", help="others to try (default: two larger)")
     tune.add_argument("--output", metavar="FILE", help="default: CONFIG.tuned.yaml, or else OUT/tuned.yaml")
 
     models = command("models", "list the pushed versions and the gate's last decision")
@@ -68,23 +60,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     rollback = command("rollback", "make an earlier version live")
     rollback.add_argument("out", metavar="OUT", help=_OUT_HELP)
-    rollback.add_argument(
-        "version", metavar="VERSION", type=int, nargs="?", help="default: the model before the live one"
-    )
+    rollback.add_argument("version", metavar="VERSION", type=int, nargs="?", help="default: the previous one")
 
     export = command("export", "export a version to ONNX or transformers, and check its predictions")
     export.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     export.add_argument("--format", choices=("onnx", "onnx-int8", "huggingface"), default="onnx")
     export.add_argument("--output", metavar="FOLDER", required=True, help="the folder to write")
+    export.add_argument("--test-data", metavar="FILE", help="rows to check on (default: its test split)")
     export.add_argument(
-        "--test-data", metavar="FILE", help="rows to check on (default: the model's test split)"
-    )
-    export.add_argument(
-        "--max-loss",
-        metavar="FRACTION",
-        type=float,
-        default=0.01,
-        help="the largest acceptable drop in the test score (default: %(default)s)",
+        "--max-loss", metavar="DROP", type=float, default=0.01, help="allowed drop in score (default: 0.01)"
     )
     _add_json(export)
 
@@ -95,21 +79,17 @@ def build_parser() -> argparse.ArgumentParser:
     _add_json(purge)
 
     schedule = command("schedule", "print or install a systemd timer or crontab line for retraining")
-    schedule.add_argument("config", metavar="CONFIG.yaml", help="the settings file, as for `bertline run`")
+    schedule.add_argument("config", metavar="CONFIG.yaml", help=_CONFIG_HELP)
     _add_cron(schedule)
     schedule.add_argument("--with", dest="scheduler", choices=("systemd", "cron"), default="systemd")
-    schedule.add_argument(
-        "--name", help="replaces a schedule of this name (default: derived from the file's path)"
-    )
-    schedule.add_argument(
-        "--install", action="store_true", help="install it for this user instead of printing it"
-    )
-    _add_kubeflow_actions(
-        command("kubeflow", "compile, run or schedule the pipeline on Kubeflow or Vertex AI")
-    )
+    schedule.add_argument("--name", help="replaces any schedule of this name (default: a hash of the path)")
+    schedule.add_argument("--install", action="store_true", help="install it instead of printing it")
+    _add_kubeflow_actions(command("kubeflow", "compile, run or schedule the pipeline on Kubeflow or Vertex"))
 
     pool = command("worker-pool", "run Beam's workers beside a Flink task manager")
-    pool.add_argument("port", metavar="PORT", type=int, nargs="?", default=WORKER_POOL_PORT)
+    pool.add_argument(
+        "port", metavar="PORT", type=int, nargs="?", default=WORKER_POOL_PORT, help="default: %(default)s"
+    )
 
     setup = command("setup", "install the runtime (TFX, TensorFlow) now instead of at first use")
     setup.add_argument("--cuda", action="store_true", help="add CUDA even if there is no NVIDIA driver")
@@ -122,13 +102,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     # The entry point of each container in a compiled Kubeflow spec. Having no `help` hides it from --help.
     step = commands.add_parser("step", allow_abbrev=False)
-    tfx_options = (
-        "executor_class_path",
-        "json_serialized_invocation_args",
-        "json_serialized_inputs_spec_args",
-    )
-    for name in ("settings", *tfx_options):
-        step.add_argument(f"--{name}", required=True)
+    step.add_argument("--settings", required=True)
+    step.add_argument("--executor_class_path", required=True)  # TFX names this option and the next two
+    step.add_argument("--json_serialized_invocation_args", required=True)
+    step.add_argument("--json_serialized_inputs_spec_args", required=True)
     step.add_argument("--in-training-job", action="store_true")
     return parser
 
@@ -138,9 +115,7 @@ def _add_kubeflow_actions(parser: argparse.ArgumentParser) -> None:
 
     def action(name: str, summary: str) -> argparse.ArgumentParser:
         subparser = actions.add_parser(name, help=summary, description=summary)
-        subparser.add_argument(
-            "config", metavar="CONFIG.yaml", help="the settings file, as for `bertline run`"
-        )
+        subparser.add_argument("config", metavar="CONFIG.yaml", help=_CONFIG_HELP)
         group = subparser.add_argument_group("settings", argument_default=argparse.SUPPRESS)
         group.add_argument("--target", choices=("kfp", "vertex"))
         group.add_argument("--image", metavar="IMAGE", help="the container image, built from the Dockerfile")
@@ -161,20 +136,13 @@ def _add_cron(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG.yaml", nargs="?", help="a settings file; options win")
+    parser.add_argument("config", metavar="CONFIG.yaml", nargs="?", help="options override this file")
     group = parser.add_argument_group("settings", argument_default=argparse.SUPPRESS)
-    group.add_argument("--data", metavar="PATH", help="a file, a folder or a quoted glob")
+    group.add_argument("--data", metavar="PATH", help=_DATA_HELP)
     group.add_argument("--validation-data", metavar="PATH", help="default: 10%% of --data")
     group.add_argument("--test-data", metavar="PATH", help="default: 10%% of --data")
-    group.add_argument(
-        "--text",
-        metavar="COLUMN",
-        action="append",
-        help="the text column's name or number (from 1); twice for pairs",
-    )
-    group.add_argument(
-        "--label", metavar="COLUMN", action="append", help="the label column; repeat for 0/1 columns"
-    )
+    group.add_argument("--text", metavar="COLUMN", action="append", help=_TEXT_HELP)
+    group.add_argument("--label", metavar="COLUMN", action="append", help=_LABEL_HELP)
     group.add_argument("--group", metavar="COLUMN", help="keep rows with the same value in the same split")
     group.add_argument(
         "--window",
@@ -205,9 +173,7 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_set(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--set", metavar="KEY=VALUE", action="append", default=[], help="set any other setting"
-    )
+    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="any other setting")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

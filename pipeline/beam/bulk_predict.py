@@ -25,6 +25,8 @@ from registry.versions import Manifest
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
 _EXPLANATION_WORDS = 5
 
+type Columns = dict[str, list[Any]]
+
 
 def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace) -> int:
     """Writes the output file atomically, and returns the number of rows."""
@@ -36,9 +38,8 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     from models.tasks import task_for
 
     task, text_count = task_for(manifest), len(manifest["inputs"])
-    training_columns = [
-        name for name in manifest["data"]["columns"]["text"][:text_count] if not name.isdecimal()
-    ]
+    recorded_columns = manifest["data"]["columns"]["text"][:text_count]
+    training_columns = [name for name in recorded_columns if not name.isdecimal()]
     # A column called "text" is found anyway, and asking for it would make a .txt file parse as a table.
     expected_columns = [] if training_columns == ["text"] else training_columns
     table = task.label_reader.read(arguments.input, settings, arguments.text or expected_columns)
@@ -49,9 +50,8 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         )
     for note in table.notes:
         log.info("%s", note)
-    column_names = arguments.text or (
-        training_columns if all(find_column(table, name) for name in training_columns) else []
-    )
+    has_training_columns = not arguments.text and all(find_column(table, name) for name in training_columns)
+    column_names = arguments.text or (training_columns if has_training_columns else [])
     columns = text_columns(table, column_names, text_count)
 
     try:
@@ -66,7 +66,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
                 name: table.columns[column].to_pylist()
                 for name, column in zip(manifest["inputs"], columns, strict=True)
             }
-            outputs: Iterator[dict[str, list[Any]]] = map(
+            outputs: Iterator[Columns] = map(
                 task.columns, _predict_on_beam(version, texts, settings, scratch.name)
             )
             if arguments.explain:
@@ -84,9 +84,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
     return len(table.columns)
 
 
-def _join_input_columns(
-    table: Table, chunks: Iterator[dict[str, list[Any]]]
-) -> Iterator[dict[str, list[Any]]]:
+def _join_input_columns(table: Table, chunks: Iterator[Columns]) -> Iterator[Columns]:
     """Yields each chunk of predictions together with the input's columns for the same rows."""
     start = 0
     for outputs in chunks:
@@ -102,8 +100,8 @@ def _join_input_columns(
 
 
 def _with_explanations(
-    chunks: Iterator[dict[str, list[Any]]], version: Path, manifest: Manifest, texts: dict[str, list[str]]
-) -> Iterator[dict[str, list[Any]]]:
+    chunks: Iterator[Columns], version: Path, manifest: Manifest, texts: Columns
+) -> Iterator[Columns]:
     from models.inference.explanation import explain
     from models.tasks import task_for
 
@@ -114,10 +112,11 @@ def _with_explanations(
         row_texts = {name: column[row] for name, column in texts.items()}
         return explain(task, str(version), row_texts, manifest["tokens"]["max_length"])[:_EXPLANATION_WORDS]
 
+    def longest_text(row: int) -> int:
+        return max(len(column[row]) for column in texts.values())
+
     # The longest row is tried first, so that a text too long to explain fails before any scoring.
-    for row in heapq.nlargest(
-        1, range(total), lambda row: max(len(column[row]) for column in texts.values())
-    ):
+    for row in heapq.nlargest(1, range(total), longest_text):
         try:
             top_words(row)
         except InputError as error:
@@ -129,9 +128,7 @@ def _with_explanations(
         yield chunk | {"explanation": list(itertools.islice(explanations, len(next(iter(chunk.values())))))}
 
 
-def _predict_on_beam(
-    version: Path, texts: dict[str, list[str]], settings: PredictSettings, scratch: str
-) -> Iterator[Any]:
+def _predict_on_beam(version: Path, texts: Columns, settings: PredictSettings, scratch: str) -> Iterator[Any]:
     from components.scoring import score_on_beam
 
     listen_on_loopback_only()

@@ -9,22 +9,9 @@ from pydantic import Field
 from preprocessing.settings import Section
 
 Step = Literal[
-    "all",
-    "survey",
-    "example-gen",
-    "live-model",
-    "statistics-gen",
-    "schema-gen",
-    "example-validator",
-    "profile",
-    "data-gate",
-    "transform",
-    "trainer",
-    "predict",
-    "evaluator",
-    "pusher",
-    "summary",
-]
+    "all", "survey", "example-gen", "live-model", "statistics-gen", "schema-gen", "example-validator",
+    "profile", "data-gate", "transform", "trainer", "predict", "evaluator", "pusher", "summary",
+]  # fmt: skip
 _NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 KubernetesName = Annotated[str, Field(pattern=f"^{_NAME}$")]
 

@@ -102,12 +102,8 @@ def _fix_artifact_types(request: dict[str, Any], definitions: dict[str, Any]) ->
 
 
 def _artifacts(*sections: dict[str, Any]) -> Sequence[dict[str, Any]]:
-    return [
-        artifact
-        for section in sections
-        for artifact_list in section["artifacts"].values()
-        for artifact in artifact_list["artifacts"]
-    ]
+    artifact_lists = (value for section in sections for value in section["artifacts"].values())
+    return [artifact for artifact_list in artifact_lists for artifact in artifact_list["artifacts"]]
 
 
 def _staged_path(uri: str) -> str:

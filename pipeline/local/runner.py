@@ -104,25 +104,15 @@ class _Lineage:
         return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
 
     def prune(self, runs: int) -> None:
-        """Deletes all but the outputs of each step's last `runs` successful executions.
-
-        Their ML Metadata records stay. TFX's cache ignores records whose files are gone.
-        """
+        """Keeps each step's last `runs` outputs. All records stay, as TFX ignores those without files."""
         kept = set()
         for step in self._steps:
             context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")
             executions = self._store.get_executions_by_context(context.id) if context else []
-            successful = [
-                execution
-                for execution in executions
-                if execution.last_known_state in (Execution.COMPLETE, Execution.CACHED)
-            ]
-            kept |= set(
-                map(
-                    self._cache.name,
-                    self.outputs(sorted(successful, key=lambda execution: execution.id)[-runs:]),
-                )
-            )
+            succeeded = (Execution.COMPLETE, Execution.CACHED)
+            successful = [execution for execution in executions if execution.last_known_state in succeeded]
+            latest = sorted(successful, key=lambda execution: execution.id)[-runs:]
+            kept |= set(map(self._cache.name, self.outputs(latest)))
         self._cache.remove_temporary_files(self._steps)
         for path in self._cache.artifacts(self._steps):
             if self._cache.name(path) not in kept:

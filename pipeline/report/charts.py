@@ -20,6 +20,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from preprocessing.features import LENGTH_NAMES
 
 type Record = Mapping[str, Any]
+type Points = Sequence[Sequence[float]]
 
 _PRIMARY, _SECONDARY, _GREY = "#1f63b5", "#d9822b", "#8a94a0"
 _STYLE: Any = {
@@ -44,25 +45,17 @@ def draw_charts(
     run: Record, details: Record, versions: Sequence[Record], live: Record | None
 ) -> dict[str, str]:
     """Returns the data URL of each chart that has data to show, by name."""
-    training = run.get("training", {})
+    training, live_counts = run.get("training", {}), live and live["label_counts"]
+    target = details.get("target_precision")
     charts: dict[str, tuple[Any, ...]] = {
         "confusion": (_plot_confusion, details.get("confusion")),
         "values": (_plot_values, details.get("values")),
         "ranks": (_plot_ranks, details.get("ranks")),
         "calibration": (_plot_calibration, details.get("calibration")),
-        "coverage": (
-            _plot_coverage,
-            details.get("coverage"),
-            details.get("target_precision"),
-            run.get("metrics"),
-        ),
+        "coverage": (_plot_coverage, details.get("coverage"), target, run.get("metrics")),
         "curves": (_plot_loss_curves, training.get("curves")),
         "lengths": (_plot_lengths, run.get("tokens"), live and live["tokens"]),
-        "labels": (
-            _plot_labels,
-            live and live["label_counts"] and details.get("label_counts"),
-            live and live["label_counts"],
-        ),
+        "labels": (_plot_labels, live_counts and details.get("label_counts"), live_counts),
         "seconds": (_plot_step_times, run.get("seconds")),
         "history": (_plot_history, versions if len(versions) > 1 else None),
     }
@@ -109,42 +102,38 @@ def _plot_confusion(axes: Axes, counts: Sequence[Sequence[Any]]) -> None:
         count = matrix[row, column]
         label = str(count) if count < 1000 else f"{count / 1000:.0f}k"
         axes.text(column, row, label, ha="center", va="center", fontsize=9)
-    _label_rows(
-        axes, [f"{_shorten(name)}  {number}" for number, name in enumerate(names, 1)], 1.2 + 0.27 * len(names)
-    )
+    numbered = [f"{_shorten(name)}  {number}" for number, name in enumerate(names, 1)]
+    _label_rows(axes, numbered, height=1.2 + 0.27 * len(names))
     axes.set_xticks(range(len(names)), map(str, range(1, len(names) + 1)), fontsize=10)
     axes.set_xlabel("predicted class, numbered as the rows")
     axes.spines[:].set_visible(False)
 
 
-def _plot_values(axes: Axes, points: Sequence[Sequence[float]]) -> None:
+def _plot_values(axes: Axes, points: Points) -> None:
     true, predicted = np.transpose(points)
     axes.plot([true.min(), true.max()], [true.min(), true.max()], color=_GREY, linestyle="--")
     axes.plot(true, predicted, ".", alpha=0.4, color=_PRIMARY)
     axes.set(xlabel="label", ylabel="predicted")
 
 
-def _plot_ranks(axes: Axes, points: Sequence[Sequence[float]]) -> None:
+def _plot_ranks(axes: Axes, points: Points) -> None:
     axes.plot(*np.transpose(points), marker=".")
     axes.set(xlabel="k", ylabel="recall at k")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
 
 
-def _plot_calibration(axes: Axes, bins: Sequence[Sequence[float]]) -> None:
+def _plot_calibration(axes: Axes, bins: Points) -> None:
     counts, confidence, accuracy = np.transpose(bins)
     axes.plot([0, 1], [0, 1], color=_GREY, linestyle="--")
-    axes.scatter(
-        confidence, accuracy, 15 + 250 * np.sqrt(counts / counts.sum()), _PRIMARY, alpha=0.7, clip_on=False
-    )
+    sizes = 15 + 250 * np.sqrt(counts / counts.sum())
+    axes.scatter(confidence, accuracy, sizes, _PRIMARY, alpha=0.7, clip_on=False)
     axes.set(xlabel="predicted probability", ylabel="accuracy", xlim=(0, 1.03), ylim=(0, 1.04))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
 
 
-def _plot_coverage(
-    axes: Axes, points: Sequence[Sequence[float]], target: float | None, metrics: Record
-) -> None:
+def _plot_coverage(axes: Axes, points: Points, target: float | None, metrics: Record) -> None:
     axes.plot(*np.transpose(points), marker="." if len(points) < 30 else "")
     if target:
         axes.axhline(target, color=_GREY, linestyle="--", label="target")
@@ -160,12 +149,10 @@ def _plot_coverage(
 
 def _plot_loss_curves(axes: Axes, attempts: Sequence[Record]) -> None:
     for attempt in attempts:
-        last = attempt is attempts[-1]
+        is_last = attempt is attempts[-1]
         for name, color, marker in (("training", _PRIMARY, ""), ("validation", _SECONDARY, "o")):
-            points = np.reshape(attempt[name], (-1, 2)).T
-            axes.plot(
-                *points, color=color, marker=marker, alpha=1 if last else 0.25, label=name if last else ""
-            )
+            style: Record = {"label": name} if is_last else {"alpha": 0.25}
+            axes.plot(*np.reshape(attempt[name], (-1, 2)).T, color=color, marker=marker, **style)
     axes.set(xlabel="epoch", ylabel="loss", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.legend()
@@ -188,10 +175,8 @@ def _bars_against_live(axes: Axes, names: Sequence[str], current: Any, live: Any
 
 
 def _plot_lengths(axes: Axes, tokens: Record, live: Record | None) -> None:
-    current, previous = (
-        statistics and np.divide(statistics["length_counts"], statistics["rows"])
-        for statistics in (tokens, live)
-    )
+    current = np.divide(tokens["length_counts"], tokens["rows"])
+    previous = live and np.divide(live["length_counts"], live["rows"])
     _bars_against_live(axes, LENGTH_NAMES, current, previous, "fraction of training rows")
 
 
@@ -200,9 +185,8 @@ def _plot_labels(axes: Axes, counts: Mapping[str, int], live: Mapping[str, int])
         collections.Counter({name: count / max(sum(totals.values()), 1) for name, count in totals.items()})
         for totals in (counts, live)
     )
-    names = sorted({*current, *previous}, key=lambda name: (-abs(current[name] - previous[name]), name))[
-        :_MAX_CLASSES
-    ]
+    by_change = sorted({*current, *previous}, key=lambda name: (-abs(current[name] - previous[name]), name))
+    names = by_change[:_MAX_CLASSES]
     fractions = [[distribution[name] for name in names] for distribution in (current, previous)]
     _bars_against_live(axes, list(map(_shorten, names)), fractions[0], fractions[1], "fraction of labels")
 

@@ -62,6 +62,10 @@ def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Ma
     live = next((manifest for manifest in versions if manifest["version"] == gate.get("live_version")), None)
     for data_slice in gate.get("slices", ()):
         data_slice["change"] = data_slice["score"] - data_slice["reference"]
+
+    def format_metric(name: str) -> str:
+        return describe_metric(name, decision.get("positive_class")).replace(name, name.replace("_", " "), 1)
+
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -72,9 +76,7 @@ def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Ma
     templates.filters |= {
         "label": _format_label,
         "number": _format_number,
-        "metric": lambda name: describe_metric(name, decision.get("positive_class")).replace(
-            name, name.replace("_", " "), 1
-        ),
+        "metric": format_metric,
         "percent": _format_percent,
         "count": "{:,}".format,
         "basename": lambda path: Path(path).name,
