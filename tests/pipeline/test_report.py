@@ -96,9 +96,8 @@ def test_mislabelled_rows_lead_the_suspects_and_formulas_are_escaped(job):
         text, label, _ = rows[int(suspect["line"]) - 1]
         assert (suspect["file"], suspect["text"]) == (str(job.data), f"'{text}")
         assert suspect["given"].removeprefix("'") == label
-        assert suspect["given"] != suspect["suggested"] and not any(
-            cell.startswith("=") for cell in suspect.values()
-        )
+        assert suspect["given"] != suspect["suggested"]
+        assert not any(cell.startswith("=") for cell in suspect.values())
 
 
 def test_a_version_holds_no_text_and_its_model_card_no_class_or_file_name(job):
