@@ -1,4 +1,4 @@
-"""Versions exported for transformers, loaded there from raw text, and set beside their ONNX exports."""
+"""Runs each version's Hugging Face export in transformers, and compares it with the ONNX export."""
 
 from __future__ import annotations
 
@@ -23,34 +23,34 @@ _TEXTS = [
 ]
 
 
-def difference(model: PortableModel, peer: str, folder: Path) -> float:
+def largest_difference(model: PortableModel, peer: str, folder: Path) -> float:
     write_tokenizer(model, folder)
     huggingface.write_weights(model, folder)
-    huggingface.complete(model, folder)
+    huggingface.write_head_config(model, folder)
     onnx_graph.write_onnx(model, folder / "model.onnx")
-    texts, kind = [_TEXTS, _TEXTS[::-1]][: len(model.manifest["inputs"])], model.task.transformers_class
-    theirs = ask_peer(peer, "exported", folder, texts=texts, kind=kind)
-    inputs = {name: theirs.get(name, 0 * theirs["input_ids"]) for name in onnx_graph.INPUTS}
-    [ours] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)
-    expected, real = theirs["outputs"], theirs["attention_mask"] > 0
-    if not kind:
-        expected = (expected * real[..., None]).sum(1)
+    texts = [_TEXTS, _TEXTS[::-1]][: len(model.manifest["inputs"])]
+    reference = ask_peer(peer, "exported", folder, texts=texts, kind=model.task.transformers_class)
+    inputs = {name: reference.get(name, 0 * reference["input_ids"]) for name in onnx_graph.INPUTS}
+    [actual] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)
+    expected, is_real = reference["outputs"], reference["attention_mask"] > 0
+    if model.head.kind == "l2_normalize":
+        expected = (expected * is_real[..., None]).sum(1)
         expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    return float(np.abs(ours - expected)[slice(None) if model.pooling else real].max())
+    return float(np.abs(actual - expected)[slice(None) if model.pooling else is_real].max())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", help="output folders; an embedding model must pool by the mean")
+    parser.add_argument("models", nargs="+", help="output folders; an embedding model must use mean pooling")
     parser.add_argument("--peer", required=True, help="a Python that has PyTorch and transformers")
     arguments = parser.parse_args()
     worst = 0.0
     for name in arguments.models:
-        model = PortableModel.of(Path(str(find_version(name))))
+        model = PortableModel.from_version(Path(str(find_version(name))))
         with tempfile.TemporaryDirectory() as folder:
-            found = difference(model, arguments.peer, Path(folder))
-        print(f"{model.manifest['task']}, {model.source.family.name}: {found:.1e}", flush=True)
-        worst = max(worst, found)
+            difference = largest_difference(model, arguments.peer, Path(folder))
+        print(f"{model.manifest['task']}, {model.source.family.name}: {difference:.1e}", flush=True)
+        worst = max(worst, difference)
     sys.exit(int(worst > 1e-3))
 
 

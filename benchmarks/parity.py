@@ -1,6 +1,6 @@
-"""The encoder's outputs, gradients and pretraining head beside transformers', on real texts and pairs.
+"""Compares the encoder's outputs, gradients and pretraining head with transformers, on real texts.
 
-`--encoder electra` generates random weights of that family.
+`--encoder electra` uses an ELECTRA with random weights.
 """
 
 from __future__ import annotations
@@ -39,13 +39,14 @@ def main() -> None:
 
 def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     weights = {name: tf.Variable(value) for name, value in checkpoint.weights("words").items()}
-    # Short texts and long pairs together, so that some rows share a line of the attention grid.
-    parts = [
+    # Short texts and long pairs together, so that some sequences share a row of the attention grid.
+    samples = [
         Case(name, arguments.data, checkpoint.name).sample.rows.take(np.arange(_ROWS))
         for name in ("banking77", "mrpc")
     ]
-    rows = TokenRows.joined(parts)
+    rows = TokenRows.joined(samples)
     shape = (len(rows.token_ids), checkpoint.architecture.width)
+    # The loss is the outputs' dot product with this, so that every output affects the gradients.
     probe = (np.random.default_rng(0).normal(size=shape) / shape[0]).astype(np.float32)
     expected = ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)
 
@@ -55,34 +56,31 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         )[: shape[0]]
         loss = tf.reduce_sum(outputs * probe)
     gradients = tape.gradient(loss, weights)
-    alone = [
+    unbatched = [
         encode(checkpoint.architecture, weights, rows.pack(row))[: rows.lengths(row)[0]]
         for row in np.arange(len(rows))[:, None]
     ]
 
-    def gradient_error(name: str, sources: list[str]) -> float:
-        theirs = np.concatenate([expected[source] for source in sources])
-        # RoBERTa's first positions are never used, and we leave them out.
-        theirs = theirs[-len(weights[name].numpy()) :] if name == "positions" else theirs
-        return np.abs(
-            tf.convert_to_tensor(gradients[name]) - (theirs.T if name.endswith("kernel") else theirs)
-        ).max()
-
     errors = {
         "outputs in one batch": np.abs(outputs - expected["outputs"]).max(),
-        "outputs, each row alone": np.abs(np.concatenate(alone) - expected["outputs"]).max(),
-        "gradients": max(gradient_error(name, sources) for name, sources, _ in checkpoint.layout()),
+        "outputs, each row alone": np.abs(np.concatenate(unbatched) - expected["outputs"]).max(),
+        "gradients": max(
+            np.abs(
+                tf.convert_to_tensor(gradients[spec.name]) - checkpoint.from_huggingface(spec, expected)
+            ).max()
+            for spec in checkpoint.weight_specs()
+        ),
     }
     if "head/words/bias" in weights:
-        ours = tf.nn.softmax(
-            MaskedLanguageModeling({}).outputs(checkpoint.architecture, weights, alone[0], None)
+        probabilities = tf.nn.softmax(
+            MaskedLanguageModeling({}).outputs(checkpoint.architecture, weights, unbatched[0], None)
         )
-        theirs = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
-        errors["the head's probabilities"] = np.abs(ours - theirs).max()
-    largest = max(
+        reference = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
+        errors["the head's probabilities"] = np.abs(probabilities - reference).max()
+    largest_gradient = max(
         np.abs(value).max() for name, value in expected.items() if name not in ("outputs", "finished")
     )
-    print(f"{arguments.encoder}: largest differences (the largest gradient is {largest:.2g})")
+    print(f"{arguments.encoder}: largest differences (the largest gradient is {largest_gradient:.2g})")
     print("\n".join(f"  {name}: {error:.1e}" for name, error in errors.items()))
     sys.exit(int(max(errors.values()) > _TOLERANCE))
 

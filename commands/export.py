@@ -1,4 +1,4 @@
-"""`bertline export`: a version in another format, written only if it answers as the SavedModel does."""
+"""`bertline export`: writes a version in another format, if its predictions match the SavedModel's."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from registry.versions import find_version, read_verified, split_by
 if TYPE_CHECKING:
     from models.export.portable import PortableModel
 
-_MOST_ROWS = 4000
+_MAX_TEST_ROWS = 4000
 _TOLERANCE = 1e-3
-# The tokenizers' stated differences touch about one line in 20,000.
-_LEAST_TOKENIZED_ALIKE = 0.995
+# The documented differences between the two tokenizers affect about one text in 20,000.
+_MIN_TOKENIZER_AGREEMENT = 0.995
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
-    stored, output = find_version(arguments.model), Path(arguments.output).absolute()
-    read_verified(stored)
+    source, output = find_version(arguments.model), Path(arguments.output).absolute()
+    read_verified(source)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output} exists already. Name a new or empty folder.")
     try:
@@ -37,38 +37,36 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         scratch = tempfile.TemporaryDirectory(dir=output.parent, prefix=".bertline-")
     except OSError as error:
         raise InputError(f"--output {output}: cannot write there: {error.strerror}.") from error
-    with console.temporary_log(), on_disk(stored) as version, scratch:
+    with console.temporary_log(), on_disk(source) as version, scratch:
         from models.export.portable import PortableModel
 
-        model, staged = PortableModel.of(version), Path(scratch.name, "export")
-        description = model.task.transformers_config(model.validation)
+        model, staged = PortableModel.from_version(version), Path(scratch.name, "export")
+        config = model.task.transformers_config(model.validation)
         rows = _test_rows(model, arguments.test_data)
-        runnable = _write(model, arguments.format, staged, description)
-        findings, fault = _compare(model, runnable, staged, rows, arguments)
-        if not fault:
+        onnx_file = _write(model, arguments.format, staged, config)
+        findings, reason = _compare(model, onnx_file, staged, rows, arguments)
+        if not reason:
             staged.rename(output)
-    summary = {"status": "rejected" if fault else "written", "reasons": [fault] if fault else [], **findings}
+    summary = {"status": "rejected" if reason else "written", "reasons": [reason] if reason else []}
     metric = model.task.primary_metric
     sentence = (
         f"On {findings['rows']:,} test rows its {metric} is {findings['exported'][metric]:.1%}, and the "
-        f"SavedModel's {findings['saved_model'][metric]:.1%}."
+        f"SavedModel's is {findings['saved_model'][metric]:.1%}."
     )
-    heading = f"Nothing was written: {fault}" if fault else f"Wrote {output}"
-    console.result(json.dumps(summary) if arguments.json else f"{heading}\n{sentence}")
-    return 3 if fault else 0
+    heading = f"Nothing was written: {reason}" if reason else f"Wrote {output}"
+    console.result(json.dumps(summary | findings) if arguments.json else f"{heading}\n{sentence}")
+    return 3 if reason else 0
 
 
 def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[Any]]:
-    """The test split of the files that the version names, as they are now, less what it was trained on."""
+    """Returns a sample of the test rows that the model was not trained on, read from the current files."""
     from evaluation.judged_model import JudgedModel
     from preprocessing.datasets.dataset import read_dataset, read_held_out
     from preprocessing.datasets.near_copies import distinct_rows
     from preprocessing.labels.base import take
 
-    recorded, label_reader = (
-        model.manifest["settings"] | {"slices": (), "unlabelled_data": None},
-        model.task.label_reader,
-    )
+    recorded = model.manifest["settings"] | {"slices": (), "unlabelled_data": None}
+    label_reader = model.task.label_reader
     settings = DataSettings(
         **{name: recorded[name] for name in DataSettings.model_fields if name in recorded}
     )
@@ -80,70 +78,68 @@ def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[An
         except InputError as error:
             raise InputError(f"The model's data cannot be read, so give --test-data FILE. {error}") from error
     rows = table.to_pydict()
-    unseen = take(
-        rows, np.flatnonzero(~JudgedModel.on_disk(model.source.path, model.manifest).has_seen(rows))
-    )
+    is_seen = JudgedModel.on_disk(model.source.path, model.manifest).has_seen(rows)
+    unseen = take(rows, np.flatnonzero(~is_seen))
     if not unseen[LABEL]:
         raise InputError("The model was trained on every test row. Give other rows with --test-data FILE.")
     distinct = distinct_rows(np.array(unseen[NEAR_COPY_KEY]), label_reader.codes(unseen[LABEL]))
-    return take(unseen, np.random.default_rng(0).permutation(distinct)[:_MOST_ROWS])
+    return take(unseen, np.random.default_rng(0).permutation(distinct)[:_MAX_TEST_ROWS])
 
 
-def _write(model: PortableModel, kind: str, folder: Path, description: dict[str, Any]) -> Path:
-    """Returns an ONNX file that computes what the folder holds."""
+def _write(model: PortableModel, export_format: str, folder: Path, config: dict[str, Any]) -> Path:
+    """Writes the export to `folder`, and returns an ONNX file that computes the same outputs."""
     from models.export import huggingface, onnx_graph
     from models.export.tokenizer_files import write_json, write_tokenizer
 
     folder.mkdir()
     write_tokenizer(model, folder)
-    aside, inside = folder.with_name("float32.onnx"), folder / "model.onnx"
-    if kind == "huggingface":
+    temporary_file, exported_file = folder.with_name("float32.onnx"), folder / "model.onnx"
+    if export_format == "huggingface":
+        # PyTorch is not installed, so the written weights are checked by running them as ONNX.
         huggingface.write_weights(model, folder)
-        onnx_graph.write_onnx(huggingface.read_back(model, folder), aside)
-        huggingface.complete(model, folder)
-        return aside
-    write_json(folder / "config.json", description)
-    onnx_graph.write_onnx(model, inside if kind == "onnx" else aside)
-    if kind == "onnx-int8":
-        onnx_graph.quantize(aside, inside)
-    return inside
+        onnx_graph.write_onnx(huggingface.read_back(model, folder), temporary_file)
+        huggingface.write_head_config(model, folder)
+        return temporary_file
+    write_json(folder / "config.json", config)
+    onnx_graph.write_onnx(model, exported_file if export_format == "onnx" else temporary_file)
+    if export_format == "onnx-int8":
+        onnx_graph.quantize(temporary_file, exported_file)
+    return exported_file
 
 
 def _compare(
     model: PortableModel,
-    runnable: Path,
+    onnx_file: Path,
     folder: Path,
     rows: dict[str, list[Any]],
     arguments: argparse.Namespace,
 ) -> tuple[dict[str, Any], str | None]:
+    """Returns the metrics of the export and of the SavedModel, and any reason to reject the export."""
     from models.export import parity
     from models.inference import predictor
 
-    task = model.task.with_positive_class(model.manifest["settings"].get("positive_class"))
-    version = str(model.source.path)
-    saved = task.predict(functools.partial(predictor.predict_many, version), rows)
-    exported = task.predict(parity.OnnxModel(model, runnable).ask, rows)
+    settings, version = model.manifest["settings"], str(model.source.path)
+    task = model.task.with_positive_class(settings.get("positive_class"))
+    expected = task.predict(functools.partial(predictor.predict_many, version), rows)
+    exported = task.predict(parity.OnnxModel(model, onnx_file).predict, rows)
     texts = {name: rows[name] for name in model.manifest["inputs"]}
-    alike = parity.share_tokenized_alike(version, folder / "tokenizer.json", texts)
-    difference = parity.largest_difference(saved, exported)
-    loss = float(np.mean(task.row_scores(saved, rows) - task.row_scores(exported, rows)))
+    agreement = parity.tokenizer_agreement(version, folder / "tokenizer.json", texts)
+    difference = parity.largest_difference(expected, exported)
+    score_drop = float(np.mean(task.row_scores(expected, rows) - task.row_scores(exported, rows)))
     findings = {
         "rows": len(rows[LABEL]),
         "positive_class": task.positive_class,
-        "saved_model": task.metrics(saved, rows),
+        "saved_model": task.metrics(expected, rows),
         "exported": task.metrics(exported, rows),
         "largest_difference": difference,
     }
-    if alike < _LEAST_TOKENIZED_ALIKE:
-        return findings, f"its tokenizer gives other ids for {1 - alike:.1%} of the rows."
-    rounded = (
-        arguments.format == "onnx-int8" or model.manifest["settings"].get("serving_precision") == "bfloat16"
-    )
-    if not rounded and not difference <= _TOLERANCE:
+    if agreement < _MIN_TOKENIZER_AGREEMENT:
+        return findings, f"its tokenizer gives different token ids for {1 - agreement:.1%} of the rows."
+    is_low_precision = arguments.format == "onnx-int8" or settings.get("serving_precision") == "bfloat16"
+    # The comparisons are negated so that a NaN is rejected too.
+    if not is_low_precision and not difference <= _TOLERANCE:
         return findings, f"its outputs differ from the SavedModel's by up to {difference:.2g}."
-    if not loss <= arguments.max_loss:
-        return (
-            findings,
-            f"it loses {100 * loss:.1f} points, and --max-loss allows {100 * arguments.max_loss:g}.",
-        )
+    if not score_drop <= arguments.max_loss:
+        allowed = 100 * arguments.max_loss
+        return findings, f"it loses {100 * score_drop:.1f} points, and --max-loss allows {allowed:g}."
     return findings, None

@@ -1,4 +1,4 @@
-"""Finds a pretrained checkpoint and reads it: Hugging Face's, Google's original, or a version of our own."""
+"""Finds and reads a pretrained checkpoint: a Hugging Face model, an original BERT, or a Bertline version."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16, in which some checkpoints are saved
+import ml_dtypes  # noqa: F401 - registers bfloat16 with NumPy, for checkpoints that are saved in it
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -20,33 +20,35 @@ import safetensors.numpy
 from common.errors import InputError
 from common.progress import log
 from common.storage import BucketPath, on_disk
-from models.encoders.families import FAMILIES, Architecture, Entry
+from models.encoders.families import FAMILIES, Architecture, WeightSpec, is_kernel
 from preprocessing.tokenization import vocabulary
 from preprocessing.tokenization.vocabulary import Vocabulary
 from registry.versions import MANIFEST, find_version, read_verified, version_at
 
-# In each version: its config and tokenizer in Hugging Face's format, so that it can be another run's encoder.
+# Each version keeps its config and tokenizer here in Hugging Face's format, so that it can be an encoder.
 ENCODER_FOLDER = "assets.extra/encoder"
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
 _SMALL_FILES = ("config.json", *vocabulary.FILES)
 # sentence-transformers writes this beside an encoder that was trained to embed whole texts.
 _MODULES_FILE = "modules.json"
-_MOST_SMALL_FILE_BYTES = 20 * 2**20
+_MAX_SMALL_FILE_BYTES = 20 * 2**20
+_ENCODER_WEIGHT = re.compile(r"(encoder|transformer|embeddings).*\.(weight|bias)$")
 
 type Arrays = dict[str, np.ndarray]
 
 
 def open_checkpoint(name: str) -> Checkpoint:
+    """Returns the checkpoint that `name` refers to: a Hugging Face id, a path or a bucket address."""
     path = Path(name)
     checkpoint: Checkpoint
     if "://" in name:
         checkpoint = Version(name, _fetch_version(name))
-    elif path.is_dir() and isinstance(version := version_at(path), Path) and _is_ours(version):
+    elif path.is_dir() and isinstance(version := version_at(path), Path) and _is_version(version):
         checkpoint = Version(name, version)
     elif Path(f"{name}.index").exists():
         checkpoint = _Google(name, Path(f"{name}.index"))
-    elif (saved := list(path.glob("*.index"))) and not any(path.glob("*.safetensors")):
-        checkpoint = _Google(name, max(saved, key=lambda one: [*map(int, re.findall(r"\d+", one.name))][-1:]))
+    elif (index_files := list(path.glob("*.index"))) and not any(path.glob("*.safetensors")):
+        checkpoint = _Google(name, max(index_files, key=_training_step))
     else:
         checkpoint = _HuggingFace(name)
     tokens, rows = len(checkpoint.vocabulary.tokens), checkpoint.architecture.vocabulary_size
@@ -57,9 +59,14 @@ def open_checkpoint(name: str) -> Checkpoint:
     return checkpoint
 
 
-def _is_ours(version: Path) -> bool:
-    """A Hugging Face folder may hold a SavedModel too."""
-    return (version / MANIFEST).exists() or (version / ENCODER_FOLDER).exists()
+def _is_version(folder: Path) -> bool:
+    """Returns whether Bertline wrote this SavedModel. A Hugging Face folder may also contain one."""
+    return (folder / MANIFEST).exists() or (folder / ENCODER_FOLDER).exists()
+
+
+def _training_step(index_file: Path) -> list[int]:
+    """Returns a sort key: the last number in a name such as model.ckpt-9000.index, if there is one."""
+    return [int(digits) for digits in re.findall(r"\d+", index_file.name)[-1:]]
 
 
 def open_teacher(name: str) -> Version:
@@ -70,16 +77,17 @@ def open_teacher(name: str) -> Version:
 
 
 def exported_weights(folder: str) -> Arrays:
-    """All the weights of a SavedModel of ours, its head's included."""
+    """Returns all weights of a SavedModel that Bertline exported, including the head's."""
     stored = _read_tensorflow(f"{folder}/variables/variables", r"weights/([^/]+)/\.ATTRIBUTES/VARIABLE_VALUE")
+    # TensorFlow's object-based checkpoints escape "/" as ".S".
     return {name.replace(".S", "/"): np.asarray(value) for name, value in stored.items()}
 
 
 class Checkpoint(abc.ABC):
-    """The weights are read only when asked for, so that an unsupported model is refused at once."""
+    """A pretrained encoder. Its weights are read on demand, so an unsupported model is refused at once."""
 
     vocabulary: Vocabulary
-    embeds_texts = False
+    embeds_texts = False  # whether it was trained to produce sentence embeddings
 
     def __init__(self, name: str, config_file: Path) -> None:
         self.name, self.folder = name, config_file.parent
@@ -96,18 +104,16 @@ class Checkpoint(abc.ABC):
         self.family = FAMILIES[config["model_type"]]
         self._check_config(config)
         self.architecture = self.family.architecture(config)
-        self.config, self.skipped_positions = (
-            config,
-            config.get("max_position_embeddings", 512) - self.architecture.positions,
-        )
+        self.config = config
+        self._skipped_positions = config.get("max_position_embeddings", 512) - self.architecture.positions
 
     @abc.abstractmethod
     def files(self) -> list[Path]:
-        """All that decides what it computes."""
+        """Returns the files that determine the encoder's outputs."""
 
     @abc.abstractmethod
     def _stored(self) -> Arrays:
-        """The weights, under Hugging Face's names."""
+        """Returns the stored weights, under Hugging Face's names."""
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -118,58 +124,64 @@ class Checkpoint(abc.ABC):
         return digest.hexdigest()
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        return {
-            name: (self.folder / name).read_bytes()
-            for name in vocabulary.FILES
-            if (self.folder / name).exists()
-        }
+        paths = (self.folder / name for name in vocabulary.FILES)
+        return {path.name: path.read_bytes() for path in paths if path.exists()}
 
-    def layout(self) -> Iterator[Entry]:
+    def weight_specs(self) -> Iterator[WeightSpec]:
         return self.family.layout(self.architecture)
 
     def weights(self, head: str | None = None) -> Arrays:
-        """In float32, under the encoder's own names, with kernels as [in, out].
+        """Returns the weights in float32 under our names, with kernels as [inputs, outputs].
 
-        With `head`, as much of a trained head of that kind as the checkpoint has.
+        With `head`, the result includes whichever weights of that kind of head the checkpoint has.
         """
-        stored = {
-            name.removeprefix(self.family.prefix)
-            .replace(".gamma", ".weight")
-            .replace(".beta", ".bias"): value
-            for name, value in self._stored().items()
-        }
-        optional = self.family.head_layout(head, self.architecture) if head else ()
+        stored = {}
+        for name, value in self._stored().items():
+            name = name.removeprefix(self.family.prefix)
+            stored[name.replace(".gamma", ".weight").replace(".beta", ".bias")] = value
+        head_specs = self.family.head_specs(head, self.architecture) if head else ()
         weights = {}
-        for name, sources, shape in (*self.layout(), *(one for one in optional if one[1][0] in stored)):
-            if missing := [source for source in sources if source not in stored]:
+        for spec in (*self.weight_specs(), *(spec for spec in head_specs if spec.sources[0] in stored)):
+            if missing := [source for source in spec.sources if source not in stored]:
                 raise InputError(f"The encoder {self.name} lacks the weight {missing[0]}.")
-            value = np.concatenate([stored.pop(source) for source in sources])
-            value = value[self.skipped_positions :] if name == "positions" else value
-            weights[name] = np.ascontiguousarray(value.T if name.endswith("kernel") else value, np.float32)
-            if weights[name].shape != shape:
+            weights[spec.name] = self.from_huggingface(spec, stored)
+            if weights[spec.name].shape != spec.shape:
                 raise InputError(
-                    f"In the encoder {self.name}, the shape of {sources[0]} does not fit its config."
+                    f"In the encoder {self.name}, the shape of {spec.sources[0]} does not match its config."
                 )
-        # Heads and the pooler are expected to be left over; a part of the encoder itself is not.
-        if unused := [
-            name for name in stored if re.match(r"(encoder|transformer|embeddings).*\.(weight|bias)$", name)
-        ]:
+            for source in spec.sources:
+                del stored[source]
+        # Heads and the pooler may be left over. A leftover encoder weight means that outputs would be wrong.
+        if unused := list(filter(_ENCODER_WEIGHT.match, stored)):
             raise InputError(
                 f"The encoder {self.name} has a weight that its family does not use: {unused[0]}."
             )
         return weights
 
+    def from_huggingface(self, spec: WeightSpec, stored: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Returns one of our weights, assembled from its sources in `stored`."""
+        value = np.concatenate([stored[source] for source in spec.sources])
+        value = value[self._skipped_positions :] if spec.name == "positions" else value
+        return np.ascontiguousarray(value.T if is_kernel(spec.name) else value, np.float32)
+
+    def to_huggingface(self, specs: Iterable[WeightSpec], weights: Arrays) -> Arrays:
+        """Returns the weights in `specs` under Hugging Face's names. The inverse of `from_huggingface`."""
+        stored: Arrays = {}
+        for name, sources, _ in specs:
+            value = weights[name].T if is_kernel(name) else weights[name]
+            value = np.pad(value, [(self._skipped_positions, 0), (0, 0)]) if name == "positions" else value
+            stored.update(zip(sources, map(np.ascontiguousarray, np.split(value, len(sources))), strict=True))
+        return stored
+
     def _check_config(self, config: dict[str, Any]) -> None:
-        for key, values in self.family.supported.items():
+        for key, values in self.family.supported_values.items():
             if config.get(key) is not None and config[key] not in values:
                 raise InputError(
                     f"The encoder {self.name} sets {key} to {config[key]!r}, which is not supported."
                 )
-        # Only a field with a default is an attribute of the class.
-        settings = self.family.settings.items()
-        if missing := [
-            key for field, key in settings if key not in config and not hasattr(Architecture, field)
-        ]:
+        # Only a dataclass field with a default is an attribute of the class.
+        required = [key for name, key in self.family.config_keys.items() if not hasattr(Architecture, name)]
+        if missing := [key for key in required if key not in config]:
             raise InputError(f"The config of the encoder {self.name} lacks {', '.join(missing)}.")
 
 
@@ -180,10 +192,8 @@ class _HuggingFace(Checkpoint):
         self.embeds_texts = (self.folder / _MODULES_FILE).exists()
 
     def files(self) -> list[Path]:
-        return [
-            *sorted(path for name in _SMALL_FILES for path in self.folder.glob(name)),
-            *self._weight_files(),
-        ]
+        small_files = sorted(path for name in _SMALL_FILES for path in self.folder.glob(name))
+        return [*small_files, *self._weight_files()]
 
     def _stored(self) -> Arrays:
         stored: Arrays = {}
@@ -207,51 +217,55 @@ class _HuggingFace(Checkpoint):
 
 
 class _Google(Checkpoint):
-    """A TensorFlow checkpoint of BERT, beside a config and a vocabulary that are known by their content."""
+    """BERT's original TensorFlow checkpoint. The config and vocabulary are found by content, not by name."""
 
-    def __init__(self, name: str, index: Path) -> None:
-        self.name, self._index = name, index
-        self._config = self._only("config JSON", rb'(?s)\A\s*\{.*"hidden_size"')
-        self._listing = self._only("vocabulary", rb"(?m)^\[CLS\]\r?$")
-        super().__init__(name, self._config)
-        self.vocabulary = vocabulary.read_vocabulary(self.folder, self._listing)
+    def __init__(self, name: str, index_file: Path) -> None:
+        self.name, self._index_file = name, index_file
+        self._config_file = self._find_file("config JSON", rb'(?s)\A\s*\{.*"hidden_size"')
+        self._vocabulary_file = self._find_file("vocabulary", rb"(?m)^\[CLS\]\r?$")
+        super().__init__(name, self._config_file)
+        self.vocabulary = vocabulary.read_vocabulary(self.folder, self._vocabulary_file)
 
     def files(self) -> list[Path]:
-        shards = [path for path in self.folder.iterdir() if path.name.startswith(f"{self._index.stem}.data-")]
-        stated = self.folder.glob("tokenizer_config.json")
-        return [self._config, self._listing, *stated, self._index, *sorted(shards)]
+        shard_prefix = f"{self._index_file.stem}.data-"
+        shards = sorted(path for path in self.folder.iterdir() if path.name.startswith(shard_prefix))
+        tokenizer_config = self.folder.glob("tokenizer_config.json")
+        return [self._config_file, self._vocabulary_file, *tokenizer_config, self._index_file, *shards]
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        return super().tokenizer_files() | {"vocab.txt": self._listing.read_bytes()}
+        return super().tokenizer_files() | {"vocab.txt": self._vocabulary_file.read_bytes()}
 
     def _stored(self) -> Arrays:
         stored = {}
-        weights = r"((?:bert|cls)/.*(?:kernel|bias|gamma|beta|_embeddings|_weights))"
-        for name, value in _read_tensorflow(str(self._index.with_suffix("")), weights).items():
-            plain = re.sub(r"layer_(?=\d)", "layer.", name).replace("/", ".").replace("output_bias", "bias")
-            plain = re.sub(r"(kernel|output_weights)$", "weight", plain).replace(
-                "_embeddings", "_embeddings.weight"
-            )
-            stored[plain] = value.T if name.endswith("kernel") else value
+        pattern = r"((?:bert|cls)/.*(?:kernel|bias|gamma|beta|_embeddings|_weights))"
+        for name, value in _read_tensorflow(str(self._index_file.with_suffix("")), pattern).items():
+            renamed = re.sub(r"layer_(?=\d)", "layer.", name).replace("/", ".").replace("output_bias", "bias")
+            renamed = re.sub(r"(kernel|output_weights)$", "weight", renamed)
+            renamed = renamed.replace("_embeddings", "_embeddings.weight")
+            stored[renamed] = value.T if name.endswith("kernel") else value
         return stored
 
-    def _only(self, what: str, pattern: bytes) -> Path:
+    def _find_file(self, description: str, pattern: bytes) -> Path:
+        """Returns the only small file in the checkpoint's folder whose content matches `pattern`."""
         found = [
             path
-            for path in sorted(self._index.parent.iterdir())
+            for path in sorted(self._index_file.parent.iterdir())
             if path.is_file()
-            and path.stat().st_size < _MOST_SMALL_FILE_BYTES
+            and path.stat().st_size < _MAX_SMALL_FILE_BYTES
             and re.search(pattern, path.read_bytes())
         ]
         if len(found) != 1:
             names = f"several: {', '.join(path.name for path in found)}" if found else "none"
             raise InputError(
-                f"The encoder {self.name} needs one {what} beside {self._index.name}, and has {names}."
+                f"The encoder {self.name} needs one {description} beside {self._index_file.name}, "
+                f"and has {names}."
             )
         return found[0]
 
 
 class Version(Checkpoint):
+    """A model that Bertline pushed, used as an encoder, a teacher or the source of an export."""
+
     def __init__(self, name: str, path: Path) -> None:
         self.manifest = read_verified(path)
         super().__init__(name, path / ENCODER_FOLDER / "config.json")
@@ -262,37 +276,36 @@ class Version(Checkpoint):
         return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])
 
     def weights(self, head: str | None = None) -> Arrays:
-        kept = head is not None and head == self.config["bertline"]["head"]
-        return {name: value for name, value in self._stored().items() if kept or not name.startswith("head/")}
+        keep_head, stored = head is not None and head == self.config["bertline"]["head"], self._stored()
+        return {name: value for name, value in stored.items() if keep_head or not name.startswith("head/")}
 
     def _stored(self) -> Arrays:
-        """These have our own names already."""
+        """Returns the stored weights, which already have our names."""
         return exported_weights(str(self.path))
 
 
 def encoder_files(source: Checkpoint, layers: int, head: str | None, embeds_texts: bool) -> dict[str, bytes]:
-    """The content of ENCODER_FOLDER for a model that was trained from `source`."""
-    own = {source.family.settings["layers"]: layers, "bertline": {"head": head, "embeds_texts": embeds_texts}}
-    return source.tokenizer_files() | {"config.json": json.dumps(source.config | own, indent=2).encode()}
+    """Returns the files of ENCODER_FOLDER for a model that was trained from `source`."""
+    config = source.config | {source.family.config_keys["layers"]: layers}
+    config["bertline"] = {"head": head, "embeds_texts": embeds_texts}
+    return source.tokenizer_files() | {"config.json": json.dumps(config, indent=2).encode()}
 
 
 def _read_tensorflow(prefix: str, pattern: str) -> Arrays:
-    """The variables whose names match, each under the pattern's group."""
+    """Returns the variables whose names match `pattern`, each keyed by the pattern's first group."""
     import tensorflow as tf
 
     try:
         reader = tf.train.load_checkpoint(prefix)
-        found = filter(
-            None, (re.fullmatch(pattern, name) for name in sorted(reader.get_variable_to_shape_map()))
-        )
-        return {match[1]: reader.get_tensor(match[0]) for match in found}
+        matches = (re.fullmatch(pattern, name) for name in sorted(reader.get_variable_to_shape_map()))
+        return {match[1]: reader.get_tensor(match[0]) for match in matches if match}
     except (tf.errors.OpError, ValueError, IndexError) as error:
         raise InputError(f"The checkpoint {prefix} is damaged or incomplete: {error}") from error
 
 
 @functools.cache
 def _fetch_version(address: str) -> Path:
-    """A copy of a version in a bucket, kept beside the hub's downloads under a digest of its listing."""
+    """Returns a local copy of a version in a bucket, cached under a hash of its file listing."""
     version = find_version(address)
     assert isinstance(version, BucketPath)
     listing = [str(version), *((blob.name, blob.generation) for blob in version.objects())]
@@ -301,7 +314,7 @@ def _fetch_version(address: str) -> Path:
     if not copy.exists():
         log.info("Fetching %s", version)
         with on_disk(version, copy.parent) as fetched:
-            # Another run may have been quicker.
+            # Another run may have fetched it in the meantime.
             if not copy.exists():
                 fetched.rename(copy)
     return copy
@@ -309,13 +322,14 @@ def _fetch_version(address: str) -> Path:
 
 @functools.cache
 def _locate(name: str, patterns: tuple[str, ...]) -> Path:
+    """Returns the encoder's folder. For a Hugging Face id, it first downloads the files in `patterns`."""
     if Path(name).is_dir():
         return Path(name)
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
-    # The hub's client raises its own errors, its HTTP library's and ValueError, with no common base.
+    # The hub's client raises its own errors, its HTTP library's and ValueError, with no common base class.
     except Exception as error:
         raise InputError(
             f"The encoder {name} is not a folder, and could not be fetched from Hugging Face: "
-            f"{str(error).strip().partition(chr(10))[0]}"
+            f"{str(error).strip().partition('\n')[0]}"
         ) from error

@@ -1,19 +1,22 @@
-"""BERT on packed tokens."""
+"""Runs the encoder in TensorFlow, on a packed batch."""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from models.encoders.blocks import Dropout, Weights, attend, dense, gelu, layer_norm, masked, rearrange
+from models.encoders import blocks
+from models.encoders.blocks import Dropout, Weights
 from models.encoders.families import Architecture
+from models.encoders.transformer import embed, run_layers
 from preprocessing.batching.packing import PackedBatch
 
 ACTIVATIONS: Mapping[str, Callable[[tf.Tensor], tf.Tensor]] = {
-    "gelu": gelu,
+    "gelu": blocks.gelu,
     "gelu_new": functools.partial(tf.nn.gelu, approximate=True),
     "gelu_pytorch_tanh": functools.partial(tf.nn.gelu, approximate=True),
     "relu": tf.nn.relu,
@@ -21,7 +24,7 @@ ACTIVATIONS: Mapping[str, Callable[[tf.Tensor], tf.Tensor]] = {
 
 
 class Below(NamedTuple):
-    """The output of an encoder's lowest layers, for each token of a batch."""
+    """The output of the lowest `layers` layers for each token of a batch, from which `encode` continues."""
 
     layers: int
     hidden: tf.Tensor
@@ -37,69 +40,94 @@ def encode(
     dropout: Dropout | None = None,
     dtype: tf.DType = tf.float32,
 ) -> tf.Tensor:
-    """Returns the last layer's float32 output for each token, or only at `output_positions`."""
-    drop, epsilon = dropout or Dropout(None), architecture.norm_epsilon
-    # Where no gradient follows, TensorFlow merges its own GELU into the product before it.
-    activation = (ACTIVATIONS if dropout else {**ACTIVATIONS, "gelu": tf.nn.gelu})[architecture.activation]
-    first, hidden = below or (0, _embed(architecture, weights, batch))
-    layers = range(first, architecture.layers)
-    attention = _Attention(architecture, batch, drop, dtype, len(layers))
-    hidden = drop(tf.cast(hidden, dtype), architecture.dropout)
-    if architecture.embedding_width and not below:
-        hidden = dense(weights, "projection", hidden)
-    masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2 * len(layers))
-    for number in layers:
-        layer = 0 if architecture.shared_layers else number
-        context = attention(dense(weights, f"{layer}/attention_in", hidden))
-        if output_positions is not None and number == layers[-1]:
-            hidden, context = tf.gather(hidden, output_positions), tf.gather(context, output_positions)
-            masks = drop.masks(tf.shape(hidden), dtype, architecture.dropout, 2)
-        update = masked(dense(weights, f"{layer}/attention_out", context), next(masks))
-        hidden = layer_norm(weights, f"{layer}/attention_norm", hidden + update, epsilon)
-        inner = activation(dense(weights, f"{layer}/inner", hidden))
-        update = masked(dense(weights, f"{layer}/outer", inner), next(masks))
-        hidden = layer_norm(weights, f"{layer}/outer_norm", hidden + update, epsilon)
-    return tf.cast(hidden, tf.float32)
+    """Returns the last layer's float32 output for each token, or only at `output_positions`.
+
+    The layers compute in `dtype`. Leave out `dropout` only if no gradient will be taken.
+    """
+    ops = _TensorFlowOperations(architecture, weights, batch, dropout, dtype)
+    start = below or Below(0, embed(ops, architecture, batch.token_ids, batch.positions, batch.segment_ids))
+    return tf.cast(run_layers(ops, architecture, start.hidden, start.layers, output_positions), tf.float32)
 
 
-def _embed(architecture: Architecture, weights: Weights, batch: PackedBatch) -> tf.Tensor:
-    hidden = tf.gather(weights["words"], batch.token_ids) + tf.gather(weights["positions"], batch.positions)
-    if architecture.segments:
-        hidden += tf.gather(weights["segments"], tf.minimum(batch.segment_ids, architecture.segments - 1))
-    return layer_norm(weights, "norm", hidden, architecture.norm_epsilon)
+class _TensorFlowOperations:
+    """Implements `transformer.Operations` for one batch."""
 
-
-class _Attention:
-    """Self-attention within each row of one batch. The index arithmetic is shared by all layers."""
+    gather, add, minimum = staticmethod(tf.gather), staticmethod(operator.add), staticmethod(tf.minimum)
 
     def __init__(
-        self, architecture: Architecture, batch: PackedBatch, drop: Dropout, dtype: tf.DType, uses: int
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        batch: PackedBatch,
+        dropout: Dropout | None,
+        dtype: tf.DType,
+    ) -> None:
+        self._architecture, self._weights, self._batch, self._dtype = architecture, weights, batch, dtype
+        self._dropout = dropout or Dropout(None)
+        # In inference, TensorFlow fuses its own GELU with the preceding matrix product.
+        self._activations = ACTIVATIONS if dropout else {**ACTIVATIONS, "gelu": tf.nn.gelu}
+
+    def weight(self, name: str) -> tf.Tensor:
+        return self._weights[name]
+
+    def dense(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        return blocks.dense(self._weights, name, inputs)
+
+    def layer_norm(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        return blocks.layer_norm(self._weights, name, inputs, self._architecture.norm_epsilon)
+
+    def activation(self, kind: str, inputs: tf.Tensor) -> tf.Tensor:
+        return self._activations[kind](inputs)
+
+    def embedding_dropout(self, inputs: tf.Tensor) -> tf.Tensor:
+        # The embeddings are float32, and everything from here on is in the compute dtype.
+        return self._dropout(tf.cast(inputs, self._dtype), self._architecture.dropout)
+
+    def residual_dropout(self, inputs: tf.Tensor) -> tf.Tensor:
+        return blocks.apply_mask(inputs, next(self._residual_masks))
+
+    def self_attention(self, layers: int) -> _PackedAttention:
+        return _PackedAttention(self._architecture, self._batch, self._dropout, self._dtype, layers)
+
+    def start_layers(self, hidden: tf.Tensor, layers: int) -> tf.Tensor:
+        rate = self._architecture.dropout
+        self._residual_masks = self._dropout.masks(tf.shape(hidden), self._dtype, rate, 2 * layers)
+        return hidden
+
+
+class _PackedAttention:
+    """Self-attention in the batch's grid, where a block mask separates the sequences that share a grid row.
+
+    The gather indices are computed once, and all layers use them.
+    """
+
+    def __init__(
+        self, architecture: Architecture, batch: PackedBatch, dropout: Dropout, dtype: tf.DType, layers: int
     ) -> None:
         self._architecture, heads = architecture, architecture.heads
-        lines, width = tf.shape(batch.grid)[0], tf.shape(batch.grid)[1]
-        occupied, tokens = batch.grid >= 0, tf.maximum(batch.grid, 0)
-        rows = tf.where(occupied, tf.gather(batch.rows, tokens), -1)
-        apart = rows[:, None, :, None] != rows[:, None, None, :]
-        self._penalty = tf.cast(apart, dtype) * max(float(dtype.min) / 2, -1e30)
-        shape = [lines, heads, width, width]
-        self._masks = drop.masks(shape, dtype, architecture.attention_dropout, uses)
+        height, width = tf.shape(batch.grid)[0], tf.shape(batch.grid)[1]
+        is_occupied, tokens = batch.grid >= 0, tf.maximum(batch.grid, 0)
+        sequence = tf.where(is_occupied, tf.gather(batch.rows, tokens), -1)
+        is_blocked = sequence[:, None, :, None] != sequence[:, None, None, :]
+        self._attention_bias = tf.cast(is_blocked, dtype) * max(float(dtype.min) / 2, -1e30)
+        shape = [height, heads, width, width]
+        self._dropout_masks = dropout.masks(shape, dtype, architecture.attention_dropout, layers)
 
         # One gather of per-head vectors both places tokens in the grid and moves the heads to the front.
-        head, part = tf.range(heads), tf.range(3)
-        self._grid_to_tokens = (tokens[:, None, :] * heads) + head[:, None]  # [lines, heads, width]
-        self._occupied = occupied[:, None, :, None]
-        line, place = batch.slots // width, batch.slots % width
-        self._tokens_to_grid = (line[:, None] * heads + head) * width + place[:, None]  # [tokens, heads]
-        self._real = (batch.rows >= 0)[:, None, None]
-        # The same for queries, keys and values at once: [3, lines, heads, width] and [tokens, 3, heads].
-        self._grid_to_parts = (tokens[:, None, :] * 3 + part[:, None, None, None]) * heads + head[:, None]
-        self._parts_to_grid = self._tokens_to_grid[:, None, :] + part[:, None] * (lines * heads * width)
+        head, qkv = tf.range(heads), tf.range(3)
+        self._grid_to_tokens = (tokens[:, None, :] * heads) + head[:, None]  # [height, heads, width]
+        self._is_occupied = is_occupied[:, None, :, None]
+        row, column = batch.slots // width, batch.slots % width
+        self._tokens_to_grid = (row[:, None] * heads + head) * width + column[:, None]  # [tokens, heads]
+        self._is_real = (batch.rows >= 0)[:, None, None]
+        # The same for queries, keys and values at once: [3, height, heads, width] and [tokens, 3, heads].
+        self._grid_to_qkv = (tokens[:, None, :] * 3 + qkv[:, None, None, None]) * heads + head[:, None]
+        self._qkv_to_grid = self._tokens_to_grid[:, None, :] + qkv[:, None] * (height * heads * width)
 
-    def __call__(self, projected: tf.Tensor) -> tf.Tensor:
-        size = self._architecture
-        head_width = size.width // size.heads
-        parts = tf.reshape(projected, [-1, 3, size.heads, head_width])
-        parts = rearrange(parts, self._grid_to_parts, self._parts_to_grid, self._real[:, None])
-        context = attend(tf.unstack(parts, 3), self._penalty, next(self._masks))
-        context = rearrange(context, self._tokens_to_grid, self._grid_to_tokens, self._occupied)
-        return tf.reshape(context, [-1, size.width])
+    def __call__(self, qkv: tf.Tensor) -> tf.Tensor:
+        heads, width = self._architecture.heads, self._architecture.width
+        qkv = tf.reshape(qkv, [-1, 3, heads, width // heads])
+        qkv = blocks.rearrange(qkv, self._grid_to_qkv, self._qkv_to_grid, self._is_real[:, None])
+        context = blocks.attend(tf.unstack(qkv, 3), self._attention_bias, next(self._dropout_masks))
+        context = blocks.rearrange(context, self._tokens_to_grid, self._grid_to_tokens, self._is_occupied)
+        return tf.reshape(context, [-1, width])

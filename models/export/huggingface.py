@@ -1,4 +1,4 @@
-"""A folder that transformers loads."""
+"""Writes the model as a folder that transformers can load."""
 
 from __future__ import annotations
 
@@ -10,90 +10,86 @@ import numpy as np
 import safetensors.numpy
 
 from common.errors import InputError
-from models.encoders.checkpoint import Arrays, open_checkpoint
-from models.encoders.families import Entry
-from models.export.portable import PortableModel, head_layers
+from models.encoders.checkpoint import open_checkpoint
+from models.encoders.families import WeightSpec, module_specs
+from models.export.portable import PortableModel
 from models.export.tokenizer_files import write_json
 
-_WEIGHTS = "model.safetensors"
-_KEPT_CONFIG = ("model_type", "pad_token_id", "bos_token_id", "eos_token_id")
-# transformers' own classifiers read the first token through a tanh, and so cannot hold our head.
-_CLASSIFIER = Path(__file__).with_name("classifier.py.txt")
-# Without `trust_remote_code`, transformers would build its own classifier, give it a random head and only
-# warn.
-# It does refuse a weight of the wrong shape, so these are stored with one.
-_STOCK_HEADS = ("classifier.weight", "classifier.out_proj.weight")
+_WEIGHTS_FILE = "model.safetensors"
+_COPIED_CONFIG_KEYS = ("model_type", "pad_token_id", "bos_token_id", "eos_token_id")
+# transformers' stock classifiers pass the first token through a tanh, so our head needs its own class.
+_CLASSIFIER_TEMPLATE = Path(__file__).with_name("classifier.py.txt")
+# Without `trust_remote_code`, transformers would build a stock classifier with a random head, and only warn.
+# It does refuse a weight of the wrong shape, so the stock heads' weights are stored with a wrong shape.
+_STOCK_HEAD_WEIGHTS = ("classifier.weight", "classifier.out_proj.weight")
 _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
 
 
 def write_weights(model: PortableModel, folder: Path) -> None:
-    """And a config that describes the encoder alone, which `complete` then adds to."""
+    """Writes all weights, and a config for the encoder alone. `write_head_config` completes the folder."""
     source = model.source
-    stored: Arrays = {}
-    prefix = source.family.prefix * bool(model.task.transformers_class)
-    entries = [(name, [prefix + part for part in parts]) for name, parts, _ in source.layout()]
-    for name, parts in [*entries, *(entry[:2] for entry in _head_entries(model))]:
-        value = model.weights[name].T if name.endswith("kernel") else model.weights[name]
-        value = np.pad(value, [(source.skipped_positions, 0), (0, 0)]) if name == "positions" else value
-        stored |= dict(zip(parts, map(np.ascontiguousarray, np.split(value, len(parts))), strict=True))
-    if model.task.transformers_class and model.pooling:
-        stored |= dict.fromkeys(_STOCK_HEADS, np.zeros((1, 1), np.float32))
-    safetensors.numpy.save_file(stored, folder / _WEIGHTS, {"format": "pt"})
+    prefix = source.family.prefix if model.task.transformers_class else ""
+    encoder = source.to_huggingface(source.weight_specs(), model.weights)
+    stored = {prefix + name: value for name, value in encoder.items()}
+    stored |= source.to_huggingface(_head_specs(model), model.weights)
+    if _needs_custom_class(model):
+        stored |= dict.fromkeys(_STOCK_HEAD_WEIGHTS, np.zeros((1, 1), np.float32))
+    safetensors.numpy.save_file(stored, folder / _WEIGHTS_FILE, {"format": "pt"})
     write_json(folder / "config.json", _encoder_config(model))
 
 
 def read_back(model: PortableModel, folder: Path) -> PortableModel:
-    stored, weights = safetensors.numpy.load_file(folder / _WEIGHTS), open_checkpoint(str(folder)).weights()
-    head: Arrays = {name: stored[part].T for name, [part], _ in _head_entries(model)}
-    return dataclasses.replace(model, weights=weights | head)
+    """Returns the model with the weights that `write_weights` wrote, so that the files can be checked."""
+    stored = safetensors.numpy.load_file(folder / _WEIGHTS_FILE)
+    head = {spec.name: model.source.from_huggingface(spec, stored) for spec in _head_specs(model)}
+    return dataclasses.replace(model, weights=open_checkpoint(str(folder)).weights() | head)
 
 
-def complete(model: PortableModel, folder: Path) -> None:
-    kind, family = model.task.transformers_class, model.source.family
+def write_head_config(model: PortableModel, folder: Path) -> None:
+    """Adds the head to config.json, and writes the other files that are needed to load it."""
+    class_suffix, family = model.task.transformers_class, model.source.family
     config = _encoder_config(model) | model.task.transformers_config(model.validation)
-    config["architectures"] = [family.name + (kind or "Model")]
-    if kind and model.pooling:
-        widths = [len(model.weights[f"{layer}/bias"]) for layer in head_layers(model.weights)]
+    config["architectures"] = [family.name + (class_suffix or "Model")]
+    if _needs_custom_class(model):
         config |= {
             "architectures": ["PooledClassifier"],
-            "auto_map": {f"AutoModel{kind}": "classifier.PooledClassifier"},
+            "auto_map": {f"AutoModel{class_suffix}": "classifier.PooledClassifier"},
             "pooling": model.pooling,
-            "head_widths": widths,
+            "head_widths": [len(model.weights[f"{layer}/bias"]) for layer in model.dense_layers],
         }
-        (folder / "classifier.py").write_text(_CLASSIFIER.read_text().replace("FAMILY", family.name))
-    elif model.pooling:
-        _describe_for_sentence_transformers(model, folder)
+        (folder / "classifier.py").write_text(_CLASSIFIER_TEMPLATE.read_text().replace("FAMILY", family.name))
+    elif model.head.kind == "l2_normalize":
+        _write_sentence_transformers_config(model, folder)
     write_json(folder / "config.json", config)
+
+
+def _needs_custom_class(model: PortableModel) -> bool:
+    return model.head.kind == "dense" and model.head.is_pooled
 
 
 def _encoder_config(model: PortableModel) -> dict[str, Any]:
     source = model.source
-    values = {
-        key: source.config[key]
-        for key in (*_KEPT_CONFIG, *source.family.settings.values())
-        if key in source.config
-    }
-    return values | {"pad_token_id": source.config.get("pad_token_id", source.vocabulary.padding_id)}
+    keys = (*_COPIED_CONFIG_KEYS, *source.family.config_keys.values())
+    config = {key: source.config[key] for key in keys if key in source.config}
+    return config | {"pad_token_id": source.config.get("pad_token_id", source.vocabulary.padding_id)}
 
 
-def _head_entries(model: PortableModel) -> list[Entry]:
-    source, layers = model.source, head_layers(model.weights)
+def _head_specs(model: PortableModel) -> list[WeightSpec]:
     if kind := model.task.pretrained_head:
-        entries = source.family.head_layout(kind, source.architecture)
-        return [entry for entry in entries if not entry[0].startswith(("head/pooler", "head/next"))]
-    if not model.pooling and len(layers) > 1:
+        return list(model.source.family.head_specs(kind, model.source.architecture, next_sentence=False))
+    if not model.pooling and len(model.dense_layers) > 1:
         raise InputError(
-            "transformers tags words with one layer, and this model has hidden_layers. Export ONNX."
+            "transformers' token classifier has a single layer, but this model was trained with "
+            "hidden_layers. Export it with --format onnx."
         )
-    modules = [f"classifier.{number}" if model.pooling else "classifier" for number in range(len(layers))]
-    return [
-        (f"{layer}/{ours}", [f"{module}.{theirs}"], ())
-        for layer, module in zip(layers, modules, strict=True)
-        for ours, theirs in (("kernel", "weight"), ("bias", "bias"))
-    ]
+    specs: list[WeightSpec] = []
+    for number, layer in enumerate(model.dense_layers):
+        module = f"classifier.{number}" if model.pooling else "classifier"
+        specs += module_specs(layer, [module], model.weights[f"{layer}/kernel"].shape)
+    return specs
 
 
-def _describe_for_sentence_transformers(model: PortableModel, folder: Path) -> None:
+def _write_sentence_transformers_config(model: PortableModel, folder: Path) -> None:
     paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     modules = [
         {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -102,7 +98,5 @@ def _describe_for_sentence_transformers(model: PortableModel, folder: Path) -> N
     write_json(folder / "modules.json", modules)
     modes = {f"pooling_mode_{mode}": kind == model.pooling for kind, mode in _POOLING_MODES.items()}
     (folder / "1_Pooling").mkdir()
-    write_json(
-        folder / "1_Pooling" / "config.json",
-        modes | {"word_embedding_dimension": model.source.architecture.width},
-    )
+    width = model.source.architecture.width
+    write_json(folder / "1_Pooling" / "config.json", modes | {"word_embedding_dimension": width})

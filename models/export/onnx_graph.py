@@ -1,4 +1,4 @@
-"""The model in standard ONNX operators. As in the SavedModel, dense layers see real tokens only."""
+"""Writes the model in standard ONNX operators. As in the SavedModel, dense layers skip the padding."""
 
 from __future__ import annotations
 
@@ -11,176 +11,189 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from models.export.portable import PortableModel, head_layers
+from models.encoders.checkpoint import Arrays
+from models.encoders.families import WORD_EMBEDDINGS, Architecture
+from models.encoders.transformer import embed, run_layers
+from models.export.portable import PortableModel
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _OPSET, _IR_VERSION = 17, 8
-# A protocol buffer holds 2 GB.
-_MOST_INLINE_BYTES = 1_900_000_000
+# A protocol buffer is limited to 2 GB, so larger weights go in a separate file.
+_MAX_INLINE_BYTES = 1_900_000_000
 
 
 def write_onnx(model: PortableModel, path: Path) -> None:
-    graph = _Graph(model)
-    name, rank = ("logits" if model.task.transformers_class else "embedding"), 2 if model.pooling else 3
-    graph.nodes.append(helper.make_node("Identity", [graph.outputs()], [name]))
-    inputs = [helper.make_tensor_value_info(one, TensorProto.INT64, ["batch", "tokens"]) for one in INPUTS]
-    output = helper.make_tensor_value_info(
-        name, TensorProto.FLOAT, [*["batch", "tokens"][: rank - 1], graph.width]
-    )
-    built = helper.make_model(
-        helper.make_graph(graph.nodes, "bertline", inputs, [output], value_info=graph.shapes),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-    )
-    for key, value in graph.constants.items():
-        built.graph.initializer.append(numpy_helper.from_array(value, key))
-    large = sum(value.nbytes for value in graph.constants.values()) > _MOST_INLINE_BYTES
-    onnx.save(built, str(path), save_as_external_data=large, location=f"{path.name}.data")
+    graph = _Graph(model.source.architecture, model.weights)
+    hidden = graph.encode()
+    if model.pooling:
+        hidden = graph.pool(model.pooling, graph.pad(hidden))
+    result, width = _HEADS[model.head.kind](graph, model, hidden)
+    result, axes = (result, ["batch"]) if model.pooling else (graph.pad(result), ["batch", "tokens"])
+    graph.save(path, result, model.head.output_name, [*axes, width])
 
 
 def quantize(source: Path, path: Path) -> None:
     from onnxruntime import quantization
 
-    # Seven bits for the weights, since eight overflow on processors without VNNI.
+    # `reduce_range` gives the weights seven bits, since eight overflow on processors without VNNI.
     quantization.quantize_dynamic(source, path, ["MatMul"], per_channel=True, reduce_range=True)
 
 
+def _dense_head(graph: _Graph, model: PortableModel, hidden: str) -> tuple[str, int]:
+    *hidden_layers, output_layer = model.dense_layers
+    for layer in hidden_layers:
+        hidden = graph.activation("gelu", graph.dense(layer, hidden))
+    return graph.dense(output_layer, hidden), len(model.weights[f"{output_layer}/bias"])
+
+
+def _masked_lm_head(graph: _Graph, model: PortableModel, hidden: str) -> tuple[str, int]:
+    architecture = model.source.architecture
+    hidden = graph.activation(architecture.activation, graph.dense("head/transform", hidden))
+    # This is a copy of the embedding table, since the quantizer would transpose a shared one in place.
+    graph.weights["head/words/kernel"] = model.weights[WORD_EMBEDDINGS].T
+    return graph.dense("head/words", graph.layer_norm("head/norm", hidden)), architecture.vocabulary_size
+
+
+def _l2_normalize_head(graph: _Graph, model: PortableModel, hidden: str) -> tuple[str, int]:
+    return graph.op("LpNormalization", hidden, axis=1), model.source.architecture.width
+
+
+# For each `ExportedHead.kind`, a function that adds the head and returns its output and that output's width.
+_HEADS = {"dense": _dense_head, "masked_lm": _masked_lm_head, "l2_normalize": _l2_normalize_head}
+
+
 class _Graph:
-    def __init__(self, model: PortableModel) -> None:
-        self.nodes: list[Any] = []
-        self.shapes: list[Any] = []
-        self.constants: dict[str, np.ndarray] = {}
-        self._model, self._size = model, model.source.architecture
-        last = model.weights.get("head/output/bias", model.weights.get("head/words/bias"))
-        self.width = self._size.width if last is None else len(last)
-        mask = self._op("Reshape", "attention_mask", [-1])
-        # The real tokens' places in the padded batch, and for each place a real token.
-        self._real = self._op("Reshape", self._op("NonZero", mask), [-1])
-        counted = self._op("Max", self._op("Sub", self._op("CumSum", mask, 0), 1), 0)
-        self._grid = self._op("Reshape", counted, self._op("Shape", "attention_mask"))
-        self._mask = self._op("Cast", "attention_mask", to=TensorProto.FLOAT)
-        self._penalty = self._op("Mul", self._op("Sub", self._mask, 1.0), 1e30)
+    """An ONNX graph under construction. It implements `transformer.Operations`, with names as tensors."""
 
-    def outputs(self) -> str:
-        hidden, size, weights = self._encoded(), self._size, self._model.weights
-        if self._model.pooling:
-            hidden = self._pooled(self._op("Gather", hidden, self._grid))
-        if layers := head_layers(weights):
-            for layer in layers[:-1]:
-                hidden = self._activated("gelu", self._dense(layer, hidden))
-            hidden = self._dense(layers[-1], hidden)
-        elif "head/words/bias" in weights:
-            hidden = self._norm(
-                "head/norm", self._activated(size.activation, self._dense("head/transform", hidden))
-            )
-            # A copy of the table, since the quantizer would transpose the shared one in place.
-            self.constants["head/words/kernel"] = weights["words"].T
-            hidden = self._op(
-                "Add", self._op("MatMul", hidden, "head/words/kernel"), self._weight("head/words/bias")
-            )
-        else:
-            hidden = self._op("LpNormalization", hidden, axis=1)
-        return hidden if self._model.pooling else self._op("Gather", hidden, self._grid)
+    def __init__(self, architecture: Architecture, weights: Arrays) -> None:
+        self._architecture, self.weights, op = architecture, dict(weights), self.op
+        self._nodes: list[Any] = []
+        self._declared_shapes: list[Any] = []
+        self._constants: Arrays = {}
+        flat_mask = op("Reshape", "attention_mask", [-1])
+        # For the mask [[1, 1, 0], [1, 0, 0]], `_real_indices` is [0, 1, 3]: where the real tokens are in the
+        # flattened batch. `_grid` is [[0, 1, 1], [2, 2, 2]]: which real token to put in each padded position.
+        self._real_indices = op("Reshape", op("NonZero", flat_mask), [-1])
+        token_numbers = op("Max", op("Sub", op("CumSum", flat_mask, 0), 1), 0)
+        self._grid = op("Reshape", token_numbers, op("Shape", "attention_mask"))
+        self._mask = op("Cast", "attention_mask", to=TensorProto.FLOAT)
+        self._padding_bias = op("Mul", op("Sub", self._mask, 1.0), 1e30)
 
-    def _encoded(self) -> str:
-        op, size = self._op, self._size
-        ids, segments = (op("Gather", op("Reshape", name, [-1]), self._real) for name in INPUTS[::2])
-        counted = op("Reshape", op("CumSum", "attention_mask", 1, exclusive=1), [-1])
-        hidden = op("Gather", self._weight("words"), ids)
-        hidden = op("Add", hidden, op("Gather", self._weight("positions"), op("Gather", counted, self._real)))
-        if size.segments:
-            hidden = op(
-                "Add", hidden, op("Gather", self._weight("segments"), op("Min", segments, size.segments - 1))
-            )
-        hidden = self._norm("norm", hidden)
-        hidden = self._dense("projection", hidden) if size.embedding_width else hidden
-        hidden, attend = self._in_one_row(hidden), self._attention()
-        for number in range(size.layers):
-            layer = 0 if size.shared_layers else number
-            update = self._dense(
-                f"{layer}/attention_out", attend(self._dense(f"{layer}/attention_in", hidden))
-            )
-            hidden = self._norm(f"{layer}/attention_norm", op("Add", hidden, update))
-            inner = self._activated(size.activation, self._dense(f"{layer}/inner", hidden))
-            hidden = self._norm(
-                f"{layer}/outer_norm", op("Add", hidden, self._dense(f"{layer}/outer", inner))
-            )
-        return op("Flatten", hidden, axis=2)
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        """Adds a node and returns its output's name. Each input is a tensor's name or a constant."""
+        output, names = f"{kind}_{len(self._nodes)}", []
+        for index, value in enumerate(inputs):
+            names.append(value if isinstance(value, str) else f"{output}_{index}")
+            if not isinstance(value, str):
+                dtype = np.float32 if isinstance(value, float) else np.int64
+                self._constants[names[-1]] = np.array(value, dtype)
+        self._nodes.append(helper.make_node(kind, names, [output], output, **attributes))
+        return output
 
-    def _in_one_row(self, values: str) -> str:
-        """ONNX Runtime fuses the biases, sums and norms only of tensors with three stated dimensions."""
-        row = self._op("Reshape", values, [1, -1, self._size.width])
-        self.shapes.append(
-            helper.make_tensor_value_info(row, TensorProto.FLOAT, [1, "real", self._size.width])
+    def save(self, path: Path, result: str, output_name: str, shape: list[str | int]) -> None:
+        nodes = [*self._nodes, helper.make_node("Identity", [result], [output_name])]
+        describe = helper.make_tensor_value_info
+        inputs = [describe(name, TensorProto.INT64, ["batch", "tokens"]) for name in INPUTS]
+        outputs = [describe(output_name, TensorProto.FLOAT, shape)]
+        proto = helper.make_model(
+            helper.make_graph(nodes, "bertline", inputs, outputs, value_info=self._declared_shapes),
+            opset_imports=[helper.make_opsetid("", _OPSET)],
+            ir_version=_IR_VERSION,
         )
-        return row
+        for name, value in self._constants.items():
+            proto.graph.initializer.append(numpy_helper.from_array(value, name))
+        is_large = sum(value.nbytes for value in self._constants.values()) > _MAX_INLINE_BYTES
+        onnx.save(proto, str(path), save_as_external_data=is_large, location=f"{path.name}.data")
 
-    def _attention(self) -> Callable[[str], str]:
-        """Layers share its indices. A gather of per-head vectors both pads the rows and moves the heads."""
-        op, size = self._op, self._size
-        width, heads = size.width // size.heads, np.arange(size.heads)
-        penalty = op("Unsqueeze", self._penalty, [1, 2])
-        first = op("Unsqueeze", op("Mul", self._grid, 3 * size.heads), [1])
-        places = [op("Add", first, (part * size.heads + heads)[:, None]) for part in range(3)]
-        tokens, real = op("Shape", "attention_mask", start=1), op("Unsqueeze", self._real, [1])
-        lines = op("Add", op("Mul", op("Div", real, tokens), size.heads), heads)
-        back = op("Add", op("Mul", lines, tokens), op("Mod", real, tokens))
+    def encode(self) -> str:
+        """Returns the encoder's output for the real tokens, as [real tokens, width]."""
+        positions = self.op("CumSum", "attention_mask", 1, exclusive=1)
+        inputs = map(self._unpad, ("input_ids", positions, "token_type_ids"))
+        hidden = run_layers(self, self._architecture, embed(self, self._architecture, *inputs))
+        return self.op("Flatten", hidden, axis=2)
 
-        def attend(projected: str) -> str:
-            parts = op("Reshape", projected, [-1, width])
-            query, key, value = (op("Gather", parts, own) for own in places)
-            scores = op(
-                "Mul", op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), 1 / math.sqrt(width)
-            )
-            context = op("MatMul", op("Softmax", op("Add", scores, penalty), axis=-1), value)
-            return self._in_one_row(op("Gather", op("Flatten", context, axis=3), back))
+    def pad(self, values: str) -> str:
+        """Returns the real tokens' vectors as [batch, tokens, width]."""
+        return self.gather(values, self._grid)
+
+    def pool(self, kind: str, padded: str) -> str:
+        op = self.op
+        if kind == "cls":
+            return op("Gather", padded, 0, axis=1)
+        if kind == "max":
+            masked = op("Add", padded, op("Unsqueeze", self._padding_bias, [2]))
+            return op("ReduceMax", masked, axes=[1], keepdims=0)
+        token_weights = op("Unsqueeze", op("Div", self._mask, op("ReduceSum", self._mask, [1])), [1])
+        return op("Squeeze", op("MatMul", token_weights, padded), [1])
+
+    def weight(self, name: str) -> str:
+        self._constants[name] = self.weights[name]
+        return name
+
+    def gather(self, values: str, indices: str) -> str:
+        return self.op("Gather", values, indices)
+
+    def add(self, first: str, second: str) -> str:
+        return self.op("Add", first, second)
+
+    def minimum(self, values: str, limit: int) -> str:
+        return self.op("Min", values, limit)
+
+    def dense(self, name: str, inputs: str) -> str:
+        return self.add(self.op("MatMul", inputs, self.weight(f"{name}/kernel")), self.weight(f"{name}/bias"))
+
+    def layer_norm(self, name: str, inputs: str) -> str:
+        scale, bias = self.weight(f"{name}/scale"), self.weight(f"{name}/bias")
+        return self.op("LayerNormalization", inputs, scale, bias, epsilon=self._architecture.norm_epsilon)
+
+    def activation(self, kind: str, inputs: str) -> str:
+        # GELU uses the same operators as PyTorch's exporter, a pattern that runtimes recognize and fuse.
+        op = self.op
+        if kind == "relu":
+            return op("Relu", inputs)
+        if kind == "gelu":
+            erf = op("Erf", op("Div", inputs, math.sqrt(2)))
+        else:
+            cubic = op("Add", inputs, op("Mul", op("Pow", inputs, 3.0), 0.044715))
+            erf = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
+        return op("Mul", op("Mul", inputs, op("Add", erf, 1.0)), 0.5)
+
+    def embedding_dropout(self, inputs: str) -> str:
+        return inputs  # an export is for inference only
+
+    residual_dropout = embedding_dropout
+
+    def self_attention(self, layers: int) -> Callable[[str], str]:
+        # One gather of per-head vectors both pads the sequences and moves the heads to the front.
+        op, heads = self.op, self._architecture.heads
+        head_width, head = self._architecture.width // heads, np.arange(heads)
+        attention_bias = op("Unsqueeze", self._padding_bias, [1, 2])
+        token_starts = op("Unsqueeze", op("Mul", self._grid, 3 * heads), [1])
+        qkv_indices = [op("Add", token_starts, (part * heads + head)[:, None]) for part in range(3)]
+        length, real = op("Shape", "attention_mask", start=1), op("Unsqueeze", self._real_indices, [1])
+        sequence_heads = op("Add", op("Mul", op("Div", real, length), heads), head)
+        unpad_indices = op("Add", op("Mul", sequence_heads, length), op("Mod", real, length))
+
+        def attend(qkv: str) -> str:
+            vectors = op("Reshape", qkv, [-1, head_width])
+            query, key, value = (self.gather(vectors, indices) for indices in qkv_indices)
+            scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
+            scores = op("Add", op("Mul", scores, 1 / math.sqrt(head_width)), attention_bias)
+            context = op("MatMul", op("Softmax", scores, axis=-1), value)
+            return self._as_one_sequence(self.gather(op("Flatten", context, axis=3), unpad_indices))
 
         return attend
 
-    def _pooled(self, padded: str) -> str:
-        op = self._op
-        if self._model.pooling == "cls":
-            return op("Gather", padded, 0, axis=1)
-        if self._model.pooling == "max":
-            return op(
-                "ReduceMax", op("Add", padded, op("Unsqueeze", self._penalty, [2])), axes=[1], keepdims=0
-            )
-        shares = op("Unsqueeze", op("Div", self._mask, op("ReduceSum", self._mask, [1])), [1])
-        return op("Squeeze", op("MatMul", shares, padded), [1])
+    def start_layers(self, hidden: str, layers: int) -> str:
+        return self._as_one_sequence(hidden)
 
-    def _activated(self, kind: str, values: str) -> str:
-        """Spelt as PyTorch exports it, which runtimes know and fuse."""
-        op = self._op
-        if kind == "relu":
-            return op("Relu", values)
-        if kind == "gelu":
-            curve = op("Erf", op("Div", values, math.sqrt(2)))
-        else:
-            cubic = op("Add", values, op("Mul", op("Pow", values, 3.0), 0.044715))
-            curve = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
-        return op("Mul", op("Mul", values, op("Add", curve, 1.0)), 0.5)
+    def _unpad(self, padded: str) -> str:
+        return self.gather(self.op("Reshape", padded, [-1]), self._real_indices)
 
-    def _dense(self, name: str, values: str) -> str:
-        return self._op(
-            "Add", self._op("MatMul", values, self._weight(f"{name}/kernel")), self._weight(f"{name}/bias")
-        )
-
-    def _norm(self, name: str, values: str) -> str:
-        scale, bias = self._weight(f"{name}/scale"), self._weight(f"{name}/bias")
-        return self._op("LayerNormalization", values, scale, bias, epsilon=self._size.norm_epsilon)
-
-    def _weight(self, name: str) -> str:
-        self.constants[name] = self._model.weights[name]
-        return name
-
-    def _op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is another result's name, or else a constant."""
-        result, names = f"{kind}_{len(self.nodes)}", []
-        for place, value in enumerate(inputs):
-            names.append(value if isinstance(value, str) else f"{result}_{place}")
-            if not isinstance(value, str):
-                self.constants[names[-1]] = np.array(
-                    value, np.float32 if isinstance(value, float) else np.int64
-                )
-        self.nodes.append(helper.make_node(kind, names, [result], result, **attributes))
+    def _as_one_sequence(self, values: str) -> str:
+        """Returns [1, real tokens, width]. ONNX Runtime fuses bias, sum and norm only at a known rank 3."""
+        width = self._architecture.width
+        result = self.op("Reshape", values, [1, -1, width])
+        shape = helper.make_tensor_value_info(result, TensorProto.FLOAT, [1, "real", width])
+        self._declared_shapes.append(shape)
         return result

@@ -1,7 +1,8 @@
-"""Runs an exported model under the task's own decoding, to set its answers beside the SavedModel's."""
+"""Runs an ONNX export through the task's decoding, so that it can be compared with the SavedModel."""
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from preprocessing.tokenization.tokenizer import Tokenizer
 
 
 class OnnxModel(ServingGraph):
+    """A serving graph in which ONNX Runtime computes the encoder and the head."""
+
     def __init__(self, model: PortableModel, path: Path) -> None:
         self._model, tokenizer = model, Tokenizer(model.source.vocabulary)
         self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -36,9 +39,9 @@ class OnnxModel(ServingGraph):
             lambda texts: model.task.pieces(tokenizer, texts.values()),
         )
 
-    def ask(self, texts: Rows, signature: str) -> Predictions:
+    def predict(self, texts: Rows, signature: str) -> Predictions:
         task = self._model.task
-        functions = {"serving_default": lambda own: task.serve(self, own), **task.more_signatures(self)}
+        functions = {"serving_default": functools.partial(task.serve, self), **task.more_signatures(self)}
         function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
         return predictor.stacked(
             decoded(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
@@ -46,48 +49,45 @@ class OnnxModel(ServingGraph):
         )
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
-        ids = tf.cast(sequences.token_ids, tf.int64)
-        given = (ids, tf.ones_like(ids), ids.with_values(tf.cast(sequences.segment_ids, tf.int64)))
-        results = tf.numpy_function(self._run, [one.to_tensor() for one in given], tf.float32)
+        token_ids = tf.cast(sequences.token_ids, tf.int64)
+        segment_ids = token_ids.with_values(tf.cast(sequences.segment_ids, tf.int64))
+        inputs = [ragged.to_tensor() for ragged in (token_ids, tf.ones_like(token_ids), segment_ids)]
+        results = tf.numpy_function(self._run, inputs, tf.float32)
         results = tf.ensure_shape(results, [None, self._session.get_outputs()[0].shape[-1]])
-        return (
-            results
-            if sequences.output_positions is None
-            else tf.boolean_mask(results, sequences.output_positions)
-        )
+        if sequences.output_positions is None:
+            return results
+        return tf.boolean_mask(results, sequences.output_positions)
 
     def outputs(self, sequences: Sequences) -> tf.Tensor:
+        # The export has the calibration folded in, and the task's decoding will apply it again.
         scale, shift = self._model.task.scaling(self.validation)
         return (self.vectors(sequences) - shift) / scale
 
     def _run(self, *arrays: np.ndarray) -> np.ndarray:
-        [results] = self._session.run(None, dict(zip(INPUTS, arrays, strict=True)))
-        return results if self._model.pooling else results[arrays[1] > 0]
+        inputs = dict(zip(INPUTS, arrays, strict=True))
+        results: np.ndarray = self._session.run(None, inputs)[0]
+        return results if self._model.pooling else results[inputs["attention_mask"] > 0]
 
 
 def largest_difference(first: Predictions, second: Predictions) -> float:
-    """Among the fractional outputs, relative to their size where that is over 1."""
+    """Returns the largest difference between float outputs: relative for values over 1, else absolute."""
     largest = 0.0
     for name, values in first.items():
-        # A row of entities may have another length on the other side, and the missing ones count as zero.
+        # The two models may find different numbers of entities in a row. The missing ones count as zero.
         pairs = zip(values, second[name], strict=True) if values.dtype == object else [(values, second[name])]
         for pair in (pair for pair in pairs if np.asarray(pair[0]).dtype.kind == "f"):
-            a, b = (padded(one, max(map(len, pair))) for one in pair)
-            largest = np.max([largest, (np.abs(a - b) / np.maximum(np.abs(a), 1)).max(initial=0)])
+            expected, actual = (padded(side, max(map(len, pair))) for side in pair)
+            differences = np.abs(expected - actual) / np.maximum(np.abs(expected), 1)
+            largest = np.max([largest, differences.max(initial=0)])  # unlike `max`, this keeps a NaN
     return float(largest)
 
 
-def share_tokenized_alike(version: str, tokenizer: Path, texts: Rows) -> float:
+def tokenizer_agreement(version: str, tokenizer_file: Path, texts: Rows) -> float:
+    """Returns the fraction of rows for which the tokenizer file and the SavedModel give the same ids."""
     columns: list[Any] = list(texts.values())
-    encodings = (
-        tokenizers.Tokenizer.from_file(tokenizer)
-        .compile()
-        .encode_batch(
-            columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)),
-            padding=None,
-            encode_special_tokens=True,
-        )
-    )
-    ours = predictor.predict(version, texts, "tokenize")
-    rows = zip(encodings, ours["token_ids"], ours["length"], strict=True)
-    return float(np.mean([one.ids == ids[:length].tolist() for one, ids, length in rows]))
+    inputs = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+    tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file).compile()
+    encodings = tokenizer.encode_batch(inputs, padding=None, encode_special_tokens=True)
+    expected = predictor.predict(version, texts, "tokenize")
+    rows = zip(encodings, expected["token_ids"], expected["length"], strict=True)
+    return float(np.mean([encoding.ids == ids[:length].tolist() for encoding, ids, length in rows]))

@@ -1,10 +1,11 @@
-"""A version reduced to what every format needs: an encoder, a pooling and a plain head."""
+"""A version reduced to what every export format needs: an encoder, a pooling and a head."""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,25 @@ from models.tasks.base import Task
 from models.tasks.head import is_trainable
 
 
+class ExportedHead(NamedTuple):
+    kind: Literal["dense", "masked_lm", "l2_normalize"]
+    is_pooled: bool  # whether it reads one vector for each sequence, not one for each token
+    output_name: str = "logits"
+
+
+# The keys are the values of `Task.transformers_class`.
+_HEADS = {
+    "ForSequenceClassification": ExportedHead("dense", is_pooled=True),
+    "ForTokenClassification": ExportedHead("dense", is_pooled=False),
+    "ForQuestionAnswering": ExportedHead("dense", is_pooled=False),
+    "ForMaskedLM": ExportedHead("masked_lm", is_pooled=False),
+    "": ExportedHead("l2_normalize", is_pooled=True, output_name="embedding"),
+}
+
+
 @dataclass(frozen=True)
 class PortableModel:
-    """The head's standardization and calibration are folded into its layers."""
+    """A model whose feature standardization and calibration are folded into the head's dense layers."""
 
     source: Version
     manifest: dict[str, Any]
@@ -24,38 +41,41 @@ class PortableModel:
     weights: Arrays
 
     @classmethod
-    def of(cls, version: Path) -> PortableModel:
+    def from_version(cls, version: Path) -> PortableModel:
         source = Version(str(version), version)
         manifest = source.manifest
         task, stored = task_for(manifest), exported_weights(str(version))
         weights = {name: value for name, value in stored.items() if is_trainable(name)}
-        if layers := head_layers(weights):
+        model = cls(source, manifest, task, weights)
+        if layers := model.dense_layers:
             first, last = layers[0], layers[-1]
-            weights[f"{first}/kernel"] = weights[f"{first}/kernel"] * stored["head/gain"]
-            weights[f"{first}/bias"] = (
-                weights[f"{first}/bias"] - stored["head/centre"] @ weights[f"{first}/kernel"]
-            )
-            scale, shift = map(np.float32, task.scaling(manifest["training"]["validation"]))
+            weights[f"{first}/kernel"] = kernel = weights[f"{first}/kernel"] * stored["head/gain"]
+            weights[f"{first}/bias"] = weights[f"{first}/bias"] - stored["head/centre"] @ kernel
+            scale, shift = map(np.float32, task.scaling(model.validation))
             weights[f"{last}/kernel"] = weights[f"{last}/kernel"] * scale
             weights[f"{last}/bias"] = weights[f"{last}/bias"] * scale + shift
-        return cls(source, manifest, task, weights)
+        return model
 
     @property
     def validation(self) -> dict[str, Any]:
-        return self.manifest["training"]["validation"]
+        return dict(self.manifest["training"]["validation"])
 
     @property
     def max_length(self) -> int:
-        return self.manifest["tokens"]["max_length"]
+        return int(self.manifest["tokens"]["max_length"])
+
+    @property
+    def head(self) -> ExportedHead:
+        return _HEADS[self.task.transformers_class]
 
     @property
     def pooling(self) -> str | None:
-        """None if the head reads every token."""
-        by_row = self.task.transformers_class in ("", "ForSequenceClassification")
-        return self.manifest["settings"]["pooling"] if by_row else None
+        """The kind of pooling, or None if the head reads every token."""
+        return self.manifest["settings"]["pooling"] if self.head.is_pooled else None
 
-
-def head_layers(weights: Arrays) -> list[str]:
-    """The plain head's dense layers in order, with GELU between them."""
-    hidden = sum(name.split("/")[1].isdigit() for name in weights if name.startswith("head/")) // 2
-    return [*(f"head/{layer}" for layer in range(hidden)), "head/output"] * ("head/output/kernel" in weights)
+    @property
+    def dense_layers(self) -> list[str]:
+        """The names of a dense head's layers in order, with GELU between them. Other heads have none."""
+        names = (f"head/{number}" for number in itertools.count())
+        hidden_layers = itertools.takewhile(lambda name: f"{name}/kernel" in self.weights, names)
+        return [*hidden_layers, "head/output"] if self.head.kind == "dense" else []

@@ -1,15 +1,15 @@
-"""The SavedModel that takes raw text."""
+"""Writes the SavedModel, which takes raw text."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
+from models.encoders.families import is_kernel, layer_number
 from models.export.serving_check import WARMUP_FILE
 from models.tasks.serving_graph import Results, ServingGraph, Texts, on_cpu, to_dense
 from models.training.backbones import EncoderBackbone
@@ -17,9 +17,8 @@ from models.training.loop import Candidate
 from preprocessing.features import TEXTS
 from preprocessing.tokenization.sequences import Layout, Pieces
 
-# Made up, since the file ships with the model. They also try the tokenizer's Unicode handling.
+# These are invented, since the warm-up file ships with the model. They also exercise Unicode handling.
 _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
-_LAYER_KERNEL = re.compile(r"\d+/\w+/kernel")
 
 
 def export(
@@ -31,43 +30,41 @@ def export(
     inputs: Sequence[str],
     dtype: tf.DType = tf.float32,
 ) -> None:
-    """Builds the model anew from the weights, so that no device, strategy or precision of training leaks in.
+    """Writes a SavedModel whose encoder layers compute in `dtype`.
 
-    The encoder's layers multiply in `dtype`.
+    The graph is rebuilt from the weights, so it keeps none of training's devices, strategy or precision.
     """
     with tf.device("CPU:0"):
         weights = {
             name: tf.Variable(value, trainable=False, name=name) for name, value in model.weights.items()
         }
-        # Copies, so that a warm start or another format still has the exact ones.
+        # These are copies, so that warm starts and other export formats still have the float32 weights.
         rounded = {
             name: tf.Variable(tf.cast(value, dtype), trainable=False, name=f"rounded/{name}")
             for name, value in model.weights.items()
-            if dtype != tf.float32 and _LAYER_KERNEL.fullmatch(name)
+            if dtype != tf.float32 and is_kernel(name) and layer_number(name) is not None
         }
-    served, task = (
-        ServingGraph(backbone, weights | rounded, model.validation, layout, transform, dtype),
-        backbone.task,
-    )
+    graph = ServingGraph(backbone, weights | rounded, model.validation, layout, transform, dtype)
+    task = backbone.task
     specs = {name: tf.TensorSpec([None], tf.string, name) for name in inputs}
 
     @tf.function(input_signature=[specs], autograph=False)
     def predict(texts: Texts) -> dict[str, tf.Tensor]:
-        return answer(texts)
+        return serve(texts)
 
     @on_cpu
-    def answer(texts: Texts) -> dict[str, tf.Tensor]:
+    def serve(texts: Texts) -> dict[str, tf.Tensor]:
         counts = [tf.size(column) for column in texts.values()]
-        same = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must be equally many")
-        with tf.control_dependencies([same]):
-            return to_dense(task.serve(served, texts))
+        check = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must have the same size")
+        with tf.control_dependencies([check]):
+            return to_dense(task.serve(graph, texts))
 
     def serving_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
         features = dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string))
         return predict(on_cpu(tf.io.parse_example)(examples, features))
 
     def tokenize(texts: Texts) -> dict[str, tf.Tensor]:
-        sequences = layout.cut(served.pieces(texts))
+        sequences = layout.cut(graph.pieces(texts))
         token_ids = tf.cast(sequences.token_ids, tf.int64)
         return {
             "token_ids": token_ids.to_tensor(layout.vocabulary.padding_id),
@@ -87,10 +84,10 @@ def export(
             tf.TensorSpec([None], tf.string, "examples")
         ),
         "tokenize": signature(on_cpu(tokenize), inputs),
-        "embed": signature(on_cpu(served.embed), TEXTS[:1]),
+        "embed": signature(on_cpu(graph.embed), TEXTS[:1]),
         **{
             name: signature(on_cpu(function), inputs)
-            for name, function in task.more_signatures(served).items()
+            for name, function in task.more_signatures(graph).items()
         },
     }
     module = tf.Module()
@@ -98,12 +95,12 @@ def export(
     tf.saved_model.save(
         module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     )
-    # The check before a push runs on the CPU, and a GPU rounds differently.
+    # The pre-push check compares these responses on the CPU, and a GPU would round them differently.
     on_cpu(_write_warmup)(os.path.join(folder, WARMUP_FILE), predict, inputs)
 
 
 def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence[str]) -> None:
-    """TF Serving replays the requests and ignores the responses, which the check before a push compares."""
+    """Writes requests for TF Serving to replay at start-up, and responses for serving_check.py to compare."""
     tf.io.gfile.makedirs(os.path.dirname(path))
     with tf.io.TFRecordWriter(path) as writer:
         for texts in (_WARMUP_TEXTS[:1], _WARMUP_TEXTS):

@@ -1,4 +1,4 @@
-"""The tokenizer and the config that go beside exported weights."""
+"""Writes the Hugging Face tokenizer files of an export."""
 
 from __future__ import annotations
 
@@ -14,36 +14,34 @@ from preprocessing.tokenization.vocabulary import Vocabulary
 
 
 def write_tokenizer(model: PortableModel, folder: Path) -> None:
-    """One tokenizer.json that holds every rule, cuts at the trained length and pads on the right."""
-    vocabulary, stored = model.source.vocabulary, model.source.folder / "tokenizer.json"
-    roles = {"unk": vocabulary.unknown_id, "cls": vocabulary.start_id, "sep": vocabulary.separator_id}
-    numbers = roles | {"pad": vocabulary.padding_id, "mask": vocabulary.mask_id}
-    special = {
-        f"{role}_token": vocabulary.tokens[number] for role, number in numbers.items() if number is not None
-    }
+    """Writes a self-contained tokenizer that truncates at the trained length and pads on the right."""
+    vocabulary = model.source.vocabulary
+    required_ids = {"unk": vocabulary.unknown_id, "cls": vocabulary.start_id, "sep": vocabulary.separator_id}
+    ids = required_ids | {"pad": vocabulary.padding_id, "mask": vocabulary.mask_id}
+    special = {f"{role}_token": vocabulary.tokens[index] for role, index in ids.items() if index is not None}
     if vocabulary.model == "wordpiece":
-        made = _wordpiece(vocabulary, special)
+        tokenizer = _wordpiece(vocabulary, special)
     else:
-        made = tokenizers.Tokenizer.from_file(stored)
+        tokenizer = tokenizers.Tokenizer.from_file(model.source.folder / "tokenizer.json")
         if vocabulary.model == "bpe":
-            made.piece_normalizer = (
+            tokenizer.piece_normalizer = (
                 tokenizers.piece_normalizers.PrefixSpace() if vocabulary.prefix_space else None
             )
-    made.truncation = tokenizers.Truncation(model.max_length)
-    made.padding = tokenizers.Padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
-    write_json(folder / "tokenizer.json", in_version_1(json.loads(made.to_str())))
-    segments = ["token_type_ids"] * (model.source.architecture.segments > 1)
+    tokenizer.truncation = tokenizers.Truncation(model.max_length)
+    tokenizer.padding = tokenizers.Padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
+    write_json(folder / "tokenizer.json", in_version_1(json.loads(tokenizer.to_str())))
+    segment_input = ["token_type_ids"] if model.source.architecture.segments > 1 else []
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": model.max_length,
-        "model_input_names": ["input_ids", *segments, "attention_mask"],
+        "model_input_names": ["input_ids", *segment_input, "attention_mask"],
         "add_prefix_space": vocabulary.prefix_space,
     }
     write_json(folder / "tokenizer_config.json", config | special)
 
 
 def _wordpiece(vocabulary: Vocabulary, special: dict[str, str]) -> tokenizers.Tokenizer:
-    made = tokenizers.Tokenizer(
+    tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordPiece(
             {token: number for number, token in enumerate(vocabulary.tokens) if token},
             unk_token=special["unk_token"],
@@ -51,20 +49,20 @@ def _wordpiece(vocabulary: Vocabulary, special: dict[str, str]) -> tokenizers.To
             max_input_chars_per_word=vocabulary.longest_word,
         )
     )
-    made.normalizer = tokenizers.normalizers.BertNormalizer(
+    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(
         vocabulary.clean_text, vocabulary.split_ideographs, vocabulary.strip_accents, vocabulary.lower_case
     )
-    made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     single: list[dict[str, Any]] = [
         {"ids": [vocabulary.start_id]},
         {"seq": "A"},
         {"ids": [vocabulary.separator_id]},
     ]
     second = [{"seq": "B", "type_id": 1}, {"ids": [vocabulary.separator_id], "type_id": 1}]
-    made.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, *second])
-    made.decoder = tokenizers.decoders.WordPiece(vocabulary.continuation_prefix)
-    made.add_special_tokens(list(special.values()))
-    return made
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, *second])
+    tokenizer.decoder = tokenizers.decoders.WordPiece(vocabulary.continuation_prefix)
+    tokenizer.add_special_tokens(list(special.values()))
+    return tokenizer
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,7 +1,8 @@
-"""Which words drove an answer, found by asking the exported model again without each of them."""
+"""Explains a prediction by occlusion: the model predicts again with each word of the text left out."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -12,44 +13,45 @@ from models.inference import predictor
 from models.tasks.base import Task
 from preprocessing.features import WORD
 
-# A longer text is left out a few neighbouring words at a time, so that it takes no more calls than this.
-_MOST_SPANS = 128
-# Of a text that the model cuts, nothing lies this many characters for each token from its start.
-_CHARACTERS_PER_TOKEN = 50
-_MOST_WHOLE_CHARACTERS = 100_000
+# In a text with more words than this, neighbouring words are left out together.
+_MAX_SPANS = 128
+# A model that truncates reads at most this many characters per token, so the rest of a text can be ignored.
+_MAX_CHARACTERS_PER_TOKEN = 50
+_MAX_WINDOWED_CHARACTERS = 100_000
 _WORDS = re.compile(rf"{WORD}|[^\w\s]+")
 
 
 def explain(task: Task, folder: str, texts: Mapping[str, str], max_length: int) -> list[dict[str, Any]]:
-    """The spans of one row's texts, those that back its answer most first."""
-    if task.reads_whole_texts:
-        if max(map(len, texts.values())) > _MOST_WHOLE_CHARACTERS:
-            raise InputError(
-                f"--explain reads texts of at most {_MOST_WHOLE_CHARACTERS:,} characters in windows."
-            )
-    else:
-        texts = {name: text[: _CHARACTERS_PER_TOKEN * max_length] for name, text in texts.items()}
-    most = None if task.reads_whole_texts else max_length
-    spans = [(name, *span) for name, text in texts.items() for span in _spans(text, most)]
-    variants = {
-        name: [text, *(f"{text[:start]} {text[end:]}" if name == own else text for own, start, end in spans)]
-        for name, text in texts.items()
-    }
-    whole, *without = task.support(predictor.predict(folder, variants))
-    found = [
+    """Returns the spans of one row's texts with their weights, the most important first."""
+    if not task.reads_whole_texts:
+        texts = {name: text[: _MAX_CHARACTERS_PER_TOKEN * max_length] for name, text in texts.items()}
+    elif max(map(len, texts.values())) > _MAX_WINDOWED_CHARACTERS:
+        raise InputError(
+            "For a model that was trained with `windows`, --explain takes texts of at most "
+            f"{_MAX_WINDOWED_CHARACTERS:,} characters."
+        )
+    max_words = None if task.reads_whole_texts else max_length
+    spans = [(name, *span) for name, text in texts.items() for span in _word_spans(text, max_words)]
+    # The first row is the original, and each further row lacks one span.
+    variants = {name: [text] * (len(spans) + 1) for name, text in texts.items()}
+    for row, (name, start, end) in enumerate(spans, 1):
+        variants[name][row] = f"{texts[name][:start]} {texts[name][end:]}"
+    original_score, *occluded_scores = task.support(predictor.predict(folder, variants))
+    weighted_spans = [
         {
             "input": name,
             "text": texts[name][start:end],
             "start": start,
             "end": end,
-            "weight": float(f"{whole - rest:.4g}"),
+            "weight": float(f"{original_score - score:.4g}"),
         }
-        for (name, start, end), rest in zip(spans, without, strict=True)
+        for (name, start, end), score in zip(spans, occluded_scores, strict=True)
     ]
-    return sorted(found, key=lambda one: -task.importance(one["weight"]))
+    return sorted(weighted_spans, key=lambda span: -task.importance(span["weight"]))
 
 
-def _spans(text: str, most_words: int | None) -> list[tuple[int, int]]:
-    words = [match.span() for match in _WORDS.finditer(text)][:most_words]
-    size = max(math.ceil(len(words) / _MOST_SPANS), 1)
-    return [(words[first][0], words[first : first + size][-1][1]) for first in range(0, len(words), size)]
+def _word_spans(text: str, max_words: int | None) -> list[tuple[int, int]]:
+    """Returns the start and end offsets of each word, or of each group of words in a long text."""
+    words = [match.span() for match in _WORDS.finditer(text)][:max_words]
+    size = max(math.ceil(len(words) / _MAX_SPANS), 1)
+    return [(group[0][0], group[-1][1]) for group in itertools.batched(words, size, strict=False)]

@@ -18,8 +18,8 @@ from models.tasks.serving_graph import decoded
 from registry.versions import DamagedVersion
 
 _TIMED_CALLS = 51
-# Outputs such as entities are padded to a call's fullest row, so its memory is its rows times its longest
-# text.
+# Outputs such as entities are padded to the longest row, so a call's memory grows with its number of rows
+# times its longest text. _CHUNK_CHARACTERS limits that product.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**20
 
 
@@ -28,7 +28,7 @@ _CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**20
 def load(folder: str) -> tf.Module:
     try:
         return tf.saved_model.load(folder)
-    # A version of release 0.3 has no checksums, and the loader's errors for bad files have no common base.
+    # Versions from release 0.3 have no checksums, and the loader's errors have no common base class.
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         raise DamagedVersion(
@@ -47,13 +47,13 @@ def predict(
     if "entities" in function.structured_outputs and len(texts["text"]) == 1:
         [text] = texts["text"]
         if len(text) > SEGMENT_CHARACTERS:
-            whole = text if isinstance(text, str) else text.decode(errors="replace")
-            return tag_in_segments(lambda segment: call(text=[segment]), whole)
+            text = text if isinstance(text, str) else text.decode(errors="replace")
+            return tag_in_segments(lambda segment: call(text=[segment]), text)
     return call(**texts)
 
 
 def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Sequence[Any]], int]]:
-    """Yields as many rows as suit one call, and the number of rows yielded so far."""
+    """Yields chunks of rows that are small enough for one call, each with the number of rows so far."""
     sizes = np.sum([list(map(len, column)) for column in texts.values()], axis=0)
     start = 0
     while start < len(sizes):
@@ -66,12 +66,12 @@ def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Se
 def predict_many(
     folder: str, texts: Mapping[str, Sequence[str]], signature: str = "serving_default"
 ) -> Predictions:
-    """Returns the `stacked` predictions for any number of rows."""
+    """Returns the predictions for any number of rows, computed in chunks and joined by `stacked`."""
     return stacked(predict(folder, chunk, signature) for chunk, _ in in_chunks(texts))
 
 
 def stacked(chunks: Iterable[Predictions]) -> Predictions:
-    """Joins the predictions of several calls. Outputs that have a `count` become one unpadded array a row."""
+    """Returns the chunks concatenated. Outputs that come with a `count` become one unpadded array per row."""
     parts = []
     for chunk in chunks:
         parts.append(dict(chunk))
@@ -83,7 +83,7 @@ def stacked(chunks: Iterable[Predictions]) -> Predictions:
 
 
 def latency_ms(folder: str, texts: Mapping[str, Sequence[str]]) -> float:
-    """The median time of a call with one text, over texts from all parts of those given."""
+    """Returns the median time of a call with one row, over rows spaced evenly through `texts`."""
     seconds = []
     for row in np.linspace(0, len(texts["text"]) - 1, _TIMED_CALLS).astype(int):
         started = time.perf_counter()

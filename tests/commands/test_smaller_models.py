@@ -1,4 +1,4 @@
-"""A student of a pushed model, and the exports of both."""
+"""Distillation from a pushed model, bfloat16 serving, and `bertline export`."""
 
 import json
 
@@ -24,13 +24,13 @@ def teacher(tmp_path_factory, encoder):
     return folder
 
 
-def refusal(*arguments, expect=2):
+def failure_output(*arguments, expect=2):
     finished = Started(*arguments).wait()
     assert finished.returncode == expect, finished.stderr
     return finished.stderr + finished.stdout
 
 
-def test_a_student_learns_from_unlabelled_text_what_its_labels_would_not_teach(teacher, tmp_path):
+def test_a_student_with_wrong_labels_learns_from_its_teacher_on_unlabelled_text(teacher, tmp_path):
     # The student's own labels are all wrong, and the unlabelled rows include the test texts.
     shifted = {"billing": "delivery", "delivery": "bug", "bug": "billing"}
     write_csv(tmp_path / "few.csv", [(text, shifted[label]) for text, label in messages(6, seed=1)])
@@ -65,18 +65,20 @@ def test_a_student_learns_from_unlabelled_text_what_its_labels_would_not_teach(t
     assert any("more than 2 points behind its teacher" in reason for reason in frozen["reasons"])
 
 
-def test_a_teacher_that_does_not_fit_is_refused(teacher, tmp_path, encoder):
+def test_a_teacher_that_is_incompatible_is_refused(teacher, tmp_path, encoder):
     data = ["check", "--data", write_csv(tmp_path / "data.csv", messages(200, topics=("billing", "account")))]
-    assert "differ in the labels 'account', 'bug', 'delivery'" in refusal(*data, "--teacher", teacher / "out")
-    assert "give the output folder of a run" in refusal(*data, "--teacher", encoder)
-    for own in ("out", "out/serving"):
-        assert "would teach the next" in refusal(
-            "run", *data[1:], "--teacher", teacher / own, "--out", teacher / "out"
+    assert "differ in the labels 'account', 'bug', 'delivery'" in failure_output(
+        *data, "--teacher", teacher / "out"
+    )
+    assert "give the output folder of a run" in failure_output(*data, "--teacher", encoder)
+    for folder in ("out", "out/serving"):
+        assert "would teach the next" in failure_output(
+            "run", *data[1:], "--teacher", teacher / folder, "--out", teacher / "out"
         )
-    assert "has 2" in refusal(*data, "--encoder", encoder, "--set=layers=3")
+    assert "has 2" in failure_output(*data, "--encoder", encoder, "--set=layers=3")
 
 
-def test_a_bfloat16_export_needs_no_new_training_and_stays_a_whole_version(teacher, encoder, tmp_path):
+def test_a_bfloat16_export_needs_no_new_training_and_keeps_its_float32_weights(teacher, encoder, tmp_path):
     arguments = [
         "--data",
         teacher / "data.csv",
@@ -90,35 +92,55 @@ def test_a_bfloat16_export_needs_no_new_training_and_stays_a_whole_version(teach
     assert rounded["status"] == "pushed" and rounded["training"]["resumed_from_step"] > 0
     assert predictor.load(rounded["model"]).rounded["0/inner/kernel"].dtype.name == "bfloat16"
     texts = {"text": [text for text, _ in messages(40, seed=5)]}
-    first, second = (predictor.predict(one["model"], texts)["probabilities"] for one in (exact, rounded))
+    first, second = (
+        predictor.predict(summary["model"], texts)["probabilities"] for summary in (exact, rounded)
+    )
     assert 0 < np.abs(first - second).max() < 0.1
-    np.testing.assert_equal(*(open_checkpoint(one["model"]).weights() for one in (exact, rounded)))
+    np.testing.assert_equal(*(open_checkpoint(summary["model"]).weights() for summary in (exact, rounded)))
     assert Started("export", rounded["model"], "--output", tmp_path / "onnx").wait().returncode == 0
 
 
 def test_an_onnx_export_works_with_nothing_but_its_own_files(teacher, tmp_path):
     assert Started("export", teacher / "out", "--output", tmp_path / "onnx").wait().returncode == 0
     texts = ["Refund my INVOICE", "", "crash " * 99, "why is the parcel so very late again"]
-    rules = (tmp_path / "onnx" / "tokenizer.json").read_text()
+    tokenizer_json = (tmp_path / "onnx" / "tokenizer.json").read_text()
     # transformers 5 and transformers.js read only this version of the format.
-    assert json.loads(rules)["version"] == "1.0"
-    encodings = tokenizers.Tokenizer.from_str(rules).compile().encode_batch(texts)
+    assert json.loads(tokenizer_json)["version"] == "1.0"
+    encodings = tokenizers.Tokenizer.from_str(tokenizer_json).compile().encode_batch(texts)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
     [logits] = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx").run(
         ["logits"],
-        {name: np.array([getattr(one, field) for one in encodings]) for name, field in fields.items()},
+        {
+            name: np.array([getattr(encoding, field) for encoding in encodings])
+            for name, field in fields.items()
+        },
     )
     expected = predictor.predict(str(teacher / "out" / "serving" / "1"), {"text": texts})
     np.testing.assert_allclose(
         np.exp(logits) / np.exp(logits).sum(1, keepdims=True), expected["probabilities"], atol=1e-5
     )
     assert json.loads((tmp_path / "onnx" / "config.json").read_text())["id2label"]["0"] == "billing"
-    assert "exists already" in refusal("export", teacher / "out", "--output", tmp_path / "onnx")
+    assert "exists already" in failure_output("export", teacher / "out", "--output", tmp_path / "onnx")
+
+
+def test_a_classifier_is_exported_for_transformers(teacher, tmp_path):
+    output = tmp_path / "export"
+    finished = Started("export", teacher / "out", "--format=huggingface", "--output", output, "--json").wait()
+    assert finished.returncode == 0, finished.stderr
+    summary = json.loads(finished.stdout)
+    assert summary["status"] == "written" and summary["largest_difference"] < 1e-4
+    assert summary["exported"] == pytest.approx(summary["saved_model"], abs=1e-4)
+    files = {"classifier.py", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert {path.name for path in output.iterdir()} == files
+    config = json.loads((output / "config.json").read_text())
+    assert config["auto_map"] == {"AutoModelForSequenceClassification": "classifier.PooledClassifier"}
+    assert (config["pooling"], config["head_widths"]) == ("max", [16, 3])
+    assert config["id2label"] == {"0": "billing", "1": "bug", "2": "delivery"}
 
 
 def test_an_export_that_loses_too_much_or_cannot_be_checked_is_not_written(teacher, tmp_path):
     export = ["export", teacher / "out", "--output", tmp_path / "small", "--format", "onnx-int8"]
-    assert "Nothing was written" in refusal(*export, "--max-loss=-0.5", expect=3)
+    assert "Nothing was written" in failure_output(*export, "--max-loss=-0.5", expect=3)
     trained = write_csv(teacher / "trained.csv", messages(600)[:1])
-    assert "trained on every test row" in refusal(*export, "--test-data", trained)
+    assert "trained on every test row" in failure_output(*export, "--test-data", trained)
     assert not list(tmp_path.iterdir())

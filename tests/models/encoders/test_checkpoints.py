@@ -1,4 +1,4 @@
-"""Each family and format, against a computation that shares no code with the encoder."""
+"""Reading checkpoints: each file format, and the refusal of those that would be computed wrongly."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.special
 import tensorflow as tf
+from safetensors.numpy import save_file
 
 from common.errors import InputError
 from models.encoders.checkpoint import open_checkpoint
@@ -16,7 +17,7 @@ from preprocessing.batching.packing import TokenRows
 from tests.cli import run
 from tests.toys import CONFIG, VOCABULARY, toy_weights, write_encoder
 
-IDS, SEGMENTS = np.array([2, 5, 9, 3, 7, 11, 3]), np.array([0, 0, 0, 0, 1, 1, 1])
+TOKEN_IDS, SEGMENT_IDS = np.array([2, 5, 9, 3, 7, 11, 3]), np.array([0, 0, 0, 0, 1, 1, 1])
 
 
 def google_name(name):
@@ -29,39 +30,30 @@ def google_name(name):
     return "bert/" + name.replace(".", "/")
 
 
-def by_hand(weights, heads=2, layers=(0, 1), first_position=0, segments=SEGMENTS, projection=None):
-    """In NumPy, from weights under Google's names."""
+def numpy_bert(weights, heads=2):
+    """Returns a two-layer BERT's outputs for the test's tokens, from weights under Google's names."""
 
     def linear(name, values):
         return values @ weights[f"bert/{name}/kernel"] + weights[f"bert/{name}/bias"]
 
     def norm(name, values):
-        standard = (values - values.mean(1, keepdims=True)) / np.sqrt(values.var(1, keepdims=True) + 1e-12)
-        return standard * weights[f"bert/{name}/LayerNorm/gamma"] + weights[f"bert/{name}/LayerNorm/beta"]
+        normed = (values - values.mean(1, keepdims=True)) / np.sqrt(values.var(1, keepdims=True) + 1e-12)
+        return normed * weights[f"bert/{name}/LayerNorm/gamma"] + weights[f"bert/{name}/LayerNorm/beta"]
 
-    rows = {"word": IDS, "position": first_position + np.arange(len(IDS)), "token_type": segments}
-    hidden = sum(
-        weights[f"bert/embeddings/{name}_embeddings"][ids] for name, ids in rows.items() if ids is not None
-    )
+    tables = {"word": TOKEN_IDS, "position": np.arange(len(TOKEN_IDS)), "token_type": SEGMENT_IDS}
+    hidden = sum(weights[f"bert/embeddings/{name}_embeddings"][ids] for name, ids in tables.items())
     hidden = norm("embeddings", hidden.astype(float))
-    hidden = hidden if projection is None else hidden @ projection.T
-    for layer in (f"encoder/layer_{number}" for number in layers):
-        parts = (
-            np.split(linear(f"{layer}/attention/self/{one}", hidden), heads, 1)
-            for one in ("query", "key", "value")
-        )
-        context = [
-            scipy.special.softmax(q @ k.T / np.sqrt(q.shape[1]), 1) @ v
-            for q, k, v in zip(*parts, strict=True)
+    for layer in ("encoder/layer_0", "encoder/layer_1"):
+        qkv = (linear(f"{layer}/attention/self/{part}", hidden) for part in ("query", "key", "value"))
+        contexts = [
+            scipy.special.softmax(query @ key.T / np.sqrt(query.shape[1]), 1) @ value
+            for query, key, value in zip(*(np.split(part, heads, 1) for part in qkv), strict=True)
         ]
-        hidden = norm(
-            f"{layer}/attention/output",
-            hidden + linear(f"{layer}/attention/output/dense", np.hstack(context)),
-        )
+        update = linear(f"{layer}/attention/output/dense", np.hstack(contexts))
+        hidden = norm(f"{layer}/attention/output", hidden + update)
         inner = linear(f"{layer}/intermediate/dense", hidden)
-        hidden = norm(
-            f"{layer}/output", hidden + linear(f"{layer}/output/dense", inner * scipy.special.ndtr(inner))
-        )
+        update = linear(f"{layer}/output/dense", inner * scipy.special.ndtr(inner))
+        hidden = norm(f"{layer}/output", hidden + update)
     return hidden
 
 
@@ -72,80 +64,14 @@ def as_google(weights):
     }
 
 
-def computed(name):
-    checkpoint = open_checkpoint(str(name))
-    batch = TokenRows.from_lengths(IDS, SEGMENTS, np.array([len(IDS)])).pack(np.arange(1))
-    return encode(checkpoint.architecture, checkpoint.weights(), batch)[: len(IDS)]
-
-
-def renamed(weights, prefix, *changes):
-    for old, new in changes:
-        weights = {re.sub(old, new, name): value for name, value in weights.items()}
-    return {prefix + name: value for name, value in weights.items() if "DROP" not in name}
-
-
-def narrowed(module):
-    weights = {
-        name: value[..., :8].copy() if "embeddings" in name else value
-        for name, value in toy_weights().items()
-    }
-    projection = np.random.default_rng(0).normal(0, 0.3, (32, 8)).astype("f")
-    return weights, {f"{module}.weight": projection, f"{module}.bias": np.zeros(32, "f")}, projection
-
-
-def test_distilbert(tmp_path):
-    stored = renamed(
-        toy_weights(),
-        "distilbert.",
-        *[("^encoder", "transformer"), (r"self\.(.)\w+", r"\1_lin"), ("token_type", "DROP")],
-        *[("attention.output.dense", "attention.out_lin"), ("attention.output.LayerNorm", "sa_layer_norm")],
-        *[
-            ("intermediate.dense", "ffn.lin1"),
-            ("output.dense", "ffn.lin2"),
-            ("output.LayerNorm", "output_layer_norm"),
-        ],
-    )
-    write_encoder(tmp_path, stored, model_type="distilbert", n_layers=2, n_heads=2, dim=32, hidden_dim=48)
-    np.testing.assert_allclose(
-        computed(tmp_path), by_hand(as_google(toy_weights()), segments=None), atol=1e-5
-    )
-
-
-@pytest.mark.parametrize("family", ["roberta", "xlm-roberta"])
-def test_roberta(tmp_path, family):
-    write_encoder(tmp_path, renamed(toy_weights(), "roberta."), model_type=family, pad_token_id=1)
-    assert open_checkpoint(str(tmp_path)).architecture.positions == 62
-    np.testing.assert_allclose(
-        computed(tmp_path), by_hand(as_google(toy_weights()), first_position=2), atol=1e-5
-    )
-
-
-def test_electra(tmp_path):
-    weights, more, projection = narrowed("embeddings_project")
-    write_encoder(tmp_path, renamed(weights | more, "electra."), model_type="electra", embedding_size=8)
-    np.testing.assert_allclose(
-        computed(tmp_path), by_hand(as_google(weights), projection=projection), atol=1e-5
-    )
-    write_encoder(tmp_path, model_type="electra", embedding_size=32)
-    np.testing.assert_allclose(computed(tmp_path), by_hand(as_google(toy_weights())), atol=1e-5)
-
-
-def test_albert(tmp_path):
-    weights, more, projection = narrowed("encoder.embedding_hidden_mapping_in")
-    stored = renamed(
-        weights | more,
-        "albert.",
-        *[(r"layer\.1", "DROP"), (r"layer\.0", "albert_layer_groups.0.albert_layers.0")],
-        *[(r"attention\.(self|output)", "attention"), ("intermediate.dense", "ffn")],
-        *[("output.dense", "ffn_output"), ("output.LayerNorm", "full_layer_layer_norm")],
-    )
-    write_encoder(tmp_path, stored, model_type="albert", embedding_size=8, num_hidden_layers=3)
-    expected = by_hand(as_google(weights), layers=(0, 0, 0), projection=projection)
-    np.testing.assert_allclose(computed(tmp_path), expected, atol=1e-5)
+def encoder_outputs(path):
+    checkpoint = open_checkpoint(str(path))
+    batch = TokenRows.from_lengths(TOKEN_IDS, SEGMENT_IDS, np.array([len(TOKEN_IDS)])).pack(np.arange(1))
+    return encode(checkpoint.architecture, checkpoint.weights(), batch)[: len(TOKEN_IDS)]
 
 
 def write_google(folder, step, weights):
-    # As training leaves it, with the optimizer's state.
+    # Google's checkpoints also hold the step and the optimizer's state.
     stored = as_google(weights) | {
         "global_step": np.int64(step),
         "bert/embeddings/word_embeddings/adam_m": np.ones(3),
@@ -159,31 +85,31 @@ def write_google(folder, step, weights):
     )
 
 
-def test_google_s_format_with_any_names_takes_the_last_step(tmp_path):
+def test_google_s_format_is_read_from_the_last_step_whatever_the_file_names(tmp_path):
     for step, seed in ((9000, 1), (10000, 0)):
         write_google(tmp_path, step, toy_weights(seed))
     (tmp_path / "SMALL_config.json").write_text(
-        json.dumps({k: v for k, v in CONFIG.items() if k != "model_type"})
+        json.dumps({key: value for key, value in CONFIG.items() if key != "model_type"})
     )
     with pytest.raises(
         InputError, match=r"needs one vocabulary beside model\.ckpt-10000\.index, and has none"
     ):
         open_checkpoint(str(tmp_path))
     (tmp_path / "BERT.wordpiece").write_text("\r\n".join(VOCABULARY))
-    np.testing.assert_allclose(computed(tmp_path), by_hand(as_google(toy_weights())), atol=1e-5)
+    np.testing.assert_allclose(encoder_outputs(tmp_path), numpy_bert(as_google(toy_weights())), atol=1e-5)
     np.testing.assert_allclose(
-        computed(tmp_path / "model.ckpt-9000"), by_hand(as_google(toy_weights(1))), atol=1e-5
+        encoder_outputs(tmp_path / "model.ckpt-9000"), numpy_bert(as_google(toy_weights(1))), atol=1e-5
     )
     (tmp_path / "model.ckpt-10000.data-00000-of-00001").unlink()
     with pytest.raises(InputError, match="damaged or incomplete"):
-        computed(tmp_path)
+        encoder_outputs(tmp_path)
 
 
 def test_the_public_toy_in_google_s_format(public_data):
     folder = public_data / "tf1-tiny-checkpoint"
     reader = tf.train.load_checkpoint(str(folder / "bert_model.ckpt"))
     weights = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
-    np.testing.assert_allclose(computed(folder), by_hand(weights, heads=4), atol=1e-4)
+    np.testing.assert_allclose(encoder_outputs(folder), numpy_bert(weights, heads=4), atol=1e-4)
     head = open_checkpoint(str(folder)).weights("words")
     np.testing.assert_array_equal(head["head/next/kernel"], weights["cls/seq_relationship/output_weights"].T)
     np.testing.assert_array_equal(head["head/words/bias"], weights["cls/predictions/output_bias"])
@@ -191,7 +117,7 @@ def test_the_public_toy_in_google_s_format(public_data):
 
 @pytest.mark.long
 def test_malay_from_google_s_format_through_pretraining_to_a_classifier(public_data, tmp_path):
-    """BERT-Bahasa's vocabulary and config, at a toy's size and with generated weights."""
+    """Uses BERT-Bahasa's vocabulary and config, with toy sizes and generated weights."""
     malaya, encoder = public_data / "malaya", tmp_path / "bert-bahasa"
     encoder.mkdir()
     shutil.copy(malaya / "BERT.wordpiece", encoder)
@@ -208,3 +134,48 @@ def test_malay_from_google_s_format_through_pretraining_to_a_classifier(public_d
     run(*data, "--encoder", encoder, "--out", tmp_path / "adapted", "--task", "mlm", "--epochs", 1, "--force")
     adapted = run(*data, "--encoder", tmp_path / "adapted", "--out", tmp_path / "after", "--epochs", 3)
     assert adapted["metrics"]["accuracy"] > 0.65 and "trained on them" not in " ".join(adapted["reasons"])
+
+
+def test_old_weight_names_float16_unused_heads_and_shards_are_read(tmp_path, encoder):
+    def old_name(name):
+        return "bert." + name.replace("LayerNorm.weight", "LayerNorm.gamma").replace(
+            "LayerNorm.bias", "LayerNorm.beta"
+        )
+
+    stored = [(old_name(name), value.astype(np.float16)) for name, value in toy_weights().items()]
+    folder = write_encoder(tmp_path, dict(stored[:9]) | {"cls.predictions.bias": np.zeros(3)})
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    save_file(dict(stored[9:]), folder / "model-00002-of-00002.safetensors")
+    weights = open_checkpoint(str(folder)).weights()
+    for name, value in open_checkpoint(str(encoder)).weights().items():
+        assert weights[name].dtype == np.float32
+        np.testing.assert_allclose(weights[name], value, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            {"model_type": "gpt2"},
+            "gpt2 model.*families are: bert, distilbert, electra, albert, roberta, xlm-roberta",
+        ),
+        ({"hidden_act": "swish"}, "hidden_act to 'swish'"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ({"is_decoder": True}, "is_decoder"),
+        ({"num_hidden_layers": 3}, "lacks the weight encoder.layer.2"),
+        ({"num_hidden_layers": 1}, "does not use: encoder.layer.1"),
+        ({"intermediate_size": 50}, "shape of encoder.layer.0.intermediate"),
+        ({"vocab_size": 10}, "embeds only 10"),
+    ],
+)
+def test_a_checkpoint_that_would_be_computed_wrongly_is_refused(tmp_path, config, message):
+    with pytest.raises(InputError, match=message):
+        open_checkpoint(str(write_encoder(tmp_path, **config))).weights()
+
+
+def test_the_digest_depends_on_the_weights_and_not_on_the_path(tmp_path, encoder):
+    assert open_checkpoint(str(write_encoder(tmp_path))).digest() == open_checkpoint(str(encoder)).digest()
+    assert (
+        open_checkpoint(str(write_encoder(tmp_path, toy_weights(seed=1)))).digest()
+        != open_checkpoint(str(encoder)).digest()
+    )

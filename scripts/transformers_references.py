@@ -1,0 +1,88 @@
+"""Regenerates tests/fixtures/transformers: toy checkpoints, and the outputs that transformers gives for them.
+
+Run it from the repository's root after `make install`, with a Python that has PyTorch and transformers:
+
+    PEER_PYTHON scripts/transformers_references.py
+
+The tests only read what it stores, so they do not need PyTorch.
+"""
+
+from __future__ import annotations
+
+import json
+import string
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+_FOLDER = Path("tests/fixtures/transformers")
+_VOCABULARY = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase]
+_PADDING_ID = _VOCABULARY.index("[PAD]")
+_LENGTHS = [7, 2, 12, 4]
+_COMMON = {"vocab_size": len(_VOCABULARY), "max_position_embeddings": 16, "pad_token_id": _PADDING_ID}
+_SIZES = {"num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 8, "intermediate_size": 12}
+# Each checkpoint's folder and config. Between them, they use every block and every activation.
+_CONFIGS: dict[str, dict[str, Any]] = {
+    "bert": {"model_type": "bert", **_SIZES},
+    "bert-tanh": {"model_type": "bert", **_SIZES, "hidden_act": "gelu_pytorch_tanh"},
+    "distilbert": {"model_type": "distilbert", "n_layers": 2, "n_heads": 2, "dim": 8, "hidden_dim": 12},
+    "electra": {"model_type": "electra", **_SIZES, "embedding_size": 6},
+    "electra-unprojected": {"model_type": "electra", **_SIZES, "embedding_size": 8},
+    "albert": {"model_type": "albert", **_SIZES, "num_hidden_layers": 3, "embedding_size": 6},
+    "albert-square": {"model_type": "albert", **_SIZES, "embedding_size": 8, "hidden_act": "relu"},
+    "roberta": {"model_type": "roberta", **_SIZES, "type_vocab_size": 1, "layer_norm_eps": 1e-2},
+    "xlm-roberta": {"model_type": "xlm-roberta", **_SIZES},
+}
+
+
+def write_checkpoint(folder: Path, settings: dict[str, Any]) -> None:
+    """Writes a masked language model with random weights, and its outputs for a padded batch."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**_COMMON, **settings)
+    model = transformers.AutoModelForMaskedLM.from_config(config).eval()
+    # The usual initialization has zero biases and unit scales, which would hide mistakes.
+    for name, weight in model.named_parameters():
+        weight.normal_(float(weight.ndim == 1 and name.endswith("weight")), 0.4)
+    model.save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(_VOCABULARY) + "\n")
+
+    lengths, positions = torch.tensor(_LENGTHS)[:, None], torch.arange(max(_LENGTHS))
+    is_real = positions < lengths
+    token_ids = torch.randint(_PADDING_ID + 1, len(_VOCABULARY), is_real.shape)
+    inputs = {"input_ids": token_ids.where(is_real, _PADDING_ID), "attention_mask": is_real.long()}
+    segment_ids = (is_real & (positions >= lengths // 2)).long()
+    segments = {"token_type_ids": segment_ids} if getattr(config, "type_vocab_size", 0) > 1 else {}
+    outputs = model(**inputs, **segments, output_hidden_states=True)
+    expected = {"hidden": outputs.hidden_states[-1][is_real], "logits": outputs.logits[is_real]}
+    np.savez_compressed(folder / "reference.npz", **inputs, token_type_ids=segment_ids, **expected)
+
+
+def run_classifier(folder: Path, texts: list[str]) -> dict[str, Any]:
+    """Loads an exported classifier as a user would, and returns its token ids and logits."""
+    auto_model = transformers.AutoModelForSequenceClassification
+    model, loading = auto_model.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
+    assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    return {"input_ids": batch["input_ids"].tolist(), "logits": model.eval()(**batch).logits.tolist()}
+
+
+def main() -> None:
+    torch.set_grad_enabled(False)
+    for name, settings in _CONFIGS.items():
+        write_checkpoint(_FOLDER / name, settings)
+    with tempfile.TemporaryDirectory() as exports:
+        command = [".venv/bin/python", "-m", "tests.models.export.toy_classifiers", exports]
+        classifiers = json.loads(subprocess.check_output(command))
+        for name, classifier in classifiers.items():
+            classifier |= run_classifier(Path(exports, name), classifier["texts"])
+    (_FOLDER / "classifiers.json").write_text(json.dumps(classifiers) + "\n")
+
+
+if __name__ == "__main__":
+    main()
