@@ -310,7 +310,7 @@ def _fetch_version(address: str) -> Path:
     assert isinstance(version, BucketPath)
     listing = [str(version), *((blob.name, blob.generation) for blob in version.objects())]
     name = hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]
-    copy = huggingface_hub.cached_assets_path("bertline", "versions") / name
+    copy: Path = huggingface_hub.cached_assets_path("bertline", "versions") / name
     if not copy.exists():
         log.info("Fetching %s", version)
         with on_disk(version, copy.parent) as fetched:

@@ -14,10 +14,11 @@ import tokenizers
 from models.export.onnx_graph import INPUTS
 from models.export.portable import PortableModel
 from models.inference import predictor
-from models.tasks.base import Predictions, Rows
+from models.tasks.base import Predictions
 from models.tasks.serving_graph import ServingGraph, decoded, to_dense
 from models.training.backbones import EncoderBackbone
 from preprocessing.batching.packing import padded
+from preprocessing.labels.base import Rows
 from preprocessing.tokenization.sequences import Layout, Sequences
 from preprocessing.tokenization.tokenizer import Tokenizer
 

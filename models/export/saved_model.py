@@ -59,7 +59,7 @@ def export(
         with tf.control_dependencies([check]):
             return to_dense(task.serve(graph, texts))
 
-    def serving_examples(examples: tf.Tensor) -> dict[str, tf.Tensor]:
+    def serving_examples(examples: tf.Tensor) -> Any:
         features = dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string))
         return predict(on_cpu(tf.io.parse_example)(examples, features))
 

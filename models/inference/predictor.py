@@ -58,7 +58,8 @@ def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Se
     start = 0
     while start < len(sizes):
         longest = np.maximum.accumulate(sizes[start : start + _CHUNK_ROWS])
-        end = start + max(int(np.sum(longest * np.arange(1, len(longest) + 1) <= _CHUNK_CHARACTERS)), 1)
+        padded_sizes = longest * np.arange(1, len(longest) + 1)
+        end = start + max(int(np.sum(padded_sizes <= _CHUNK_CHARACTERS)), 1)
         yield {name: column[start:end] for name, column in texts.items()}, end
         start = end
 
@@ -75,7 +76,8 @@ def stacked(chunks: Iterable[Predictions]) -> Predictions:
     parts = []
     for chunk in chunks:
         parts.append(dict(chunk))
-        for name in (name for name, values in chunk.items() if "count" in chunk and values.ndim > 1):
+        padded_outputs = [name for name, values in chunk.items() if "count" in chunk and values.ndim > 1]
+        for name in padded_outputs:
             parts[-1][name] = rows = np.empty(len(chunk["count"]), object)
             for row, count in enumerate(chunk["count"]):
                 rows[row] = chunk[name][row, :count].copy()

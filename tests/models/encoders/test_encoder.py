@@ -33,9 +33,8 @@ def reference_bert(weights, token_ids, segment_ids):
 
     def norm(name, values):
         mean, variance = tf.nn.moments(values, [1], keepdims=True)
-        return (values - mean) / tf.sqrt(variance + 1e-12) * weights[f"{name}.weight"] + weights[
-            f"{name}.bias"
-        ]
+        normed = (values - mean) / tf.sqrt(variance + 1e-12)
+        return normed * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
     tables = {"word": token_ids, "token_type": segment_ids, "position": np.arange(len(token_ids))}
     hidden = sum(
@@ -80,9 +79,8 @@ def test_outputs_and_gradients_match_each_sequence_run_alone(encoder, rows, pack
         expected = tf.concat(
             [reference_bert(reference_weights, row.token_ids, row.segment_ids) for row in sequences], 0
         )
-        outputs = encode(checkpoint.architecture, weights, PACKINGS[packing](rows), dropout=Dropout(None))[
-            :tokens
-        ]
+        batch = PACKINGS[packing](rows)
+        outputs = encode(checkpoint.architecture, weights, batch, dropout=Dropout(None))[:tokens]
         losses = tf.reduce_sum(expected * probe), tf.reduce_sum(outputs * probe)
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
     expected, gradients = tape.gradient(losses[0], reference_weights), tape.gradient(losses[1], weights)
@@ -102,8 +100,8 @@ def test_pooling_ignores_padding(encoder, rows, kind):
     hidden = encode(checkpoint.architecture, weights, batch).numpy()
     assert np.isfinite(pooled).all()
     for row in range(len(rows)):
-        tokens = hidden[batch.rows == row]
-        expected = tokens[0] if kind == "cls" else getattr(np, kind)(tokens, axis=0)
+        vectors = hidden[batch.rows == row]
+        expected = vectors[0] if kind == "cls" else getattr(np, kind)(vectors, axis=0)
         np.testing.assert_allclose(pooled[row], expected, atol=1e-5)
 
 
