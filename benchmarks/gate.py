@@ -1,14 +1,15 @@
-"""Plays good and bad weeks against a live model, and prints how often the gates decide rightly.
+"""Simulates good and bad weeks of data against a live model, and prints how often the gates are right.
 
     python -m benchmarks.gate DATA [--seeds 20]
 
-The readers, the splits, the head's solver, the decoding and both gates are the pipeline's own. To make a
-thousand runs affordable there is no TFX and no export around them, and the encoder reads each text only once.
+It uses the pipeline's real readers, splits, head solver, decoding and gates. To make a thousand runs
+affordable, it skips TFX and the export, and caches the encoder's output for each text.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import csv
 import dataclasses
 import functools
@@ -23,9 +24,9 @@ import tensorflow as tf
 
 from benchmarks.common import print_row
 from benchmarks.weeks import BAD_WEEKS, CORPORA, GOOD_WEEKS, Corpus, Row, Week, Weeks
-from evaluation.comparison import Comparison, slice_metrics
+from evaluation.candidate import evaluate_candidate
+from evaluation.comparison import slice_metrics
 from evaluation.data_gate.checks import LabelledRows, check_data
-from evaluation.data_gate.label_agreement import count_confusions
 from evaluation.gate import judge
 from evaluation.judged_model import JudgedModel
 from evaluation.settings import GateSettings
@@ -33,7 +34,7 @@ from models.hardware import detect_hardware
 from models.preparation import PreparedDataset
 from models.settings import TrainingSettings
 from models.split import Split
-from models.tasks.base import Predictions, Rows
+from models.tasks.base import Predictions
 from models.tasks.head import head_outputs
 from models.tasks.serving_graph import decoded, to_dense
 from models.training.backbones import EncoderBackbone
@@ -42,6 +43,7 @@ from models.training.learner import Learner
 from preprocessing.datasets.dataset import read_dataset
 from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY
 from preprocessing.label_names import LabelMap
+from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
 
@@ -92,20 +94,16 @@ class Simulator:
         if (severe := [finding.message for finding in findings if finding.severe]) and not force:
             return Outcome(None, severe)
 
-        learnt = [
+        trained_keys = [
             tables[split][key].to_numpy() for split in ("train", "validation") for key in (KEY, NEAR_COPY_KEY)
         ]
         manifest = profile | {"material": "", "withdrawn": {}}
-        candidate = JudgedModel(manifest, self._train(prepared), np.concatenate(learnt), record)
-        comparison = Comparison.of(candidate, live, tables["test"].to_pydict(), None)
-        assert comparison
-        evidence = comparison.evidence(manifest, live.manifest if live else None)
+        candidate = JudgedModel(manifest, self._train(prepared), np.concatenate(trained_keys), record)
+        comparison, evidence = evaluate_candidate(candidate, live, tables["test"].to_pydict(), None)
         verdict = judge(dataclasses.replace(evidence, slices=comparison.slices()), GateSettings())
-        manifest["confusions"] = count_confusions(
-            comparison.task.prediction_records(comparison.predictions, comparison.rows)
-        )
+        manifest["confusions"] = comparison.confusions()
         manifest["gate"] = {
-            "overall": comparison.overall.figures(),
+            "overall": comparison.overall.to_json(),
             "shortfall": verdict.shortfall,
             "slices": slice_metrics(comparison.slices()),
         }
@@ -122,21 +120,21 @@ class Simulator:
             for table, split in zip(tables, prepared.splits, strict=True)
         )
         head, _, _ = solve_head(task, {}, train, validation, self._settings)
-        figures = task.validate(head_outputs(head, validation.split.rows).numpy(), validation.split.targets)
+        fitted = task.validate(head_outputs(head, validation.split.rows).numpy(), validation.split.targets)
 
-        def ask(texts: Rows, signature: str) -> Predictions:
+        def call_signature(texts: Rows, signature: str) -> Predictions:
             outputs = head_outputs(head, self._encode(prepared, texts["text"]))
             model: Any = SimpleNamespace(
                 layout=prepared.layout,
-                validation=figures,
-                in_chunks=lambda function, own: function(own),
-                pieces=lambda own: prepared.pieces(own.values()),
+                validation=fitted,
+                in_chunks=lambda function, columns: function(columns),
+                pieces=lambda columns: prepared.pieces(columns.values()),
                 outputs=lambda _: outputs,
                 window_outputs=lambda _: outputs,
             )
             return decoded(to_dense(task.serve(model, {"text": tf.constant(texts["text"])})))
 
-        return ask
+        return call_signature
 
     def _encode(self, prepared: PreparedDataset, texts: Sequence[str]) -> np.ndarray:
         if missing := list(dict.fromkeys(text for text in texts if text not in self._features)):
@@ -145,19 +143,21 @@ class Simulator:
             [pieces] = prepared.pieces([missing])
             rows = task.examples(prepared.layout, [pieces], labels).rows
             # A text has one feature vector, or in tagging one for each word.
-            units = (
+            vector_counts = (
                 np.ones(len(missing), int)
                 if pieces.opens is None
                 else np.bincount(pieces.ids.value_rowids(), pieces.opens, len(missing)).astype(int)
             )
             features = learner.features(rows, np.arange(len(rows))).astype(np.float16)
-            self._features.update(zip(missing, np.split(features, np.cumsum(units)[:-1]), strict=True))
+            self._features.update(
+                zip(missing, np.split(features, np.cumsum(vector_counts)[:-1]), strict=True)
+            )
         return np.concatenate([self._features[text] for text in texts], dtype=np.float32)
 
     def _new_learner(self, prepared: PreparedDataset) -> Learner:
-        size, task = prepared.checkpoint.architecture, prepared.task
-        backbone = EncoderBackbone.of(size, task, self._settings, prepared.layout.max_length)
-        hardware = detect_hardware(self._settings, size.width)
+        architecture, task = prepared.checkpoint.architecture, prepared.task
+        backbone = EncoderBackbone.of(architecture, task, self._settings, prepared.layout.max_length)
+        hardware = detect_hardware(self._settings, architecture.width)
         self._learner = Learner(backbone, task, prepared.checkpoint.weights(), hardware, self._settings)
         return self._learner
 
@@ -168,16 +168,16 @@ def as_release_0_3(live: JudgedModel) -> JudgedModel:
     return dataclasses.replace(live, manifest=manifest, label_record=None)
 
 
-class Played(NamedTuple):
-    is_right: bool
+class ScenarioResult(NamedTuple):
+    is_correct: bool
     reasons: list[str]
-    # Of a pushed model, its reported score less that on rows which no week has.
-    overstatement: float | None
+    # For a pushed model: its reported score minus its score on the rows that no scenario uses.
+    overestimate: float | None
 
 
-def play(
-    simulator: Simulator, corpus: Corpus, seed: int, kinds: Sequence[str], old_release: bool = False
-) -> dict[str, Played]:
+def run_scenarios(
+    simulator: Simulator, corpus: Corpus, seed: int, scenarios: Sequence[str], old_release: bool = False
+) -> dict[str, ScenarioResult]:
     weeks = Weeks(corpus, seed)
 
     @functools.cache
@@ -185,22 +185,20 @@ def play(
         live = simulator.run(rows, None, {}, force=True).pushed
         return as_release_0_3(live) if live and old_release else live
 
-    def result(kind: str, week: Week) -> Played:
+    def result(scenario: str, week: Week) -> ScenarioResult:
         live = live_model(tuple(week.before)) if week.before else None
         model, reasons = simulator.run(week.rows, live, week.label_map)
-        if kind in BAD_WEEKS:
-            return Played(
-                not model and all(repr(name) in " ".join(reasons) for name in week.culprits), reasons, None
-            )
+        if scenario in BAD_WEEKS:
+            names_classes = all(repr(name) in " ".join(reasons) for name in week.affected_classes)
+            return ScenarioResult(not model and names_classes, reasons, None)
         if not model:
-            return Played(False, reasons, None)
-        unused = dict(
-            zip(("text", LABEL), zip(*corpus.renamed(weeks.unused, week.label_map), strict=True), strict=True)
-        )
+            return ScenarioResult(False, reasons, None)
+        texts, labels = zip(*corpus.renamed(weeks.unused, week.label_map), strict=True)
+        unused = {"text": texts, LABEL: labels}
         true_score = model.task.row_scores(model.predict(unused), unused).mean()
-        return Played(True, reasons, model.manifest["gate"]["overall"]["score"] - float(true_score))
+        return ScenarioResult(True, reasons, model.manifest["gate"]["overall"]["score"] - float(true_score))
 
-    return {kind: result(kind, weeks.play((BAD_WEEKS | GOOD_WEEKS)[kind])) for kind in kinds}
+    return {name: result(name, weeks.build((BAD_WEEKS | GOOD_WEEKS)[name])) for name in scenarios}
 
 
 def main() -> None:
@@ -211,39 +209,37 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=CORPORA, default=list(CORPORA))
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="play only the weeks whose name has these words")
+    parser.add_argument("--only", default="", help="run only the scenarios whose name contains this text")
     parser.add_argument(
         "--old-release", action="store_true", help="give the live version only what 0.3 stored"
     )
     arguments = parser.parse_args()
-    kinds = [kind for kind in BAD_WEEKS | GOOD_WEEKS if arguments.only in kind]
-    results: dict[str, list[dict[str, Played]]] = {}
+    scenarios = [scenario for scenario in BAD_WEEKS | GOOD_WEEKS if arguments.only in scenario]
+    # By data set and then by scenario, the result of each seed.
+    results: dict[str, dict[str, list[ScenarioResult]]] = {}
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.sets:
             corpus = CORPORA[name](arguments.data)
             # Encoding six times the texts with the larger encoder would take hours.
-            own = [kind for kind in kinds if corpus.task == "classification" or "six" not in kind]
-            simulator, results[name] = Simulator(corpus.task, Path(folder)), []
+            chosen = [title for title in scenarios if corpus.task == "classification" or "six" not in title]
+            simulator, results[name] = Simulator(corpus.task, Path(folder)), collections.defaultdict(list)
             for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
-                results[name].append(played := play(simulator, corpus, seed, own, arguments.old_release))
-                for kind in (kind for kind in own if not played[kind].is_right):
-                    print(f"Wrong: {name}, seed {seed}, {kind}: {' '.join(played[kind].reasons)}", flush=True)
+                seed_results = run_scenarios(simulator, corpus, seed, chosen, arguments.old_release)
+                for title, result in seed_results.items():
+                    results[name][title].append(result)
+                    if not result.is_correct:
+                        print(f"Wrong: {name}, seed {seed}, {title}: {' '.join(result.reasons)}", flush=True)
     print_row(f"Right decisions in {arguments.seeds} seeds", *results, heading=True)
-    for kind in kinds:
-        print_row(
-            kind,
-            *(
-                sum(one[kind].is_right for one in seeds) if kind in seeds[0] else ""
-                for seeds in results.values()
-            ),
-        )
-    print_row("Reported score less true score, in points", *results, heading=True)
-    for kind in (kind for kind in kinds if kind in GOOD_WEEKS):
+    for scenario in scenarios:
+        columns = [by_scenario[scenario] for by_scenario in results.values()]
+        print_row(scenario, *(sum(run.is_correct for run in runs) if runs else "" for runs in columns))
+    print_row("Reported score minus true score, in points", *results, heading=True)
+    for scenario in (scenario for scenario in scenarios if scenario in GOOD_WEEKS):
         gaps = (
-            [gap for one in seeds if kind in one and (gap := one[kind].overstatement) is not None]
-            for seeds in results.values()
+            [run.overestimate for run in by_scenario[scenario] if run.overestimate is not None]
+            for by_scenario in results.values()
         )
-        print_row(kind, *(f"{100 * np.mean(own):+.1f}" if own else "" for own in gaps))
+        print_row(scenario, *(f"{100 * np.mean(values):+.1f}" if values else "" for values in gaps))
 
 
 if __name__ == "__main__":

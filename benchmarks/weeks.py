@@ -1,4 +1,4 @@
-"""Seeded weeks of data for retraining, good and bad, made from public data sets."""
+"""Builds good and bad weeks of retraining data from public data sets, reproducibly for each seed."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
 
-_OLD_SHARE, _NEW_SHARE = 0.68, 0.17
-_MOST_ROWS = 4000
+_OLD_FRACTION, _NEW_FRACTION = 0.68, 0.17
+_MAX_ROWS = 4000
 
 
 class Row(NamedTuple):
@@ -92,102 +92,106 @@ class Week:
     # What the live version was trained on. It is None on a first run.
     before: list[Row] | None
     label_map: dict[str, str | None] = field(default_factory=dict)
-    # The classes that the reasons for stopping must name.
-    culprits: tuple[str, ...] = ()
+    # The classes that the gate's message must name when it stops this week.
+    affected_classes: tuple[str, ...] = ()
 
 
 class Weeks:
-    """One seed's classes and rows. `old` trained the live version, and `new` arrive in the same file."""
+    """One seed's scenarios. The live version was trained on the `old` rows, and a week adds `new`."""
 
     def __init__(self, corpus: Corpus, seed: int) -> None:
         self._corpus, self._seed = corpus, seed
-        chance = random.Random(seed)
-        every = sorted({name for row in corpus.rows for name in corpus.names(row)})
-        drawn = chance.sample(every, corpus.classes + corpus.new_classes)
-        self.classes, spare = drawn[: corpus.classes], set(drawn[corpus.classes :])
-        shuffled = chance.sample(corpus.rows, len(corpus.rows))
+        rng = random.Random(seed)
+        all_classes = sorted({name for row in corpus.rows for name in corpus.names(row)})
+        drawn = rng.sample(all_classes, corpus.classes + corpus.new_classes)
+        self.classes, extra_classes = drawn[: corpus.classes], set(drawn[corpus.classes :])
+        shuffled = rng.sample(corpus.rows, len(corpus.rows))
         usable = [row for row in shuffled if set(corpus.names(row)) <= set(drawn)]
-        rows = [row for row in usable if spare.isdisjoint(corpus.names(row))][:_MOST_ROWS]
-        of_spare = [row for row in usable if not spare.isdisjoint(corpus.names(row))]
-        self._of_new_classes = of_spare[: round(_OLD_SHARE * len(rows) * len(spare) / len(self.classes))]
-        old, new = round(_OLD_SHARE * len(rows)), round(_NEW_SHARE * len(rows))
-        # No week has the last rows, so they give a model's true score.
+        rows = [row for row in usable if extra_classes.isdisjoint(corpus.names(row))][:_MAX_ROWS]
+        extra_rows = [row for row in usable if not extra_classes.isdisjoint(corpus.names(row))]
+        extra_count = round(_OLD_FRACTION * len(rows) * len(extra_classes) / len(self.classes))
+        self._rows_of_new_classes = extra_rows[:extra_count]
+        old, new = round(_OLD_FRACTION * len(rows)), round(_NEW_FRACTION * len(rows))
+        # No scenario uses the remaining rows, so they give an unbiased estimate of a model's score.
         self.old, self.new, self.unused = rows[:old], rows[old : old + new], rows[old + new :]
 
-    def play(self, kind: Callable[[Weeks, random.Random], Week]) -> Week:
-        return kind(self, random.Random(f"{self._seed} {kind.__name__}"))
+    def build(self, scenario: Callable[[Weeks, random.Random], Week]) -> Week:
+        # The method's name is part of the seed, so renaming a scenario changes its results.
+        return scenario(self, random.Random(f"{self._seed} {scenario.__name__}"))
 
     # Bad weeks
 
-    def swap_in_every_row(self, chance: random.Random) -> Week:
+    def swap_in_every_row(self, rng: random.Random) -> Week:
         a, b = self.classes[:2]
-        return Week(self._corpus.renamed(self.old + self.new, {a: b, b: a}), self.old, culprits=(a, b))
+        rows = self._corpus.renamed(self.old + self.new, {a: b, b: a})
+        return Week(rows, self.old, affected_classes=(a, b))
 
-    def swaps_in_new_rows(self, chance: random.Random) -> Week:
+    def swaps_in_new_rows(self, rng: random.Random) -> Week:
         a, b, c, d = self.classes[:4]
         return Week(self.old + self._corpus.renamed(self.new, {a: b, b: a, c: d, d: c}), self.old)
 
-    def missing_classes(self, chance: random.Random) -> Week:
+    def missing_classes(self, rng: random.Random) -> Week:
         missing = self.classes[: min(3, len(self.classes) // 4)]
         rows = [row for row in self.old + self.new if set(missing).isdisjoint(self._corpus.names(row))]
-        return Week(rows, self.old, culprits=tuple(missing))
+        return Week(rows, self.old, affected_classes=tuple(missing))
 
-    def undeclared_rename(self, chance: random.Random) -> Week:
-        return Week(self.declared_rename(chance).rows, self.old, culprits=(self.classes[0],))
+    def undeclared_rename(self, rng: random.Random) -> Week:
+        return Week(self.declared_rename(rng).rows, self.old, affected_classes=(self.classes[0],))
 
-    def rename_in_new_rows(self, chance: random.Random) -> Week:
+    def rename_in_new_rows(self, rng: random.Random) -> Week:
         rows = self.old + self._corpus.renamed(self.new, {self.classes[0]: "renamed"})
         return Week(rows, self.old)
 
-    def name_in_every_text(self, chance: random.Random) -> Week:
-        return Week(self._with_names(self.old + self.new, chance), self.old)
+    def name_in_every_text(self, rng: random.Random) -> Week:
+        return Week(self._with_leaked_labels(self.old + self.new, rng), self.old)
 
-    def name_in_new_texts(self, chance: random.Random) -> Week:
-        return Week(self.old + self._with_names(self.new, chance), self.old)
+    def name_in_new_texts(self, rng: random.Random) -> Week:
+        return Week(self.old + self._with_leaked_labels(self.new, rng), self.old)
 
-    def name_on_a_first_run(self, chance: random.Random) -> Week:
-        return Week(self._with_names(self.old, chance), None)
+    def name_on_a_first_run(self, rng: random.Random) -> Week:
+        return Week(self._with_leaked_labels(self.old, rng), None)
 
     # Good weeks
 
-    def more_data(self, chance: random.Random) -> Week:
+    def more_data(self, rng: random.Random) -> Week:
         return Week(self.old + self.new, self.old)
 
-    def slow_change_of_topic(self, chance: random.Random) -> Week:
-        """Rows are ordered in time by their wording and their class, with noise, and a window moves on."""
+    def slow_change_of_topic(self, rng: random.Random) -> Week:
+        """Orders the rows in time by their wording and class, with noise, and slides a window over them."""
         rows = self.old + self.new
         vectors = TfidfVectorizer().fit_transform(row.text for row in rows)
         wording = TruncatedSVD(2, random_state=0).fit_transform(vectors)[:, 1]
-        trend = {name: chance.gauss(0, 0.5) for name in self.classes}
+        trend = {name: rng.gauss(0, 0.5) for name in self.classes}
         classes = np.array([[*self._corpus.names(row), ""][0] for row in rows])
-        times = np.array([chance.gauss(trend.get(name, 0), 1) for name in classes])
-        for own in (classes == name for name in set(classes)):
-            times[own] += 0.5 * (wording[own] - wording[own].mean()) / (wording[own].std() or 1)
+        times = np.array([rng.gauss(trend.get(name, 0), 1) for name in classes])
+        for in_class in (classes == name for name in set(classes)):
+            values = wording[in_class]
+            times[in_class] += 0.5 * (values - values.mean()) / (values.std() or 1)
         rows = [rows[row] for row in np.argsort(times)]
         return Week(rows[len(self.new) // 2 :], rows[: len(self.old)])
 
-    def label_noise(self, chance: random.Random) -> Week:
-        return Week(self._with_noise(self.old + self.new, 0.05, chance), self.old)
+    def label_noise(self, rng: random.Random) -> Week:
+        return Week(self._with_noise(self.old + self.new, 0.05, rng), self.old)
 
-    def corrected_labels(self, chance: random.Random) -> Week:
-        return Week(self.old, self._with_noise(self.old, 0.02, chance))
+    def corrected_labels(self, rng: random.Random) -> Week:
+        return Week(self.old, self._with_noise(self.old, 0.02, rng))
 
-    def declared_rename(self, chance: random.Random) -> Week:
+    def declared_rename(self, rng: random.Random) -> Week:
         return self._declared({self.classes[0]: "renamed"})
 
-    def declared_merge_and_removal(self, chance: random.Random) -> Week:
+    def declared_merge_and_removal(self, rng: random.Random) -> Week:
         return self._declared({self.classes[0]: self.classes[1], self.classes[2]: None})
 
-    def new_classes(self, chance: random.Random) -> Week:
-        return Week(self.old + self._of_new_classes, self.old)
+    def new_classes(self, rng: random.Random) -> Week:
+        return Week(self.old + self._rows_of_new_classes, self.old)
 
-    def six_near_copies(self, chance: random.Random) -> Week:
-        return Week(self._six_times(self.old + self.new, chance), self.old)
+    def six_near_copies(self, rng: random.Random) -> Week:
+        return Week(self._six_times(self.old + self.new, rng), self.old)
 
-    def after_six_near_copies(self, chance: random.Random) -> Week:
-        return Week(self.old + self.new, self._six_times(self.old, chance))
+    def after_six_near_copies(self, rng: random.Random) -> Week:
+        return Week(self.old + self.new, self._six_times(self.old, rng))
 
-    def one_test_text_1500_times(self, chance: random.Random) -> Week:
+    def one_test_text_1500_times(self, rng: random.Random) -> Week:
         texts = pa.chunked_array([[row.text for row in self.new]])
         keys = near_copy_keys([texts], text_keys(texts), np.zeros(len(texts), int))
         repeated = self.new[int(np.argmax(assign(keys, [TEST]) == TEST))]
@@ -196,29 +200,29 @@ class Weeks:
     def _declared(self, label_map: dict[str, str | None]) -> Week:
         return Week(self._corpus.renamed(self.old + self.new, label_map), self.old, label_map)
 
-    def _with_names(self, rows: Sequence[Row], chance: random.Random) -> list[Row]:
-        # At the end, where they move no entity.
-        form = chance.choice(["{} {}", "{} [{}]", "{} Category: {}."])
-        spell = chance.choice([str, lambda name: name.replace("_", " ").title()])
+    def _with_leaked_labels(self, rows: Sequence[Row], rng: random.Random) -> list[Row]:
+        # The class names are appended, so that no entity's offsets change.
+        template = rng.choice(["{} {}", "{} [{}]", "{} Category: {}."])
+        format_name = rng.choice([str, lambda name: name.replace("_", " ").title()])
         return [
-            Row(form.format(row.text, ", ".join(map(spell, self._corpus.names(row)))), row.label)
+            Row(template.format(row.text, ", ".join(map(format_name, self._corpus.names(row)))), row.label)
             for row in rows
         ]
 
-    def _with_noise(self, rows: Sequence[Row], share: float, chance: random.Random) -> list[Row]:
-        def spoilt(row: Row) -> Row:
+    def _with_noise(self, rows: Sequence[Row], fraction: float, rng: random.Random) -> list[Row]:
+        def mislabelled(row: Row) -> Row:
             names = {
-                name: chance.choice([one for one in self.classes if one != name])
+                name: rng.choice([other for other in self.classes if other != name])
                 for name in self._corpus.names(row)
             }
             return self._corpus.renamed([row], names)[0]
 
-        return [spoilt(row) if chance.random() < share else row for row in rows]
+        return [mislabelled(row) if rng.random() < fraction else row for row in rows]
 
-    def _six_times(self, rows: Sequence[Row], chance: random.Random) -> list[Row]:
+    def _six_times(self, rows: Sequence[Row], rng: random.Random) -> list[Row]:
         endings = ["", " !!", *[" (order {})"] * 4]
         return [
-            Row(row.text + ending.format(chance.randrange(10_000, 100_000)), row.label)
+            Row(row.text + ending.format(rng.randrange(10_000, 100_000)), row.label)
             for row in rows
             for ending in endings
         ]

@@ -21,20 +21,24 @@ from tfx_bsl.coders import example_coder
 
 from preprocessing.features import INDEX_COLUMNS, ROW
 
-# File names, by the artifact that holds them.
-ACCOUNT = "account.json"  # ExampleGen's examples
+# An executor's inputs or outputs, by channel name.
+type Artifacts = dict[str, list[types.Artifact]]
+
+# The names of our files, each with the output artifact that holds it.
+INGESTION_REPORT = "account.json"  # ExampleGen's examples
 SKIPPED = "skipped-rows.csv"
 _INDEX = "index-{}.arrow"
 PROFILE = "profile.json"  # Profile's profile
-FINDINGS = "findings.json"  # DataGate's anomalies
-LABELS = "labels.npz"  # DataGate's anomalies, and from there Evaluator's blessing
+FINDINGS = "findings.json"  # DataGate's findings
+LABELS = "labels.npz"  # DataGate's findings, and copied to Evaluator's blessing
 RESULTS = "results.json"  # Predict's scores
-# A folder with users' texts. It goes on through the blessing to the run's folder, never into a version.
+# A folder in Predict's scores. It quotes users' texts, so it is copied through Evaluator's blessing to the
+# run's folder, and never into a version.
 REVIEW = "review"
 VERDICT = "verdict.json"  # Evaluator's blessing
 DECISION = "decision.json"  # Pusher's pushed model
 
-_BATCH = 4096
+_BATCH_SIZE = 4096
 
 
 def read_json(folder: str, name: str) -> Any:
@@ -53,16 +57,15 @@ def write_text(folder: str, name: str, text: str) -> None:
 
 
 def write_index(folder: str, split: str, table: pa.Table) -> None:
-    """Stores the file, line, label and hashes of each of a split's rows, to be read without the texts."""
+    """Writes a split's index: each row's file, line, label and hashes, which load faster than the texts."""
     buffer = io.BytesIO()
     pyarrow.feather.write_feather(table.select(INDEX_COLUMNS), buffer)
     io_utils.write_bytes_file(os.path.join(folder, _INDEX.format(split)), buffer.getvalue())
 
 
 def read_index(folder: str, split: str) -> pa.Table:
-    return pyarrow.feather.read_table(
-        io.BytesIO(io_utils.read_bytes_file(os.path.join(folder, _INDEX.format(split))))
-    )
+    content = io_utils.read_bytes_file(os.path.join(folder, _INDEX.format(split)))
+    return pyarrow.feather.read_table(io.BytesIO(content))
 
 
 def read_file_or_none(folder: str, name: str) -> bytes | None:
@@ -74,14 +77,14 @@ def split_folder(uri: str, split: str) -> str:
     return os.path.join(uri, f"Split-{split}")
 
 
-def describe_examples(examples: types.Artifact, splits: list[str]) -> None:
+def set_examples_properties(examples: types.Artifact, splits: list[str]) -> None:
     examples.split_names = artifact_utils.encode_split_names(splits)
     examples_utils.set_payload_format(examples, example_gen_pb2.FORMAT_TF_EXAMPLE)
     examples_utils.set_file_format(examples, "tfrecords_gzip")
 
 
 def write_examples(folder: str, shard: int, table: pa.Table) -> None:
-    """One file of tf.Example records, as TFX stores them, from strings, numbers or lists of them."""
+    """Writes one gzipped TFRecord file of tf.Examples. A column holds strings, numbers or lists of them."""
     tf.io.gfile.makedirs(folder)
     lists = []
     for column in table.columns:
@@ -99,23 +102,28 @@ def write_examples(folder: str, shard: int, table: pa.Table) -> None:
 
 def example_batches(patterns: Sequence[str], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     files = sorted(path for pattern in patterns for path in tf.io.gfile.glob(pattern))
-    for records in tf.data.TFRecordDataset(files, "GZIP").batch(_BATCH):
+    for records in tf.data.TFRecordDataset(files, "GZIP").batch(_BATCH_SIZE):
         yield tf.io.parse_example(records, features)
 
 
-def read_columns(
-    uri: str, split: str, dtypes: Mapping[str, tf.DType], rows: np.ndarray | None = None
-) -> dict[str, list[Any]]:
-    """Single-valued features of a split, or of its given `rows`, in row order and with strings decoded."""
-    features = {name: tf.io.FixedLenFeature([], dtype) for name, dtype in {**dtypes, ROW: tf.int64}.items()}
+def read_strings(
+    uri: str, split: str, names: Sequence[str], rows: np.ndarray | None = None
+) -> dict[str, list[str]]:
+    """Returns string features of a split in row order, for all rows or for the row numbers in `rows`."""
+    features = {name: tf.io.FixedLenFeature([], tf.string) for name in names}
+    features[ROW] = tf.io.FixedLenFeature([], tf.int64)
     parts: dict[str, list[np.ndarray]] = {name: [] for name in features}
     for batch in example_batches([os.path.join(split_folder(uri, split), "*")], features):
         kept = slice(None) if rows is None else np.isin(batch[ROW].numpy(), rows)
         for name, values in batch.items():
             parts[name].append(values.numpy()[kept])
     order = np.argsort(np.concatenate(parts[ROW]))
-    columns = {name: np.concatenate(parts[name])[order].tolist() for name in dtypes}
-    return {
-        name: [value.decode() for value in values] if dtypes[name] == tf.string else values
-        for name, values in columns.items()
-    }
+    return {name: [value.decode() for value in np.concatenate(parts[name])[order]] for name in names}
+
+
+def read_rows(
+    uri: str, split: str, names: Sequence[str], rows: np.ndarray | None = None
+) -> dict[str, list[Any]]:
+    """Returns the result of `read_strings` together with the index columns. `rows` must be ascending."""
+    index = read_index(uri, split)
+    return read_strings(uri, split, names, rows) | (index if rows is None else index.take(rows)).to_pydict()

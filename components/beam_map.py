@@ -16,7 +16,7 @@ from common.errors import InputError
 def map_on_beam[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], beam_args: Sequence[str], scratch: str
 ) -> Iterator[Result]:
-    """Yields the results in order. `function` must be importable, and `scratch` reachable by the workers.
+    """Yields `function(item)` in order. Workers must be able to import `function` and reach `scratch`.
 
     Items and results pass through files, because a runner holds its elements in memory or caps their size.
     """
@@ -42,7 +42,7 @@ def _apply(path: str, function: Callable[[Any], Any]) -> None:
     try:
         result = function(_load(path))
     except InputError as error:
-        # Raised here, it would be retried and then wrapped in the runner's own error.
+        # If it were raised here, the runner would retry it and then wrap it in an error of its own.
         result = error
     _dump(result, f"{path}.result")
 

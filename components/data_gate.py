@@ -1,6 +1,6 @@
 """The data gate: reports TFDV's anomalies, drift and changed labels, and stops the run on severe findings.
 
-ExampleValidator only records what it finds, and never fails.
+TFX's ExampleValidator only records anomalies. It never fails a run, so this component does.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import tensorflow as tf
 from tensorflow_metadata.proto.v0 import anomalies_pb2
 from tfx import types
 from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
@@ -22,7 +21,8 @@ from tfx.utils import io_utils
 from common.errors import DataRejected
 from common.progress import log
 from components import artifacts
-from components.live_model import judged_model, model_folder
+from components.artifacts import Artifacts
+from components.live_model import load_model, model_folder
 from evaluation.data_gate.checks import LabelledRows, check_data, check_gate_settings
 from evaluation.data_gate.finding import Finding
 from evaluation.settings import GateSettings
@@ -31,8 +31,8 @@ from preprocessing.features import LABEL, TEXTS
 from preprocessing.hashing import SPLITS
 from preprocessing.settings import DataSettings
 
-# TFDV guesses from the training split which strings a feature may hold, such as only numbers. Ours are names
-# and texts whatever they look like, so an anomaly in their values is told, and stops nothing.
+# TFDV infers a domain for each string feature from the training split, such as "only integers". Our strings
+# are free text however they look, so a value outside the domain is reported but does not stop the run.
 _VALUE_ANOMALIES = ("ENUM_TYPE_", "BOOL_TYPE_", "INT_TYPE_", "FLOAT_TYPE_")
 
 
@@ -48,32 +48,28 @@ class Spec(types.ComponentSpec):
 
 
 class Executor(base_beam_executor.BaseBeamExecutor):
-    def Do(
-        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
-    ) -> None:
+    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         config, [output] = json.loads(exec_properties["config"]), output_dict["findings"]
         gate, examples = GateSettings.model_validate(config["gate"]), input_dict["examples"][0].uri
         profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
         check_gate_settings(task_for(profile), gate)
 
-        texts = dict.fromkeys(TEXTS[: len(profile["data"]["columns"]["text"])], tf.string)
+        text_names = TEXTS[: len(profile["data"]["columns"]["text"])]
         rows = LabelledRows.of(
             {split: artifacts.read_index(examples, split) for split in SPLITS},
-            lambda split, numbers: artifacts.read_columns(examples, split, texts, numbers),
+            lambda split, numbers: artifacts.read_strings(examples, split, text_names, numbers),
         )
-        live = judged_model(
+        live = load_model(
             model_folder(input_dict["live"][0]), self._beam_pipeline_args, output.uri, config["label_map"]
         )
-        found, record = check_data(profile, rows, live, config["allow_leaks"])
-        found += _anomalies(input_dict["anomalies"][0])
-        severe = [finding.message for finding in found if finding.severe]
+        findings, record = check_data(profile, rows, live, config["allow_leaks"])
+        findings += _tfdv_findings(input_dict["anomalies"][0])
+        severe = [finding.message for finding in findings if finding.severe]
         if severe and not gate.force:
             raise DataRejected(severe)
-        for finding in found:
+        for finding in findings:
             log.info("%s", finding.message)
-        artifacts.write_json(
-            output.uri, artifacts.FINDINGS, [dataclasses.asdict(finding) for finding in found]
-        )
+        artifacts.write_json(output.uri, artifacts.FINDINGS, list(map(dataclasses.asdict, findings)))
         io_utils.write_bytes_file(os.path.join(output.uri, artifacts.LABELS), record.to_bytes())
 
 
@@ -87,17 +83,15 @@ class DataGate(base_beam_component.BaseBeamComponent):
         super().__init__(Spec(config=json.dumps(config), findings=findings, **inputs))
 
 
-def _anomalies(artifact: types.Artifact) -> Iterator[Finding]:
+def _tfdv_findings(artifact: types.Artifact) -> Iterator[Finding]:
     for split in artifact_utils.decode_split_names(artifact.split_names):
         path = os.path.join(artifacts.split_folder(artifact.uri, split), "SchemaDiff.pb")
-        for feature, anomaly in anomalies_pb2.Anomalies.FromString(
-            io_utils.read_bytes_file(path)
-        ).anomaly_info.items():
+        anomalies = anomalies_pb2.Anomalies.FromString(io_utils.read_bytes_file(path))
+        for feature, anomaly in anomalies.anomaly_info.items():
             kinds = [anomalies_pb2.AnomalyInfo.Type.Name(reason.type) for reason in anomaly.reason]
             mild = all(kind.startswith(_VALUE_ANOMALIES) for kind in kinds)
-            # TFDV takes fewer than 100 texts or labels for the only ones allowed. ExampleGen checks labels.
+            # With under 100 distinct texts or labels, TFDV flags any new one. ExampleGen checks the labels.
             if not (mild and feature in (*TEXTS, LABEL)):
                 remedy = "" if mild else " Check that the files of all splits have the same columns."
-                yield Finding(
-                    f"TFDV, {split} split, {feature}: {anomaly.short_description}.{remedy}", not mild
-                )
+                message = f"TFDV, {split} split, {feature}: {anomaly.short_description}.{remedy}"
+                yield Finding(message, severe=not mild)

@@ -1,6 +1,6 @@
-"""TFX's Evaluator: TFMA slices Predict's scores, and the gate judges what it finds.
+"""TFX's Evaluator: TFMA averages Predict's row scores by slice, and then the gate's rules decide.
 
-TFMA's own thresholds compare point estimates only (`metrics_validator.validate_metrics`), so none is set.
+No TFMA threshold is set, because `metrics_validator.validate_metrics` compares only point estimates.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from tfx.types.standard_component_specs import EvaluatorSpec
 from tfx.utils import io_utils, proto_utils
 
 from components import artifacts
+from components.artifacts import Artifacts
 from components.live_model import live_version, model_folder
 from components.predict import REFERENCE, SCORE, WEIGHT
 from evaluation.comparison import slice_metrics
@@ -30,7 +31,8 @@ from evaluation.settings import GateSettings
 from preprocessing.features import SLICE_PREFIX
 from registry.versions import MANIFEST
 
-# TFMA takes the reference's score for the label and the candidate's for the prediction.
+# The TFMA metric for each field of PairedComparison. TFMA is given the reference model's row score as the
+# label, and the candidate's as the prediction.
 _METRICS = {
     "rows": "ExampleCount",
     "score": "MeanPrediction",
@@ -47,26 +49,20 @@ class Spec(EvaluatorSpec):
 
 
 class Executor(executor.Executor):
-    def Do(
-        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
-    ) -> None:
+    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         settings = GateSettings.model_validate_json(exec_properties["settings"])
-        results = artifacts.read_json(input_dict["examples"][0].uri, artifacts.RESULTS)
+        [scores], [findings] = input_dict["examples"], input_dict["findings"]
+        [evaluation], [blessing] = output_dict["evaluation"], output_dict["blessing"]
+        results = artifacts.read_json(scores.uri, artifacts.RESULTS)
         manifest = artifacts.read_json(model_folder(input_dict["model"][0]), MANIFEST)
         config = proto_utils.proto_to_json(_eval_config(results["slices"]))
         inputs = {name: input_dict[name] for name in ("examples", "model")}
         super().Do(inputs, output_dict, exec_properties | {"eval_config": config})
 
         evidence = pydantic.TypeAdapter(Evidence).validate_python(results["evidence"])
-        evidence = dataclasses.replace(evidence, slices=_read_slices(output_dict["evaluation"][0].uri))
-        verdict, [blessing], [findings] = (
-            judge(evidence, settings),
-            output_dict["blessing"],
-            input_dict["findings"],
-        )
+        evidence = dataclasses.replace(evidence, slices=_read_slices(evaluation.uri))
+        verdict = judge(evidence, settings)
         blessed = settings.force or not verdict.faults
-        if settings.force:
-            verdict.shortfall = 0.0  # the user has accepted this model as the new standard
         notes = [
             "Forced, although: " * finding["severe"] + finding["message"]
             for finding in artifacts.read_json(findings.uri, artifacts.FINDINGS)
@@ -78,22 +74,21 @@ class Executor(executor.Executor):
             "live_version": live_version(input_dict["baseline_model"][0]),
             "reference": "live model" if evidence.against_live else evidence.trivial_model,
             "overall": results["overall"],
-            "against_live": evidence.like_for_like and evidence.like_for_like.figures(),
+            "against_live": evidence.on_shared_classes and evidence.on_shared_classes.to_json(),
             "slices": slice_metrics(evidence.slices),
         }
         record = {
+            "gate": gate,
             "metrics": evidence.metrics,
             "positive_class": evidence.positive_class,
             "confusions": results["confusions"],
         }
-        artifacts.write_json(blessing.uri, artifacts.VERDICT, {"gate": gate, **record})
-        io_utils.copy_file(*(os.path.join(one.uri, artifacts.LABELS) for one in (findings, blessing)))
-        io_utils.copy_dir(
-            *(os.path.join(one.uri, artifacts.REVIEW) for one in (input_dict["examples"][0], blessing))
-        )
-        artifacts.write_text(
-            blessing.uri, constants.BLESSED_FILE_NAME if blessed else constants.NOT_BLESSED_FILE_NAME, ""
-        )
+        artifacts.write_json(blessing.uri, artifacts.VERDICT, record)
+        # Pusher has no channel from DataGate or Predict, so their files travel in the blessing.
+        io_utils.copy_file(*(os.path.join(uri, artifacts.LABELS) for uri in (findings.uri, blessing.uri)))
+        io_utils.copy_dir(*(os.path.join(uri, artifacts.REVIEW) for uri in (scores.uri, blessing.uri)))
+        marker = constants.BLESSED_FILE_NAME if blessed else constants.NOT_BLESSED_FILE_NAME
+        artifacts.write_text(blessing.uri, marker, "")
         blessing.set_int_custom_property(constants.ARTIFACT_PROPERTY_BLESSED_KEY, int(blessed))
 
 
@@ -109,38 +104,32 @@ class Evaluator(component.Evaluator):
             blessing=types.Channel(type=standard_artifacts.ModelBlessing),
             **inputs,
         )
-        # The stock constructor can only build the stock spec.
+        # The parent's constructor is skipped because it always builds the standard EvaluatorSpec.
         base_beam_component.BaseBeamComponent.__init__(self, spec)
 
 
-def _eval_config(slices: list[str]) -> tfma.EvalConfig:
+def _eval_config(slice_keys: list[str]) -> tfma.EvalConfig:
     metrics = [
         tfma.MetricConfig(class_name=kind, config=json.dumps({"name": name}))
         for name, kind in _METRICS.items()
     ]
+    features = {"prediction_key": SCORE, "label_key": REFERENCE, "example_weight_key": WEIGHT}
     return tfma.EvalConfig(
         # With this model type, `model_eval_lib.default_extractors` loads no model.
-        model_specs=[
-            tfma.ModelSpec(
-                model_type="materialized_prediction",
-                prediction_key=SCORE,
-                label_key=REFERENCE,
-                example_weight_key=WEIGHT,
-            )
-        ],
+        model_specs=[tfma.ModelSpec(model_type="materialized_prediction", **features)],
         metrics_specs=[tfma.MetricsSpec(metrics=metrics, example_weights={"weighted": True})],
-        slicing_specs=[tfma.SlicingSpec(), *(tfma.SlicingSpec(feature_keys=[name]) for name in slices)],
+        slicing_specs=[tfma.SlicingSpec(), *(tfma.SlicingSpec(feature_keys=[name]) for name in slice_keys)],
     )
 
 
-def _read_slices(evaluation: str) -> dict[tuple[str, str], PairedComparison]:
+def _read_slices(evaluation_uri: str) -> dict[tuple[str, str], PairedComparison]:
     slices = {}
-    for record in tfma.load_metrics(evaluation):
+    for record in tfma.load_metrics(evaluation_uri):
         values = {pair.key.name: pair.value.double_value.value for pair in record.metric_keys_and_values}
         key = [
             (part.column.removeprefix(SLICE_PREFIX), part.bytes_value.decode())
             for part in record.slice_key.single_slice_keys
         ]
-        if key:
+        if key:  # the overall slice has an empty key
             slices[key[0]] = PairedComparison(**values | {"rows": int(values["rows"])})
     return dict(sorted(slices.items()))

@@ -1,4 +1,4 @@
-"""LiveModel: the version that is really being served, which may not be the last one blessed."""
+"""LiveModel: outputs the version that is being served, which may not be the last one blessed."""
 
 import functools
 import os
@@ -17,8 +17,9 @@ from components import artifacts
 from components.scoring import score_on_beam
 from evaluation.judged_model import JudgedModel
 from models.inference.predictor import stacked
-from models.tasks.base import Predictions, Rows
+from models.tasks.base import Predictions
 from preprocessing.label_names import LabelMap
+from preprocessing.labels.base import Rows
 from registry.serving_folder import DAMAGED, ServingFolder
 from registry.versions import MANIFEST, read_verified
 
@@ -27,12 +28,12 @@ _LIVE = "live.json"
 
 @component
 def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Parameter[str]) -> None:
-    """`digest` stands for the serving folder's state, which TFX's cache cannot see."""
+    """`digest` describes the serving folder's state, so that a change there invalidates TFX's cache."""
     serving = ServingFolder(out)
     live = serving.live()
-    # Kubeflow keeps files only, so even "no model" must be one.
+    # Kubeflow passes on only files, so the artifact needs one even when there is no live model.
     artifacts.write_json(model.uri, _LIVE, {"version": live})
-    # A forced run replaces a damaged version as if there were none.
+    # A forced run treats a damaged live version as absent, and replaces it.
     if live is not None and not digest.startswith(DAMAGED):
         read_verified(serving.folder(live))
         with on_disk(serving.folder(live)) as folder:
@@ -47,22 +48,20 @@ def model_folder(model: types.Artifact) -> str:
     return path_utils.serving_model_dir(model.uri)
 
 
-def manifest_in(folder: str | None) -> dict[str, Any] | None:
-    """None for the folder of an empty LiveModel."""
-    return (
-        artifacts.read_json(folder, MANIFEST)
-        if folder and fileio.exists(os.path.join(folder, MANIFEST))
-        else None
-    )
+def read_manifest_or_none(folder: str | None) -> dict[str, Any] | None:
+    """Returns the model's manifest, or None if LiveModel found no model."""
+    if folder and fileio.exists(os.path.join(folder, MANIFEST)):
+        return artifacts.read_json(folder, MANIFEST)
+    return None
 
 
-def judged_model(
+def load_model(
     folder: str, beam_args: Sequence[str], scratch: str, label_map: dict[str, str | None]
 ) -> JudgedModel | None:
-    """Returns the model in an artifact, which answers on Beam, or None for an empty LiveModel."""
+    """Returns the model in `folder`, which predicts on Beam, or None if LiveModel found no model."""
 
-    def ask(texts: Rows, signature: str) -> Predictions:
+    def call_signature(texts: Rows, signature: str) -> Predictions:
         return stacked(score_on_beam(folder, texts, beam_args, scratch, signature))
 
-    manifest, read = manifest_in(folder), functools.partial(artifacts.read_file_or_none, folder)
-    return JudgedModel.load(manifest, read, ask, LabelMap(label_map)) if manifest else None
+    manifest, read = read_manifest_or_none(folder), functools.partial(artifacts.read_file_or_none, folder)
+    return JudgedModel.load(manifest, read, call_signature, LabelMap(label_map)) if manifest else None

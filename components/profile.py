@@ -1,6 +1,5 @@
-"""Profile: looks at the examples through the encoder, and fixes what Transform and Trainer build on."""
+"""Profile: tokenizes a sample, and sets the labels and maximum length that Transform and Trainer use."""
 
-import tensorflow as tf
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types.standard_artifacts import Examples, HyperParameters
@@ -22,23 +21,18 @@ def Profile(
     settings: Parameter[str],
     digest: Parameter[str],
 ) -> None:
-    """`digest` stands for the encoder's and the teacher's files, which TFX's cache cannot see."""
+    """`digest` is a hash of the encoder and the teacher, so that a change invalidates TFX's cache."""
     model = ModelSettings.model_validate_json(settings)
     checkpoint = open_checkpoint(model.encoder)
-    account = artifacts.read_json(examples.uri, artifacts.ACCOUNT)
-    columns = TEXTS[: len(account["columns"]["text"])]
-    labels = account.pop("label_counts"), account.pop("label_statistics")
+    report = artifacts.read_json(examples.uri, artifacts.INGESTION_REPORT)
+    columns = TEXTS[: len(report["columns"]["text"])]
+    labels = report.pop("label_counts"), report.pop("label_statistics")
     task = task_named(model.task).of(*labels, model, checkpoint, len(columns))
     keys = artifacts.read_index(examples.uri, "train")[NEAR_COPY_KEY].to_numpy()
-    sample = sample_for_profile(keys, account["training_bytes"])
-    texts = artifacts.read_columns(examples.uri, "train", dict.fromkeys(columns, tf.string), sample)
+    sample = sample_for_profile(keys, report["training_bytes"])
+    texts = artifacts.read_strings(examples.uri, "train", columns, sample)
     tokens = examine_texts(task, checkpoint, list(texts.values()), model)
-    cut = f"which cuts {tokens.truncated_share:.1%} of rows"
-    log.info(
-        "maximum length: %d tokens, %s",
-        tokens.max_length,
-        "with longer texts read in windows" if task.reads_whole_texts else cut,
-    )
-    artifacts.write_json(
-        profile.uri, artifacts.PROFILE, job_profile(task, checkpoint, model, tokens, account)
-    )
+    truncation = f"which cuts {tokens.truncated_share:.1%} of rows"
+    effect = "with longer texts read in windows" if task.reads_whole_texts else truncation
+    log.info("maximum length: %d tokens, %s", tokens.max_length, effect)
+    artifacts.write_json(profile.uri, artifacts.PROFILE, job_profile(task, checkpoint, model, tokens, report))

@@ -1,4 +1,4 @@
-"""The executor of TFX's Pusher. The stock one copies straight into the folder that a server watches."""
+"""An atomic executor for TFX's Pusher. The standard one copies straight into the serving folder."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tfx.utils import io_utils
 from common import integrity
 from common.storage import place, replacing
 from components import artifacts
+from components.artifacts import Artifacts
 from evaluation.model_card import model_card
 from registry.push_check import check_in_fresh_process
 from registry.serving_folder import DAMAGED, DETAILS, SUSPECT_LABELS, ServingFolder
@@ -19,16 +20,14 @@ from registry.versions import LABEL_RECORD, MANIFEST, MODEL_CARD
 
 
 class Executor(executor.Executor):
-    def Do(
-        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
-    ) -> None:
+    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         config, [pushed] = json.loads(exec_properties["custom_config"]), output_dict["pushed_model"]
         serving, model = ServingFolder(config["out"]), self.GetModelPath(input_dict)
         manifest = artifacts.read_json(model, MANIFEST)
         blessing = input_dict["model_blessing"][0].uri
         verdict = artifacts.read_json(blessing, artifacts.VERDICT)
-        gate, over = verdict["gate"], verdict["gate"]["live_version"]
-        serving.require_live(over)
+        gate, live_version = verdict["gate"], verdict["gate"]["live_version"]
+        serving.require_live(live_version)
         review, run_folder = os.path.join(blessing, artifacts.REVIEW), serving.run_folder(config["run"])
         integrity.write_json(run_folder / DETAILS, artifacts.read_json(review, DETAILS))
         if suspects := artifacts.read_file_or_none(review, SUSPECT_LABELS):
@@ -36,19 +35,17 @@ class Executor(executor.Executor):
                 file.write(suspects)
 
         self._MarkNotPushed(pushed)
+        live_is_intact = live_version and not config["live"].startswith(DAMAGED)
         if not self.CheckBlessing(input_dict):
             status, reasons = "rejected", gate["faults"]
-        elif (
-            over
-            and not config["live"].startswith(DAMAGED)
-            and serving.manifest(over)["model_id"] == manifest["model_id"]
-        ):
+        elif live_is_intact and serving.manifest(live_version)["model_id"] == manifest["model_id"]:
             status, reasons = "unchanged", ["The candidate is the model that is live already."]
         else:
             status = "pushed"
-            reasons = [f"Forced, although: {fault}" for fault in gate["faults"]] + gate["merits"]
+            reasons = [f"Forced, although: {failure}" for failure in gate["faults"]] + gate["merits"]
+            # Pushing a model that was rolled back takes it off the list of withdrawn models.
             withdrawn = {
-                key: value for key, value in serving.withdrawn().items() if value != manifest["material"]
+                key: digest for key, digest in serving.withdrawn().items() if digest != manifest["material"]
             }
             manifest |= verdict | {"settings": config["settings"], "withdrawn": withdrawn}
             files = {
@@ -56,7 +53,7 @@ class Executor(executor.Executor):
                 LABEL_RECORD: io_utils.read_bytes_file(os.path.join(blessing, artifacts.LABELS)),
             }
             version = serving.push(
-                place(model), manifest, over=over, files=files, check=check_in_fresh_process
+                place(model), manifest, over=live_version, files=files, check=check_in_fresh_process
             )
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
         decision = {

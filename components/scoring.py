@@ -15,7 +15,7 @@ type Texts = Mapping[str, Sequence[str]]
 def score_on_beam(
     model: str, texts: Texts, beam_args: Sequence[str], scratch: str, signature: str = "serving_default"
 ) -> Iterator[Predictions]:
-    """The predictions for one chunk of rows after another."""
+    """Yields the predictions in order, one chunk of rows at a time."""
     total = len(next(iter(texts.values())))
     chunks = ((model, signature, chunk, end, total) for chunk, end in predictor.in_chunks(texts))
     return map_on_beam(_score, chunks, beam_args, scratch)

@@ -1,4 +1,4 @@
-"""TFX's Transform, given the vocabulary and maximum length that are known only at run time."""
+"""TFX's Transform, extended to take the vocabulary and maximum length, which are known only at run time."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tfx.types import standard_artifacts, standard_component_specs
 from tfx.types.component_spec import ChannelParameter
 
 from components import artifacts
+from components.artifacts import Artifacts
 from models.encoders.checkpoint import open_checkpoint
 from models.tasks import task_for
 
@@ -24,9 +25,7 @@ class Spec(standard_component_specs.TransformSpec):
 
 
 class Executor(executor.Executor):
-    def Do(
-        self, input_dict: dict[str, Any], output_dict: dict[str, Any], exec_properties: dict[str, Any]
-    ) -> None:
+    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
         task = task_for(profile)
         config = {
@@ -49,12 +48,12 @@ class Transform(component.Transform):
             schema=schema,
             profile=profile,
             preprocessing_fn="preprocessing.transform.preprocessing_fn",
-            # The test split stays raw: it is scored by the export, tokenizer and all.
+            # The test split stays raw, because Predict runs the exported model with its tokenizer.
             splits_config=transform_pb2.SplitsConfig(analyze=["train"], transform=["train", "validation"]),
             disable_statistics=1,
             force_tf_compat_v1=0,
             transform_graph=types.Channel(type=standard_artifacts.TransformGraph),
             transformed_examples=types.Channel(type=standard_artifacts.Examples),
         )
-        # The stock constructor can only build the stock spec.
+        # The parent's constructor is skipped because it always builds the standard TransformSpec.
         base_beam_component.BaseBeamComponent.__init__(self, spec)

@@ -1,4 +1,4 @@
-"""Transform's examples, read back for training."""
+"""Loads Transform's output examples into memory for training."""
 
 from __future__ import annotations
 
@@ -22,27 +22,26 @@ type Digests = tuple[list[str], list[str]]
 
 
 @dataclass(frozen=True)
-class Transformed:
+class TransformedSplit:
     """A split's features in row order."""
 
     features: dict[str, Any]
 
     @classmethod
-    def read(cls, patterns: Sequence[str], spec: dict[str, Any]) -> Transformed:
+    def read(cls, patterns: Sequence[str], spec: dict[str, Any]) -> TransformedSplit:
         batches = list(artifacts.example_batches(patterns, spec))
         order = np.argsort(np.concatenate([batch[ROW].numpy()[:, 0] for batch in batches]))
-        return cls(
-            {name: tf.gather(tf.concat([one.pop(name) for one in batches], 0), order) for name in spec}
-        )
+        # `pop` frees each feature's batches as soon as they are concatenated.
+        return cls({key: tf.gather(tf.concat([part.pop(key) for part in batches], 0), order) for key in spec})
 
     def __len__(self) -> int:
         return len(self.features[ROW])
 
-    def __getitem__(self, rows: slice) -> Transformed:
-        return Transformed({name: values[rows] for name, values in self.features.items()})
+    def __getitem__(self, rows: slice) -> TransformedSplit:
+        return TransformedSplit({name: values[rows] for name, values in self.features.items()})
 
-    def take(self, rows: np.ndarray) -> Transformed:
-        return Transformed({name: tf.gather(values, rows) for name, values in self.features.items()})
+    def take(self, rows: np.ndarray) -> TransformedSplit:
+        return TransformedSplit({name: tf.gather(values, rows) for name, values in self.features.items()})
 
     def column(self, name: str) -> np.ndarray:
         return self.features[name].numpy()[:, 0]
@@ -55,9 +54,9 @@ class Transformed:
         return task.examples(layout, pieces_in(self.features), labels or self.labels)
 
     def digests(self) -> Digests:
-        """Of the texts and labels in any order, and of the very tokens in this order."""
-        hashed = functools.cache(lambda label: hashlib.blake2b(label.encode(), digest_size=8).digest())
-        keys, labels = self.column(KEY), np.frombuffer(b"".join(map(hashed, self.labels)), "<u8")
+        """Returns hashes of the texts and labels in any row order, and of the tokens in this order."""
+        hash_label = functools.cache(lambda label: hashlib.blake2b(label.encode(), digest_size=8).digest())
+        keys, labels = self.column(KEY), np.frombuffer(b"".join(map(hash_label, self.labels)), "<u8")
         order = np.lexsort((labels, keys))
         ragged = [value for _, value in sorted(self.features.items()) if isinstance(value, tf.RaggedTensor)]
         tokens = [part.numpy() for value in ragged for part in (value.values, value.row_splits)]

@@ -1,1 +1,1 @@
-"""The checks on a week's data and the rules of the gate. Nothing here imports TFX."""
+"""Checks new data before training, and a candidate model before it goes live. Nothing here imports TFX."""

@@ -1,4 +1,4 @@
-"""What a report shows of the scored rows beyond the verdict. It quotes users' texts."""
+"""The report's details on the scored rows: intervals, per-class metrics and examples with users' texts."""
 
 from __future__ import annotations
 
@@ -16,72 +16,67 @@ from preprocessing.features import KEY, LABEL, TEXTS
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import take
 
-SHOWN_ROWS = 20
+MAX_SHOWN_ROWS, _MAX_SHOWN_CHARACTERS = 20, 400
 _JACKKNIFE_GROUPS = 20
-_SHOWN_CHARACTERS = 400
-_MOST_CONFUSIONS = 2000
+_MAX_CONFUSIONS = 2000
 
 
 def report_details(comparison: Comparison, task_name: str) -> dict[str, Any]:
-    task, rows, own, other = (
-        comparison.task,
-        comparison.rows,
-        comparison.predictions,
-        comparison.other_predictions,
-    )
+    task, rows, other_predictions = comparison.task, comparison.rows, comparison.other_predictions
     return {
         "task": task_name,
         "headline": task.primary_metric,
         "trivial_model": task.trivial_model,
         "trivial_score": float(comparison.trivial_scores.mean()),
-        "intervals": _intervals(comparison) | {task.primary_metric: comparison.overall.interval()},
-        "live": task.metrics(other, rows) if other else None,
-        **_by_class(task.labels, task.prediction_records(own, rows)),
-        **task.report_charts(own, rows),
-        **_examples(comparison),
+        "intervals": _metric_intervals(comparison) | {task.primary_metric: comparison.overall.interval()},
+        "live": task.metrics(other_predictions, rows) if other_predictions else None,
+        **_class_details(task.labels, task.prediction_records(comparison.predictions, rows)),
+        **task.report_charts(comparison.predictions, rows),
+        **_example_rows(comparison),
         "label_counts": task.label_counts,
         "target_precision": task.options.get("target_precision"),
     }
 
 
-def shown_row(columns: Mapping[str, Sequence[Any]], row: int) -> dict[str, Any]:
-    """Returns one row, with its long texts cut."""
+def row_for_display(columns: Mapping[str, Sequence[Any]], row: int) -> dict[str, Any]:
+    """Returns one row of the columns, with long texts truncated."""
     values = {name: column[row] for name, column in columns.items()}
-    return {
-        name: f"{value[:_SHOWN_CHARACTERS]}…"
-        if isinstance(value, str) and len(value) > _SHOWN_CHARACTERS
-        else value
-        for name, value in values.items()
-    }
+    for name, value in values.items():
+        if isinstance(value, str) and len(value) > _MAX_SHOWN_CHARACTERS:
+            values[name] = f"{value[:_MAX_SHOWN_CHARACTERS]}…"
+    return values
 
 
-def _intervals(comparison: Comparison) -> dict[str, tuple[float, float]]:
-    """Returns each metric's 95% interval, by the jackknife over groups of rows."""
-    task, count = comparison.task, len(comparison.scores)
-    groups = min(_JACKKNIFE_GROUPS, count)
+def _metric_intervals(comparison: Comparison) -> dict[str, tuple[float, float]]:
+    """Returns each metric's 95% interval, from a jackknife that leaves out one group of rows at a time."""
+    task, row_count = comparison.task, len(comparison.scores)
+    groups = min(_JACKKNIFE_GROUPS, row_count)
     if groups < 3:
         return {}
     rows = {name: comparison.rows[name] for name in (*TEXTS, LABEL) if name in comparison.rows}
-    numbers = np.random.default_rng(0).permutation(count) % groups
-    partial = [
+    group_of_row = np.random.default_rng(0).permutation(row_count) % groups
+    replicates = [
         task.metrics(take(comparison.predictions, kept), take(rows, kept))
-        for kept in (np.flatnonzero(numbers != group) for group in range(groups))
+        for kept in (np.flatnonzero(group_of_row != group) for group in range(groups))
     ]
-    reach, intervals = scipy.stats.t.ppf(0.975, groups - 1) * np.sqrt(groups - 1), {}
+    scale, intervals = scipy.stats.t.ppf(0.975, groups - 1) * np.sqrt(groups - 1), {}
     for name, value in comparison.metrics.items():
-        spread = float(reach * np.std([one[name] for one in partial]))
-        # With no spread, as when every row is right, this method knows nothing.
-        if spread:
+        # With no variance, as when every row is right, the jackknife gives no interval.
+        if half_width := float(scale * np.std([metrics[name] for metrics in replicates])):
             low, high = task.bounds(name)
-            intervals[name] = (max(value - spread, low), min(value + spread, high))
+            intervals[name] = (max(value - half_width, low), min(value + half_width, high))
     return intervals
 
 
-def _by_class(labels: Sequence[str], calls: Sequence[PredictionRecord]) -> dict[str, Any]:
-    if not calls:
+def _class_details(labels: Sequence[str], records: Sequence[PredictionRecord]) -> dict[str, Any]:
+    """Returns the per-class metrics, the confusion matrix and the reliability diagram."""
+    if not records:
         return {}
-    spelt: dict[str, str] = {label_key(name): name for name in labels}
-    pairs = [[name and spelt.setdefault(label_key(name), name) for name in call[:2]] for call in calls]
+    spellings: dict[str, str] = {label_key(name): name for name in labels}
+    pairs = [
+        [name and spellings.setdefault(label_key(name), name) for name in (record.true, record.predicted)]
+        for record in records
+    ]
     counts = collections.Counter(map(tuple, pairs))
     true, predicted = (collections.Counter(pair[side] for pair in pairs) for side in (0, 1))
     classes = [
@@ -92,41 +87,39 @@ def _by_class(labels: Sequence[str], calls: Sequence[PredictionRecord]) -> dict[
             "recall": counts[name, name] / true[name] if true[name] else None,
             "f1": float(f1(counts[name, name], predicted[name], true[name])),
         }
-        for name in spelt.values()
+        for name in spellings.values()
         if true[name] or predicted[name]
     ]
-    made = np.array([[call.probability, a == b] for call, (a, b) in zip(calls, pairs, strict=True) if b])
+    outcomes = [
+        [record.probability, label == prediction]
+        for record, (label, prediction) in zip(records, pairs, strict=True)
+        if prediction
+    ]
     return {
-        "classes": sorted(classes, key=lambda one: one["f1"]),
-        "confusion": [[*pair, count] for pair, count in counts.most_common(_MOST_CONFUSIONS + len(spelt))],
-        "calibration": rounded(reliability(*made.T)) if len(made) else None,
+        "classes": sorted(classes, key=lambda metrics: metrics["f1"]),
+        "confusion": [[*pair, count] for pair, count in counts.most_common(_MAX_CONFUSIONS + len(spellings))],
+        "calibration": rounded(reliability(*np.array(outcomes).T)) if outcomes else None,
     }
 
 
-def _examples(comparison: Comparison) -> dict[str, Any]:
-    """Returns the most confident mistakes, and the rows on which the two models differ."""
-    task, rows, own, other = (
-        comparison.task,
-        comparison.rows,
-        comparison.predictions,
-        comparison.other_predictions,
-    )
-    said = task.format_prediction(own, rows)
-    if not said:
+def _example_rows(comparison: Comparison) -> dict[str, Any]:
+    """Returns the most confident mistakes, and the rows that only one of the two models gets right."""
+    task, rows, predictions = comparison.task, comparison.rows, comparison.predictions
+    if not (predicted := task.format_prediction(predictions, rows)):
         return {}
     table = {name: rows[name] for name in (*TEXTS, KEY, "file", "line") if name in rows}
-    table |= {"given": task.format_label(rows), "predicted": said} | (
-        {"live": task.format_prediction(other, rows)} if other else {}
-    )
-    right, order = comparison.scores >= task.pass_mark, np.argsort(-task.confidence(own, rows), kind="stable")
-    groups = {"mistakes": ~right}
-    if other:
-        was_right = comparison.reference_scores >= task.pass_mark
-        groups |= {"broken": was_right & ~right, "mended": right & ~was_right}
+    table |= {"given": task.format_label(rows), "predicted": predicted}
+    correct = comparison.scores >= task.pass_mark
+    masks = {"mistakes": ~correct}
+    if comparison.other_predictions:
+        table["live"] = task.format_prediction(comparison.other_predictions, rows)
+        was_correct = comparison.reference_scores >= task.pass_mark
+        masks |= {"broken": was_correct & ~correct, "mended": correct & ~was_correct}
+    order = np.argsort(-task.confidence(predictions, rows), kind="stable")
     return {
         name: {
-            "count": int(chosen.sum()),
-            "rows": [shown_row(table, row) for row in order[chosen[order]][:SHOWN_ROWS]],
+            "count": int(mask.sum()),
+            "rows": [row_for_display(table, row) for row in order[mask[order]][:MAX_SHOWN_ROWS]],
         }
-        for name, chosen in groups.items()
+        for name, mask in masks.items()
     }

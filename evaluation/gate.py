@@ -1,4 +1,9 @@
-"""The rules that decide whether a candidate may go live. docs/gate.md explains them."""
+"""The model gate: the rules that decide whether a candidate model may go live. docs/gate.md explains them.
+
+To add a rule, write a function with the signature `Rule` and list it in `RULES`. If it needs a new
+measurement, add a field to `Evidence` and fill it in `evaluation/candidate.py`. Its limit, if the user sets
+one, goes in `GateSettings`.
+"""
 
 from __future__ import annotations
 
@@ -13,74 +18,76 @@ from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from preprocessing.reading.rows import listed
 
-# The probability that each test fires on noise alone. All classes and slices share theirs.
-_TRIVIAL_LEVEL = 0.05
-_OVERALL_LEVEL = 0.06
-# With new classes, the test on the old ones comes on top of that on all rows.
-_KNOWN_CLASSES_LEVEL = 0.01
-_BETTER_LEVEL = 0.025
-_SLICES_LEVEL = 0.01
-# The best of many equal versions is a lucky one, so falling short of it must be far beyond noise.
-_SHORTFALL_LEVEL = 0.001
-# The live version's fall from its own test score counts when it is this large and this far beyond noise.
-_FALL, _FALL_LEVEL = 0.05, 0.001
-# New classes take some rows from the old ones that resemble them, so a slice may then lose this much.
-_LOSS_TO_NEW_CLASSES = 0.25
+# Significance levels: the probability that a one-sided test fires on noise alone.
+_TRIVIAL_ALPHA, _WORSE_ALPHA, _BETTER_ALPHA = 0.05, 0.06, 0.025
+# With new classes, the old ones get a second test. Its level is low because the false alarms add up.
+_KNOWN_CLASSES_ALPHA = 0.01
+# This level is divided among all classes and slices (the Bonferroni correction).
+_SLICES_ALPHA = 0.01
+# The best of many equally good versions was lucky, so a shortfall against it must be far beyond noise.
+_SHORTFALL_ALPHA = 0.001
+# A drop in the live model's score since it was pushed counts if it is this large and this significant.
+_MIN_SCORE_DROP, _SCORE_DROP_ALPHA = 0.05, 0.001
+# New classes take some predictions from the old classes that resemble them, so a slice may lose this much.
+_MAX_LOSS_TO_NEW_CLASSES = 0.25
+# The kind of slice that groups rows by their true class.
 CLASS = "class"
-_SEE_BROKEN_ROWS = (
-    "Check the labels and the changed settings; the report lists the rows that it now gets wrong."
-)
+_WORSE_REMEDY = "Check the labels and the changed settings; the report lists the rows that it now gets wrong."
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of a candidate. Every figure is of the same test rows, with each text counted once."""
+    """The measurements of a candidate. All scores come from the same test rows, without duplicates."""
 
-    metric: str
+    metric: str  # the name of the task's primary metric
     metrics: Mapping[str, float]
-    trivial_model: str
+    trivial_model: str  # describes the best model that ignores the text, such as "the majority class"
     against_trivial: PairedComparison
-    # Whether `against_trivial` weights the rows, and so has other scores than `metrics`.
+    # Whether `against_trivial` weights the rows, in which case its scores differ from `metrics`.
     weighted: bool = False
     positive_class: str | None = None
     against_live: PairedComparison | None = None
-    # Set if there are new classes: only the rows and the answers that the live model has too.
+    # If there are new classes: the comparison restricted to the classes that the live model knows.
     on_known_classes: PairedComparison | None = None
-    # By the way of slicing, such as CLASS, and the value. Paired with the live model if there is one.
+    # Keyed by the kind of slice and its value. The reference is the live model, or else the trivial one.
     slices: Mapping[tuple[str, str], PairedComparison] = field(default_factory=dict)
-    # How far the live version lies below the best one before it.
+    # How far the live version scores below the best version before it.
     shortfall: float = 0.0
-    # The rows and the score of the live version's own test, when it was pushed.
+    # The number of test rows and the score that the live version had when it was pushed.
     live_record: tuple[int, float] | None = None
     live_saw_every_row: bool = False
     was_rolled_back: bool = False
     against_teacher: PairedComparison | None = None
     latency_ms: float | None = None
     target_precision: float | None = None
-    # The rows on which it does not abstain, if there are any.
+    # The candidate's score on the rows where it does not abstain, if there are any.
     answered: PairedComparison | None = None
-    must_pass_failures: Sequence[int] = ()
+    must_pass_failures: Sequence[int] = ()  # line numbers in the must-pass file
 
     @property
-    def like_for_like(self) -> PairedComparison | None:
+    def on_shared_classes(self) -> PairedComparison | None:
         """The comparison with the live model in which wins on new classes cannot hide losses on old ones."""
         return self.on_known_classes or self.against_live
 
 
-class Result(NamedTuple):
+class RuleResult(NamedTuple):
+    """A result with a remedy is a failure, and rejects the candidate. One without is a pass."""
+
     message: str
-    # What to do about it, if the rule has failed.
     remedy: str | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Verdict:
-    faults: list[str]
-    merits: list[str]
-    shortfall: float
+    """The gate's decision. The field names are keys in the manifest."""
+
+    faults: list[str]  # the messages of the rules that failed
+    merits: list[str]  # the messages of the rules that passed
+    shortfall: float  # the candidate's, which the next run's gate starts from
 
 
-type Rule = Callable[[Evidence, GateSettings], Iterator[Result]]
+# A rule yields nothing if it does not apply or has nothing to report.
+type Rule = Callable[[Evidence, GateSettings], Iterator[RuleResult]]
 
 
 def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
@@ -88,98 +95,104 @@ def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
     return Verdict(
         faults=[f"{message} {remedy}" for message, remedy in results if remedy],
         merits=[message for message, remedy in results if not remedy],
-        shortfall=_shortfall(evidence),
+        # By forcing a push, the user accepts this model as the new standard.
+        shortfall=0.0 if settings.force else _shortfall(evidence),
     )
 
 
-def _beats_trivial_model(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _beats_trivial_model(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     paired = evidence.against_trivial
-    beats = paired.change > paired.margin(_TRIVIAL_LEVEL)
-    figure = (
+    beats = paired.change > paired.margin(_TRIVIAL_ALPHA)
+    detail = (
         f"with rows weighted: {paired.describe_change()}" if evidence.weighted else f"{paired.reference:.1%}"
     )
-    yield Result(
+    yield RuleResult(
         f"Its {evidence.metric} of {evidence.metrics[evidence.metric]:.1%} "
-        f"{'beats' if beats else 'does not beat'} {evidence.trivial_model} ({figure}) beyond noise on "
+        f"{'beats' if beats else 'does not beat'} {evidence.trivial_model} ({detail}) beyond noise on "
         f"{paired.rows:,} test rows.",
         None if beats else "Check the labels, add rows, or try another --encoder.",
     )
 
 
-def _holds_up_against_live_model(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _is_comparable_with_live_model(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     if evidence.live_saw_every_row:
-        yield Result(
+        yield RuleResult(
             "The live model was trained on every test row or a near copy of it, so the two cannot be "
             "compared.",
             "Give --test-data with new rows.",
         )
-    overall, paired = evidence.against_live, evidence.like_for_like
-    if not (overall and paired):
+
+
+def _new_classes_do_no_net_harm(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
+    overall = evidence.against_live
+    if overall and evidence.on_known_classes and overall.change < -overall.margin(_WORSE_ALPHA):
+        yield RuleResult(
+            f"It is worse than the live model ({overall}), since the new classes cost more than they gain.",
+            "Check that they differ from the old ones; label_map can merge them.",
+        )
+
+
+def _is_no_worse_than_live_model(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
+    if not (evidence.against_live and (paired := evidence.on_shared_classes)):
         return
-    subject, figures = "It", str(paired)
-    if paired is not overall:
-        subject, figures = "Among the classes that both know, it", paired.describe_change()
-        if overall.change < -overall.margin(_OVERALL_LEVEL):
-            yield Result(
-                f"It is worse than the live model ({overall}), since the new classes cost more than they "
-                "gain.",
-                "Check that they differ from the old ones; label_map can merge them.",
-            )
-    if paired.change < -paired.margin(_OVERALL_LEVEL if paired is overall else _KNOWN_CLASSES_LEVEL):
-        yield Result(f"{subject} is worse than the live model ({figures}).", _SEE_BROKEN_ROWS)
-    elif paired.change < 0 and _shortfall(evidence) > paired.margin(_SHORTFALL_LEVEL):
-        yield Result(
-            f"{subject} is a little worse than the live model ({figures}), and with earlier small losses it "
+    subject, detail, alpha = "It", str(paired), _WORSE_ALPHA
+    if evidence.on_known_classes:
+        subject = "Among the classes that both know, it"
+        detail, alpha = paired.describe_change(), _KNOWN_CLASSES_ALPHA
+    if paired.change < -paired.margin(alpha):
+        yield RuleResult(f"{subject} is worse than the live model ({detail}).", _WORSE_REMEDY)
+    elif paired.change < 0 and _shortfall(evidence) > paired.margin(_SHORTFALL_ALPHA):
+        yield RuleResult(
+            f"{subject} is a little worse than the live model ({detail}), and with earlier small losses it "
             f"would be {100 * _shortfall(evidence):.1f} points below the best version.",
             "Look for a slow decline in the labels' quality.",
         )
-    elif paired.change > paired.margin(_BETTER_LEVEL):
-        yield Result(f"{subject} is better than the live model ({figures}).")
-    elif evidence.live_record and (fall := _fall(paired, *evidence.live_record)):
-        # Bad labels reach the test rows too, and then a model that learnt them ties with a good one.
-        yield Result(
-            f"{subject} is no better than the live model ({figures}), which scores {100 * fall:.0f} points "
-            "less than on its own test rows. The new labels may be wrong.",
+    elif paired.change > paired.margin(_BETTER_ALPHA):
+        yield RuleResult(f"{subject} is better than the live model ({detail}).")
+    elif evidence.live_record and (drop := _live_score_drop(paired, *evidence.live_record)):
+        # Label noise reaches the test rows too, and there a model trained on it ties with a good model.
+        yield RuleResult(
+            f"{subject} is no better than the live model ({detail}), which now scores {100 * drop:.0f} "
+            "points less than when it was pushed. The new labels may be wrong.",
             "Read the suspect labels and the mistakes in the report.",
         )
     else:
-        yield Result(f"{subject} is within noise of the live model ({figures}).")
+        yield RuleResult(f"{subject} is within noise of the live model ({detail}).")
 
 
-def _is_close_to_teacher(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _is_close_to_teacher(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     if paired := evidence.against_teacher:
         close = -paired.change <= settings.max_teacher_loss
-        yield Result(
+        yield RuleResult(
             f"It is {'at most' if close else 'more than'} {100 * settings.max_teacher_loss:g} points behind "
             f"its teacher ({paired}).",
             None if close else "Give it more layers or unlabelled_data, or raise max_teacher_loss.",
         )
 
 
-def _is_fast_enough(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _is_fast_enough(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     if evidence.latency_ms and settings.max_latency_ms:
-        quick = evidence.latency_ms <= settings.max_latency_ms
-        yield Result(
-            f"It answers one text in {evidence.latency_ms:.1f} ms, {'within' if quick else 'over'} "
+        fast = evidence.latency_ms <= settings.max_latency_ms
+        remedy = "Train a smaller model with --teacher or fewer layers, or raise max_latency_ms."
+        yield RuleResult(
+            f"Its latency for one text is {evidence.latency_ms:.1f} ms, {'within' if fast else 'over'} "
             f"the limit of {settings.max_latency_ms:g} ms.",
-            None
-            if quick
-            else "Train a smaller model with --teacher or fewer layers, or raise max_latency_ms.",
+            None if fast else remedy,
         )
 
 
-def _reaches_target_precision(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _reaches_target_precision(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     target, answered = evidence.target_precision, evidence.answered
     remedy = "Lower target_precision, or give more validation rows."
     if target and not answered:
-        yield Result(
-            f"It would abstain on every test row: the validation split shows no score that is surely right "
-            f"{100 * target:g}% of the time.",
+        yield RuleResult(
+            "It would abstain on every test row: on the validation split, no score threshold reliably gives "
+            f"a precision of {100 * target:g}%.",
             remedy,
         )
     elif target and answered:
         low, high = answered.interval()
-        yield Result(
+        yield RuleResult(
             f"It answers {answered.rows / evidence.against_trivial.rows:.1%} of the test rows with a "
             f"precision of {answered.score:.1%} ({low:.1%} to {high:.1%}), which "
             f"{'holds' if high >= target else 'misses'} the target of {100 * target:g}%.",
@@ -187,76 +200,80 @@ def _reaches_target_precision(evidence: Evidence, settings: GateSettings) -> Ite
         )
 
 
-def _keeps_floors_and_ceilings(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _meets_floors_and_ceilings(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     for name, floor in settings.floors.items():
         if (value := evidence.metrics[name]) < floor:
-            yield Result(
+            yield RuleResult(
                 f"Its {describe_metric(name, evidence.positive_class)} of {value:.1%} is under the floor of "
                 f"{floor:.1%}.",
                 f"Improve the data, try `bertline tune`, or lower floors.{name}.",
             )
     for loss, ceiling in settings.ceilings.items():
-        if not (value := evidence.metrics[loss]) <= ceiling:
-            yield Result(
+        if not (value := evidence.metrics[loss]) <= ceiling:  # NaN fails too
+            yield RuleResult(
                 f"Its {loss} of {value:.4g} is over the ceiling of {ceiling:g}.",
                 f"Improve the data, try `bertline tune`, or raise ceilings.{loss}.",
             )
 
 
-def _holds_up_on_each_slice(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
-    allowed = _LOSS_TO_NEW_CLASSES if evidence.on_known_classes else 0
+def _is_good_on_every_slice(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
+    allowed_loss = _MAX_LOSS_TO_NEW_CLASSES if evidence.on_known_classes else 0
     for (kind, value), paired in evidence.slices.items():
         where = f"On {kind} {value!r} ({paired.rows:,} rows)"
-        margin = max(paired.margin(_SLICES_LEVEL / len(evidence.slices)), allowed)
+        margin = max(paired.margin(_SLICES_ALPHA / len(evidence.slices)), allowed_loss)
         if evidence.against_live and paired.change < -margin:
-            yield Result(f"{where} it is worse than the live model ({paired}).", _SEE_BROKEN_ROWS)
+            yield RuleResult(f"{where} it is worse than the live model ({paired}).", _WORSE_REMEDY)
         setting = "class_floor" if kind == CLASS else "slice_floor"
         floor = getattr(settings, setting)
-        # A slice of three rows is often under a floor by chance, so its whole interval must be.
+        # A small slice is often under a floor by chance, so it fails only if its whole interval is.
         if floor is not None and paired.interval()[1] < floor:
-            yield Result(
+            yield RuleResult(
                 f"{where} its {evidence.metric} of {paired.score:.1%} is under the floor of {floor:.1%}.",
                 f"Add or correct rows of that kind, or lower {setting}.",
             )
 
 
-def _passes_must_pass(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _passes_must_pass_examples(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     if lines := evidence.must_pass_failures:
-        yield Result(
+        yield RuleResult(
             f"It fails the must-pass examples on lines {listed(lines, 50)} of {settings.must_pass}.",
             "Add training rows like them, or correct those lines.",
         )
 
 
-def _was_not_rolled_back(evidence: Evidence, settings: GateSettings) -> Iterator[Result]:
+def _was_not_rolled_back(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     if evidence.was_rolled_back:
-        yield Result(
+        yield RuleResult(
             "A model trained on these very rows and settings was rolled back.",
             "Correct the data or the settings.",
         )
 
 
+# Every rule runs, and the messages are reported in this order.
 RULES: tuple[Rule, ...] = (
     _beats_trivial_model,
-    _holds_up_against_live_model,
+    _is_comparable_with_live_model,
+    _new_classes_do_no_net_harm,
+    _is_no_worse_than_live_model,
     _is_close_to_teacher,
     _is_fast_enough,
     _reaches_target_precision,
-    _keeps_floors_and_ceilings,
-    _holds_up_on_each_slice,
-    _passes_must_pass,
+    _meets_floors_and_ceilings,
+    _is_good_on_every_slice,
+    _passes_must_pass_examples,
     _was_not_rolled_back,
 )
 
 
 def _shortfall(evidence: Evidence) -> float:
-    paired = evidence.like_for_like
+    """Returns how far the candidate would score below the best version so far."""
+    paired = evidence.on_shared_classes
     return max(evidence.shortfall - paired.change, 0.0) if paired else 0.0
 
 
-def _fall(now: PairedComparison, rows: int, score: float) -> float:
-    """Returns how far the live model has fallen from `score`, or zero if that is small or within noise."""
-    pooled = (now.rows * now.reference + rows * score) / (now.rows + rows)
-    noise = math.sqrt(pooled * (1 - pooled) * (1 / now.rows + 1 / rows))
-    fall = score - now.reference
-    return fall if fall > max(_FALL, NormalDist().inv_cdf(1 - _FALL_LEVEL) * noise) else 0.0
+def _live_score_drop(now: PairedComparison, old_rows: int, old_score: float) -> float:
+    """Returns the drop in the live model's score, or 0 if it is small or fails a two-proportion z-test."""
+    pooled = (now.rows * now.reference + old_rows * old_score) / (now.rows + old_rows)
+    standard_error = math.sqrt(pooled * (1 - pooled) * (1 / now.rows + 1 / old_rows))
+    drop, z = old_score - now.reference, NormalDist().inv_cdf(1 - _SCORE_DROP_ALPHA)
+    return drop if drop > max(_MIN_SCORE_DROP, z * standard_error) else 0.0

@@ -1,4 +1,4 @@
-"""An exported model as the gate sees it: its answers, and what it remembers of its data."""
+"""An exported model under evaluation: its predictions, and the records of its training data."""
 
 from __future__ import annotations
 
@@ -19,38 +19,37 @@ from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.base import Rows
 from registry.versions import LABEL_RECORD, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
 
-_NO_MAP = LabelMap({})
+_NO_RENAMES = LabelMap({})
 
 
 @dataclass(frozen=True)
 class JudgedModel:
     manifest: Manifest
-    ask: SignatureCaller
-    # The hashes of the texts that it has learnt, and their near-copy keys.
+    call_signature: SignatureCaller
+    # The hashes of the texts that the model was trained on, and their near-copy keys.
     trained_keys: np.ndarray
     # None for a candidate, and for a version of release 0.3 or earlier.
     label_record: LabelRecord | None = None
-    # Gives its classes the names that they have in the data that it is judged on.
-    label_map: LabelMap = _NO_MAP
+    # Renames the model's classes to the names that the evaluation data uses.
+    label_map: LabelMap = _NO_RENAMES
 
     @classmethod
     def load(
         cls,
         manifest: Manifest,
-        read: Callable[[str], bytes | None],
-        ask: SignatureCaller,
+        read_file: Callable[[str], bytes | None],
+        call_signature: SignatureCaller,
         label_map: LabelMap,
     ) -> JudgedModel:
-        """`read` returns one of the model's files, or None if it has no such file."""
-        keys = [np.load(io.BytesIO(file)) for file in map(read, (TRAINED_ROWS, TRAINED_NEAR_COPIES)) if file]
-        record = read(LABEL_RECORD)
-        return cls(
-            manifest, ask, np.concatenate(keys), LabelRecord.from_bytes(record) if record else None, label_map
-        )
+        """`read_file` returns the content of one of the model's files, or None if there is no such file."""
+        key_files = filter(None, map(read_file, (TRAINED_ROWS, TRAINED_NEAR_COPIES)))
+        keys = np.concatenate([np.load(io.BytesIO(content)) for content in key_files])
+        record = LabelRecord.from_bytes(content) if (content := read_file(LABEL_RECORD)) else None
+        return cls(manifest, call_signature, keys, record, label_map)
 
     @classmethod
-    def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_MAP) -> JudgedModel:
-        """Returns a version that answers in this process."""
+    def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_RENAMES) -> JudgedModel:
+        """Returns the version in `folder`, which makes its predictions in this process."""
 
         def read(name: str) -> bytes | None:
             return (folder / name).read_bytes() if (folder / name).exists() else None
@@ -66,14 +65,15 @@ class JudgedModel:
         return {label_key(name) for name in map(self.label_map, self.manifest["label_counts"]) if name}
 
     def predict(self, rows: Rows) -> Predictions:
-        predictions = self.task.predict(self.ask, rows)
+        predictions = self.task.predict(self.call_signature, rows)
         return self.task.with_classes(predictions, self.label_map) if self.label_map else predictions
 
     def has_seen(self, rows: Rows) -> np.ndarray:
-        """Returns whether it was trained on each row or on a near copy of it."""
+        """Returns a mask of the rows that are in the model's training data, or have a near copy there."""
         seen = np.isin(rows[KEY], self.trained_keys) | np.isin(rows[NEAR_COPY_KEY], self.trained_keys)
-        # Release 0.3 stored no near-copy keys, but one of the copies that it learnt may be among the rows.
+        # Release 0.3 stored no near-copy keys, so the near copies of each seen row are marked here too.
         return np.isin(rows[NEAR_COPY_KEY], np.asarray(rows[NEAR_COPY_KEY])[seen])
 
     def does_same_job(self, other: Manifest) -> bool:
+        """Returns whether the other model has the same task and inputs."""
         return all(list(self.manifest[key]) == list(other[key]) for key in ("task", "inputs"))

@@ -1,4 +1,4 @@
-"""A version's model card. It may be shared, so it has no text, label, column or file name of the user's."""
+"""Writes a version's model card. It may be shared, so it quotes no text, label, column or file name."""
 
 from __future__ import annotations
 
@@ -11,37 +11,37 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?", re.ASCII)
 
 
 def model_card(manifest: Manifest) -> str:
-    rows, training, gate, tokens = (manifest[key] for key in ("data", "training", "gate", "tokens"))
-    rows, name, labels = rows["rows"], manifest["encoder"]["name"], len(manifest["labels"])
-    # A folder's path is stored whole, and so begins with a slash.
-    encoder = f"`{name}`" if _HUB_NAME.fullmatch(name) else "a private checkpoint"
+    data, training, gate, tokens = (manifest[key] for key in ("data", "training", "gate", "tokens"))
+    rows, encoder_name, label_count = data["rows"], manifest["encoder"]["name"], len(manifest["labels"])
+    # A local checkpoint is stored as an absolute path, so it never looks like a Hugging Face Hub name.
+    encoder = f"`{encoder_name}`" if _HUB_NAME.fullmatch(encoder_name) else "a private checkpoint"
     low, high = gate["overall"]["interval"]
     verdict = "was forced past the gate" if gate["forced"] else "passed the gate"
     facts = {
-        "Task": manifest["task"] + f", {labels:,} labels" * bool(labels),
-        "Inputs": " and ".join(f"`{one}`" for one in manifest["inputs"]) + ", as raw text",
+        "Task": manifest["task"] + f", {label_count:,} labels" * bool(label_count),
+        "Inputs": " and ".join(f"`{name}`" for name in manifest["inputs"]) + ", as raw text",
         "Encoder": f"{encoder}, {manifest['layers']} layers; its licence applies to this model too",
         "Rows": ", ".join(f"{rows[split]:,} {split}" for split in ("train", "validation", "test")),
         "Training": f"{training['kept']}, on {training['hardware']}"
-        + ", from a teacher" * bool(manifest["teacher"]),
-        "Data digest": f"`{manifest['data']['digest'][:16]}`",
+        + ", distilled from a teacher" * bool(manifest["teacher"]),
+        "Data digest": f"`{data['digest'][:16]}`",
     }
     limits = [
-        "These figures hold for texts like the test rows. No other domain or language was measured.",
+        "These metrics hold for texts like the test rows. No other domain or language was measured.",
         "It repeats the errors and biases of its labels and encoder, and was not audited for fairness.",
-        f"It reads {tokens['max_length']} tokens at a time, which cuts "
+        f"It reads {tokens['max_length']} tokens at a time, which truncates "
         f"{tokens['truncated_share']:.1%} of the training texts.",
     ]
     if manifest["positive_class"]:
         limits.append("`f1` and the `positive_` metrics describe one class, the manifest's `positive_class`.")
     if "abstain_below" in training["validation"]:
         limits.append(
-            f"`abstain` is true under a score of {training['validation']['abstain_below']:.3f}, "
+            f"`abstain` is true when the score is below {training['validation']['abstain_below']:.3f}, "
             f"which aims at a precision of {100 * manifest['task_options']['target_precision']:g}%."
         )
     lines = [
         f"# Model {manifest['model_id']}\n",
-        f"A TensorFlow SavedModel, judged by Bertline on {time.strftime('%Y-%m-%d', time.gmtime())}.\n",
+        f"A TensorFlow SavedModel, evaluated by Bertline on {time.strftime('%Y-%m-%d', time.gmtime())}.\n",
         *(f"- **{key}:** {value}" for key, value in facts.items()),
         "\n## On the test split\n",
         "| Metric | Value |\n|---|---|",

@@ -10,9 +10,9 @@ from preprocessing.settings import DataSettings
 
 
 def read_must_pass(path: str, settings: DataSettings, task: str) -> ParsedFile:
-    """It has the data's text and label columns. A row that cannot be read must not pass by being skipped."""
-    plain = settings.model_copy(update={"group": None, "slices": ()})
-    sheet = read_source(Source(path, "test"), plain, label_reader_for(task))
-    if sheet.skipped:
-        raise InputError(f"{path}, line {sheet.skipped[0].line}: {sheet.skipped[0].reason}.")
-    return sheet
+    """Returns the parsed file, which has the same text and label columns as the training data."""
+    settings = settings.model_copy(update={"group": None, "slices": ()})
+    parsed = read_source(Source(path, "test"), settings, label_reader_for(task))
+    if parsed.skipped:  # an unreadable example must not pass by being skipped
+        raise InputError(f"{path}, line {parsed.skipped[0].line}: {parsed.skipped[0].reason}.")
+    return parsed

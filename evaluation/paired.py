@@ -14,40 +14,41 @@ _Z_95 = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class PairedComparison:
-    """Two models on the same rows, each row scored from 0 to 1. These means are all that the tests need."""
+    """The means of two models' row scores, each from 0 to 1. The significance tests need nothing more."""
 
     rows: int
-    score: float
-    reference: float
-    disagreement: float  # the mean squared difference
+    score: float  # the mean score of the model being evaluated
+    reference: float  # the mean score of the model that it is compared with
+    disagreement: float  # the mean squared difference between their row scores
 
     @classmethod
-    def of(cls, scores: np.ndarray, references: np.ndarray) -> PairedComparison:
-        means = (scores, references, np.square(scores - references))
-        return cls(len(scores), *(float(values.mean()) for values in means))
+    def of(cls, scores: np.ndarray, reference_scores: np.ndarray) -> PairedComparison:
+        columns = (scores, reference_scores, np.square(scores - reference_scores))
+        return cls(len(scores), *(float(column.mean()) for column in columns))
 
     @property
     def change(self) -> float:
         return self.score - self.reference
 
-    def margin(self, level: float) -> float:
-        """Returns the change that equal models exceed, in one direction, with probability `level`.
+    def margin(self, alpha: float) -> float:
+        """Returns the smallest change that is significant in a one-sided test at the level `alpha`.
 
         For right-or-wrong scores this is McNemar's test with its continuity correction of one row.
         """
-        return NormalDist().inv_cdf(1 - level) * math.sqrt(self.disagreement / self.rows) + 1 / self.rows
+        return NormalDist().inv_cdf(1 - alpha) * math.sqrt(self.disagreement / self.rows) + 1 / self.rows
 
     def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval of the score, which stays sensible for a few rows and for a perfect score."""
-        pull = _Z_95**2 / self.rows
-        spread = math.sqrt(pull * self.score * (1 - self.score) + pull**2 / 4)
-        return (self.score + pull / 2 - spread) / (1 + pull), (self.score + pull / 2 + spread) / (1 + pull)
+        """Returns the score's 95% Wilson interval, which is valid even for few rows or a perfect score."""
+        shrinkage = _Z_95**2 / self.rows
+        centre = self.score + shrinkage / 2
+        half_width = math.sqrt(shrinkage * self.score * (1 - self.score) + shrinkage**2 / 4)
+        return (centre - half_width) / (1 + shrinkage), (centre + half_width) / (1 + shrinkage)
 
     def change_interval(self) -> tuple[float, float]:
-        spread = _Z_95 * math.sqrt(max(self.disagreement - self.change**2, 0) / self.rows)
-        return self.change - spread, self.change + spread
+        half_width = _Z_95 * math.sqrt(max(self.disagreement - self.change**2, 0) / self.rows)
+        return self.change - half_width, self.change + half_width
 
-    def figures(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         return {**vars(self), "interval": self.interval(), "change_interval": self.change_interval()}
 
     def describe_change(self) -> str:

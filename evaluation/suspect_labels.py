@@ -1,122 +1,64 @@
-"""What simpler models say of the data: which labels are probably wrong, and what TF-IDF alone can reach."""
+"""Finds labels that are probably wrong, from the out-of-fold predictions of a head on the frozen encoder."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
-import scipy.sparse
 
-from models.tasks.base import Predictions, Rows, Task
+from models.tasks.base import Task
 from models.tasks.label_noise import LIKELY_WRONG, probability_wrong
 from models.tasks.pooled import PooledTask
 from models.training.frozen import OutOfFoldPredictions
-from preprocessing.features import LABEL, TEXTS, WORD
+from preprocessing.features import KEY, LABEL, ROW
 from preprocessing.hashing import SPLITS
+from preprocessing.labels.base import Rows
 
-_MOST_SUSPECTS = 2000
-# The baseline is one linear model for each class, so its time is in line with classes times rows.
-_MOST_BASELINE_CLASSES, _MOST_TERMS = 300, 60_000
-MOST_BASELINE_ROWS, _MOST_BASELINE_CHARACTERS = 20_000, 20_000_000
-# A margin of 1 is about as sure as a logit of this.
-_MARGIN_LOGITS = 3.0
+_MAX_SUSPECTS = 2000
 
 
-def suspects(
-    task: Task,
-    out_of_fold: Sequence[OutOfFoldPredictions],
-    labels: Sequence[Sequence[str]],
-    unseen: Sequence[np.ndarray],
+def has_suspect_labels(task: Task) -> TypeGuard[PooledTask]:
+    """Returns whether the task supports the search for wrong labels."""
+    return task.doubts_labels
+
+
+def find_suspects(
+    task: Task, out_of_fold: Sequence[OutOfFoldPredictions], splits: Sequence[Rows], seen_keys: np.ndarray
 ) -> dict[str, Any]:
-    """Returns how many rows were checked, and those whose label is more likely wrong than right.
+    """Returns the number of rows checked, and the rows whose label is more likely wrong than right.
 
-    The sequences are by split. `unseen` marks the rows that the encoder has not learnt in an earlier run.
+    Both sequences hold the training split and then the validation split, with the columns LABEL, KEY and
+    ROW. Rows in `seen_keys` are skipped, because an earlier run trained the encoder on their labels.
     """
-    if not (out_of_fold and isinstance(task, PooledTask)):
+    if not (out_of_fold and has_suspect_labels(task)):
         return {"checked": 0, "rows": []}
-    figures = task.validate(out_of_fold[1].outputs, out_of_fold[1].targets)
-    splits = np.repeat(range(len(out_of_fold)), [len(one.rows) for one in out_of_fold])
-    places, outputs, targets = (np.concatenate(column) for column in zip(*out_of_fold, strict=True))
-    fair = np.concatenate([own[one.rows] for one, own in zip(out_of_fold, unseen, strict=True)])
-    if not fair.any():
+    validation = task.validate(out_of_fold[1].outputs, out_of_fold[1].targets)
+    split_ids = np.repeat(range(len(out_of_fold)), [len(part.rows) for part in out_of_fold])
+    indices, outputs, targets = (np.concatenate(column) for column in zip(*out_of_fold, strict=True))
+    keys = np.concatenate([split[KEY][part.rows] for part, split in zip(out_of_fold, splits, strict=True)])
+    unseen = ~np.isin(keys, seen_keys)
+    if not unseen.any():
         return {"checked": 0, "rows": []}
-    splits, places, outputs, targets = (values[fair] for values in (splits, places, outputs, targets))
-    wrong, losses = (
-        probability_wrong(task.label_likelihoods(outputs, targets)),
-        task.losses(outputs, targets).numpy(),
-    )
-    likely = np.flatnonzero(wrong > LIKELY_WRONG)
-    likely = likely[np.lexsort((-losses[likely], -wrong[likely]))][:_MOST_SUSPECTS]
-    found: list[dict[str, Any]] = []
-    if len(likely):
-        rows = {LABEL: [labels[splits[row]][places[row]] for row in likely]}
-        predictions = task.predictions(outputs[likely], figures)
-        for row, suggested, disputed in zip(
-            likely,
-            task.format_prediction(predictions, rows),
-            task.disputes(predictions, rows, figures),
-            strict=True,
-        ):
-            if disputed:
-                place = {"split": SPLITS[splits[row]], "row": int(places[row])}
-                found.append(place | {"suggested": suggested, "probability": round(float(wrong[row]), 4)})
-    return {"checked": len(places), "rows": found}
-
-
-def has_baseline(task: Task) -> bool:
-    return isinstance(task, PooledTask) and task.width <= _MOST_BASELINE_CLASSES
-
-
-def tfidf_predictions(task: Task, train: Rows, validation: Rows, test: Rows) -> Predictions | None:
-    """A linear model on words and pairs of words, calibrated on validation as ours is."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    assert isinstance(task, PooledTask)
-    # Counting pairs of words takes far more memory than the texts do, so very long ones are cut.
-    most = _MOST_BASELINE_CHARACTERS // len(train[LABEL])
-    vectorizer = TfidfVectorizer(
-        preprocessor=lambda text: text[:most].lower(),
-        token_pattern=WORD,
-        ngram_range=(1, 2),
-        sublinear_tf=True,
-        max_features=_MOST_TERMS,
-    )
-    columns = [name for name in TEXTS if name in train]
-    try:
-        vectorizer.fit(text for name in columns for text in train[name])
-    except ValueError:  # no text has a word
-        return None
-
-    def vectors(rows: Rows) -> Any:
-        first, *second = (vectorizer.transform(rows[name]) for name in columns)
-        return (
-            scipy.sparse.hstack([first.multiply(second[0]), abs(first - second[0])], "csr")
-            if second
-            else first
-        )
-
-    outputs = _linear(
-        vectors(train),
-        task.targets(train[LABEL]),
-        task.width,
-        scipy.sparse.vstack([vectors(validation), vectors(test)]),
-    )
-    count = len(validation[LABEL])
-    return task.predictions(outputs[count:], task.validate(outputs[:count], task.targets(validation[LABEL])))
-
-
-def _linear(features: Any, targets: np.ndarray, width: int, asked: Any) -> np.ndarray:
-    from sklearn.linear_model import Ridge
-    from sklearn.svm import LinearSVC
-
-    if targets.dtype.kind == "f":
-        return Ridge().fit(features, targets).predict(asked)[:, None]
-
-    def margins(true: np.ndarray) -> np.ndarray:
-        if true.all() or not true.any():
-            return np.full(asked.shape[0], 2.0 if true[0] else -2.0)
-        return LinearSVC(dual=True, tol=0.1, random_state=0).fit(features, true).decision_function(asked)
-
-    marks = targets if targets.ndim == 2 else targets[:, None] == np.arange(width)
-    return _MARGIN_LOGITS * np.column_stack([margins(true) for true in marks.T])
+    split_ids, indices, outputs, targets = (array[unseen] for array in (split_ids, indices, outputs, targets))
+    p_wrong = probability_wrong(task.label_likelihoods(outputs, targets))
+    losses = task.losses(outputs, targets).numpy()
+    ranked = np.flatnonzero(p_wrong > LIKELY_WRONG)
+    ranked = ranked[np.lexsort((-losses[ranked], -p_wrong[ranked]))][:_MAX_SUSPECTS]
+    if not len(ranked):
+        return {"checked": len(indices), "rows": []}
+    rows = {LABEL: [splits[split_ids[row]][LABEL][indices[row]] for row in ranked]}
+    predictions = task.predictions(outputs[ranked], validation)
+    suggestions = task.format_prediction(predictions, rows)
+    disagreements = task.disputes(predictions, rows, validation)
+    suspects = [
+        {
+            "split": SPLITS[split_ids[row]],
+            "row": int(splits[split_ids[row]][ROW][indices[row]]),
+            "suggested": suggestion,
+            "probability": round(float(p_wrong[row]), 4),
+        }
+        for row, suggestion, disagrees in zip(ranked, suggestions, disagreements, strict=True)
+        if disagrees
+    ]
+    return {"checked": len(indices), "rows": suspects}

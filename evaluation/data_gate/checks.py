@@ -1,4 +1,4 @@
-"""All checks on a week's data that need no training."""
+"""Runs the data gate's checks, which compare new data with the live model's and need no training."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from common.errors import InputError
-from evaluation.data_gate.drift import drift
+from evaluation.data_gate.drift import Profile, check_drift
 from evaluation.data_gate.finding import Finding
 from evaluation.data_gate.label_agreement import AgreementCheck
 from evaluation.data_gate.label_changes import check_classes, check_known_texts, missing_classes
@@ -27,19 +27,19 @@ from preprocessing.hashing import SPLITS, TEST
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rows, take
 
-# The live model answers at most this many rows of each kind.
-_SAMPLE_ROWS, _ROWS_PER_CLASS = 3000, 30
-# A bad file is tested alone too, since good rows from later weeks would hide it.
-_FEWEST_FILE_ROWS = 30
+# The live model scores samples of up to this many rows, or this many for each class if that is more.
+_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLASS = 3000, 30
+# A file with this many sampled rows is also tested alone, because good files could hide a bad one.
+_MIN_FILE_ROWS = 30
 
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """The rows of all splits end to end, without their texts."""
+    """The rows of all splits, concatenated. Their texts are read only on demand."""
 
     table: pa.Table  # the columns in INDEX_COLUMNS
-    splits: np.ndarray
-    # Given a split and ascending row numbers in it, returns their text columns.
+    splits: np.ndarray  # each row's index into SPLITS
+    # Takes a split and ascending row numbers in it, and returns those rows' text columns.
     read_texts: Callable[[str, np.ndarray], Rows]
 
     @classmethod
@@ -49,9 +49,9 @@ class LabelledRows:
         parts = [tables[split].select(INDEX_COLUMNS) for split in SPLITS]
         return cls(pa.concat_tables(parts), np.repeat(range(len(parts)), list(map(len, parts))), read_texts)
 
-    def sample(self, rows: np.ndarray, most: int) -> dict[str, list[Any]]:
-        """Returns at most `most` of the given rows, with their texts."""
-        rows = np.sort(np.random.default_rng(0).permutation(rows)[:most])
+    def sample(self, rows: np.ndarray, max_rows: int) -> dict[str, list[Any]]:
+        """Returns a random sample of the rows at the indices `rows`, with their texts."""
+        rows = np.sort(np.random.default_rng(0).permutation(rows)[:max_rows])
         columns: dict[str, list[Any]] = collections.defaultdict(list, self.table.take(rows).to_pydict())
         for split in np.unique(self.splits[rows]):
             numbers = rows[self.splits[rows] == split] - np.searchsorted(self.splits, split)
@@ -61,7 +61,7 @@ class LabelledRows:
 
 
 def check_gate_settings(task: Task, settings: GateSettings) -> None:
-    """Raises InputError for a limit that could never be checked, before any time is spent on training."""
+    """Raises InputError for a floor or ceiling that does not apply to the task, before training starts."""
     names = task.with_positive_class(settings.positive_class).metric_names()
     for setting in ("floors", "ceilings"):
         for name in (name for name in getattr(settings, setting) if name not in names):
@@ -74,38 +74,37 @@ def check_gate_settings(task: Task, settings: GateSettings) -> None:
 
 
 def check_data(
-    profile: Mapping[str, Any], rows: LabelledRows, live: JudgedModel | None, allow_leaks: bool
+    profile: Profile, rows: LabelledRows, live: JudgedModel | None, allow_leaks: bool
 ) -> tuple[list[Finding], LabelRecord]:
-    """Returns the findings, and the record of these rows that the candidate will keep."""
+    """Returns the findings, and the record of these rows' labels that is stored with the candidate."""
     task, labels = task_for(profile), rows.table[LABEL].to_pylist()
     keys = rows.table[NEAR_COPY_KEY].to_numpy()
     distinct = distinct_rows(keys, task.label_reader.codes(labels))
     record = LabelRecord.of(keys[distinct], [labels[row] for row in distinct], task.label_reader)
-    findings = [Finding(profile["data"]["giveaway"], not allow_leaks)] if profile["data"]["giveaway"] else []
+    leakage = profile["data"]["giveaway"]
+    findings = [Finding(leakage, severe=not allow_leaks)] if leakage else []
     if not live:
         return findings, record
     if not live.does_same_job(dict(profile)):
-        then, now = (f"{one['task']} on {' and '.join(one['inputs'])}" for one in (live.manifest, profile))
-        message = f"The live model does {then}, and this data is for {now}, so its clients would break."
+        before, now = (f"{job['task']} on {' and '.join(job['inputs'])}" for job in (live.manifest, profile))
+        message = f"The live model does {before}, and this data is for {now}, so its clients would break."
         return [*findings, Finding(f"{message} Give this job another --out.", severe=True)], record
     if task.label_reader.has_classes:
         findings += _check_labels(profile, record, live)
-        # One cause is enough, and the live model's answers take time.
+        # Running the live model is slow, so this is skipped if the run will stop anyway.
         if not any(finding.severe for finding in findings):
             findings += _check_new_rows(task, rows, distinct, live, allow_leaks)
-    return findings + drift(profile, live.manifest, live.label_map), record
+    return findings + check_drift(profile, live.manifest, live.label_map), record
 
 
-def _check_labels(profile: Mapping[str, Any], record: LabelRecord, live: JudgedModel) -> Iterator[Finding]:
+def _check_labels(profile: Profile, record: LabelRecord, live: JudgedModel) -> Iterator[Finding]:
     before = _class_counts(live)
     missing = missing_classes(before, profile["label_counts"])
     if live.label_record:
-        yield from check_known_texts(
-            live.label_record.renamed(live.label_map, record.classes), record, missing
-        )
-    yield from check_classes(
-        before, record.counts() if live.label_record else profile["label_counts"], missing
-    )
+        live_record = live.label_record.renamed(live.label_map, record.classes)
+        yield from check_known_texts(live_record, record, missing)
+    now = record.counts() if live.label_record else profile["label_counts"]
+    yield from check_classes(before, now, missing)
 
 
 def _class_counts(live: JudgedModel) -> dict[str, int]:
@@ -113,48 +112,46 @@ def _class_counts(live: JudgedModel) -> dict[str, int]:
     counts = live.manifest["label_counts"]
     if live.label_record:
         counts = {name: count for name, count in live.label_record.counts().items() if counts.get(name)}
-    spelling: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     renamed: collections.Counter[str] = collections.Counter()
-    for old, count in counts.items():
-        if name := live.label_map(old):
-            renamed[spelling.setdefault(label_key(name), name)] += count
+    for old_name, count in counts.items():
+        if name := live.label_map(old_name):
+            renamed[spellings.setdefault(label_key(name), name)] += count
     return dict(renamed)
 
 
 def _check_new_rows(
     task: Task, rows: LabelledRows, distinct: np.ndarray, live: JudgedModel, allow_leaks: bool
 ) -> Iterator[Finding]:
-    """Asks the live model about the rows that its record does not cover, whichever split they are in."""
+    """Checks the rows that the live version's label record lacks, in any split, against its predictions."""
     keys = {name: rows.table[name].to_numpy() for name in (KEY, NEAR_COPY_KEY)}
     seen = live.has_seen(keys)
     if live.label_record:
-        known = np.isin(keys[NEAR_COPY_KEY], live.label_record.keys)
+        recorded = np.isin(keys[NEAR_COPY_KEY], live.label_record.keys)
     else:
-        # Release 0.3 kept no labels, so the model's answers stand in for them. Nor did it list its test rows,
-        # which would outnumber the new ones.
-        known, seen = np.zeros_like(seen), seen | ((rows.splits == TEST) & seen.any())
-    most = max(_SAMPLE_ROWS, _ROWS_PER_CLASS * len(task.labels))
-    is_new = ~(known | seen)[distinct]
-    new = rows.sample(distinct[is_new], most)
+        # Release 0.3 stored no labels, so the model's predictions stand in for them. It did not list its
+        # test rows either. They would outnumber the new rows, so the test split counts as seen.
+        recorded, seen = np.zeros_like(seen), seen | ((rows.splits == TEST) & seen.any())
+    max_rows = max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLASS * len(task.labels))
+    is_new = ~(recorded | seen)[distinct]
+    new_rows = rows.sample(distinct[is_new], max_rows)
     if not allow_leaks and is_new.any() and not is_new.all():
-        earlier = rows.sample(distinct[~is_new], label_leakage.sample_size(len(task.labels)))
-        if message := label_leakage.find_label_leakage(new, task.label_reader, earlier):
+        old_rows = rows.sample(distinct[~is_new], label_leakage.sample_size(len(task.labels)))
+        if message := label_leakage.find_label_leakage(new_rows, task.label_reader, old_rows):
             yield Finding(message, severe=True)
             return
-    samples = {
-        "new rows": new,
-        "rows that it was trained on": rows.sample(distinct[(seen & ~known)[distinct]], most),
-    }
-    sets = []
-    for what, sample in ((what, sample) for what, sample in samples.items() if sample[LABEL]):
+    unrecorded_rows = rows.sample(distinct[(seen & ~recorded)[distinct]], max_rows)
+    subsets = []
+    for description, sample in (("new rows", new_rows), ("rows that it was trained on", unrecorded_rows)):
+        if not sample[LABEL]:
+            continue
         predictions, files = live.predict(sample), np.array(sample["file"])
-        sets.append((task.prediction_records(predictions, sample), what))
+        subsets.append((task.prediction_records(predictions, sample), description))
         for file, count in collections.Counter(sample["file"]).items():
-            if sample is new and _FEWEST_FILE_ROWS <= count < len(files):
-                own = np.flatnonzero(files == file)
-                sets.append(
-                    (task.prediction_records(take(predictions, own), take(sample, own)), f"{what} of {file}")
-                )
-    check = AgreementCheck(live, _class_counts(live), max(len(sets), 1))
-    for calls, what in sets:
-        yield from check.check(calls, what)
+            if sample is new_rows and _MIN_FILE_ROWS <= count < len(files):
+                in_file = np.flatnonzero(files == file)
+                records = task.prediction_records(take(predictions, in_file), take(sample, in_file))
+                subsets.append((records, f"{description} of {file}"))
+    agreement = AgreementCheck(live, _class_counts(live), max(len(subsets), 1))
+    for records, description in subsets:
+        yield from agreement.check(records, description)

@@ -1,96 +1,100 @@
-"""How far new training data has moved from the data that the live model learnt from."""
+"""Measures how far the new training data has drifted from the live model's training data."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from evaluation.data_gate.finding import Finding
 from preprocessing.label_names import LabelMap, label_key
 
+# A summary of training data, which the Profile step writes and each manifest repeats.
+type Profile = Mapping[str, Any]
 
-def drift(new: Mapping[str, Any], live: Mapping[str, Any], label_map: LabelMap) -> list[Finding]:
-    """Both arguments are profiles, as the Profile step writes them and each manifest repeats."""
+
+class _Drift(NamedTuple):
+    size: float
+    report_above: float
+    severe_above: float
+    message: str
+
+
+def check_drift(new: Profile, live: Profile, label_map: LabelMap) -> list[Finding]:
     findings = []
-
-    def measure(value: float, notable: float, severe: float, message: str) -> None:
-        if value > severe:
-            findings.append(
-                Finding(f"{message} Check that these are the right files and columns.", severe=True)
-            )
-        elif value > notable:
+    for size, report_above, severe_above, message in (
+        *_class_drift(new, live, label_map),
+        *_numeric_label_drift(new.get("task_options", {}), live.get("task_options", {})),
+        _size_drift(new["data"], live["data"]),
+        *_token_drift(new, live),
+    ):
+        if size > severe_above:
+            remedy = "Check that these are the right files and columns."
+            findings.append(Finding(f"{message} {remedy}", severe=True))
+        elif size > report_above:
             findings.append(Finding(message))
-
-    # New and missing classes are findings of their own.
-    labels = [_by_key(profile["label_counts"], label_map) for profile in (new, live)]
-    shared = sorted(set(+labels[0]) & set(+labels[1]))
-    if shared:
-        counts = np.array([[one[key] for key in shared] for one in labels])
-        moved, (now, then) = _moved_share(*counts), counts / counts.sum(axis=1, keepdims=True)
-        most = np.argmax(now - then)
-        measure(
-            moved,
-            0.1,
-            0.5,
-            f"The mix of labels has shifted by {moved:.0%} (total variation distance); {shared[most]!r} rose "
-            f"from {then[most]:.0%} to {now[most]:.0%}.",
-        )
-    options = [profile.get("task_options", {}) for profile in (new, live)]
-    if all("spread" in one for one in options):
-        (mean, spread), (old_mean, old_spread) = ((one["mean"], one["spread"]) for one in options)
-        measure(
-            abs(mean - old_mean) / old_spread,
-            0.25,
-            2,
-            f"The labels' mean is {mean:.4g}; it was {old_mean:.4g}.",
-        )
-        change = max(spread / old_spread, old_spread / spread)
-        measure(change, 1.5, 4, f"The labels' standard deviation is {spread:.4g}; it was {old_spread:.4g}.")
-
-    # Release 0.3 counted rows only.
-    if "distinct_training_texts" in live["data"]:
-        what, (rows, before) = (
-            "different training texts",
-            (one["data"]["distinct_training_texts"] for one in (new, live)),
-        )
-    else:
-        what, (rows, before) = "training rows", (one["data"]["rows"]["train"] for one in (new, live))
-    measure(before / rows, 1.25, 5, f"There are {rows:,} {what}, down from {before:,}.")
-    # Token counts mean something only between runs with one vocabulary.
-    if new["encoder"]["digest"] == live["encoder"]["digest"]:
-        now, then = new["tokens"], live["tokens"]
-        lengths = now["median_length"], then["median_length"]
-        measure(
-            max(lengths) / min(lengths),
-            1.5,
-            4,
-            f"The median text has {lengths[0]} tokens; it had {lengths[1]}.",
-        )
-        unknown = now["unknown_share"], then["unknown_share"]
-        measure(
-            unknown[0] - unknown[1],
-            0.01,
-            0.05,
-            f"{unknown[0]:.1%} of tokens are unknown, up from {unknown[1]:.1%}.",
-        )
-        moved = _moved_share(now["vocabulary_counts"], then["vocabulary_counts"])
-        measure(moved, 0.1, 0.3, f"The vocabulary has shifted by {moved:.0%} (total variation distance).")
     return findings
 
 
-def _by_key(label_counts: Mapping[str, int], label_map: LabelMap) -> collections.Counter[str]:
+def _class_drift(new: Profile, live: Profile, label_map: LabelMap) -> Iterator[_Drift]:
+    """Compares only the classes that both have. `check_classes` reports the new and missing ones."""
+    histograms = [_counts_by_key(profile["label_counts"], label_map) for profile in (new, live)]
+    if shared := sorted(set(+histograms[0]) & set(+histograms[1])):  # unary plus drops zero counts
+        counts = np.array([[histogram[key] for key in shared] for histogram in histograms])
+        distance, (now, before) = _total_variation(*counts), counts / counts.sum(axis=1, keepdims=True)
+        largest = np.argmax(now - before)
+        message = (
+            f"The mix of labels has shifted by {distance:.0%} (total variation distance); "
+            f"{shared[largest]!r} rose from {before[largest]:.0%} to {now[largest]:.0%}."
+        )
+        yield _Drift(distance, 0.1, 0.5, message)
+
+
+def _numeric_label_drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[_Drift]:
+    """Compares the label statistics, which a profile has only if its labels are numbers."""
+    if "spread" in new and "spread" in live:
+        mean, std, old_mean, old_std = new["mean"], new["spread"], live["mean"], live["spread"]
+        message = f"The labels' mean is {mean:.4g}; it was {old_mean:.4g}."
+        yield _Drift(abs(mean - old_mean) / old_std, 0.25, 2, message)
+        message = f"The labels' standard deviation is {std:.4g}; it was {old_std:.4g}."
+        yield _Drift(max(std / old_std, old_std / std), 1.5, 4, message)
+
+
+def _size_drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> _Drift:
+    if (key := "distinct_training_texts") in live:
+        noun, now, before = "different training texts", new[key], live[key]
+    else:  # release 0.3 counted only rows
+        noun, now, before = "training rows", new["rows"]["train"], live["rows"]["train"]
+    return _Drift(before / now, 1.25, 5, f"There are {now:,} {noun}, down from {before:,}.")
+
+
+def _token_drift(new: Profile, live: Profile) -> Iterator[_Drift]:
+    if new["encoder"]["digest"] != live["encoder"]["digest"]:
+        return  # token counts are comparable only under the same vocabulary
+    now, before = new["tokens"], live["tokens"]
+    length, old_length = now["median_length"], before["median_length"]
+    message = f"The median text has {length} tokens; it had {old_length}."
+    yield _Drift(max(length, old_length) / min(length, old_length), 1.5, 4, message)
+    unknown, old_unknown = now["unknown_share"], before["unknown_share"]
+    message = f"{unknown:.1%} of tokens are unknown, up from {old_unknown:.1%}."
+    yield _Drift(unknown - old_unknown, 0.01, 0.05, message)
+    distance = _total_variation(now["vocabulary_counts"], before["vocabulary_counts"])
+    message = f"The vocabulary has shifted by {distance:.0%} (total variation distance)."
+    yield _Drift(distance, 0.1, 0.3, message)
+
+
+def _counts_by_key(label_counts: Mapping[str, int], label_map: LabelMap) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
-    for old, count in label_counts.items():
-        if name := label_map(old):
+    for old_name, count in label_counts.items():
+        if name := label_map(old_name):
             counts[label_key(name)] += count
     return counts
 
 
-def _moved_share(first: Sequence[int], second: Sequence[int]) -> float:
-    """The total variation distance of two histograms, less what sampling alone would give."""
+def _total_variation(first: Sequence[int], second: Sequence[int]) -> float:
+    """Returns the total variation distance of two histograms, minus that expected from sampling alone."""
     counts = np.array([first, second], float)
     totals = counts.sum(axis=1)
     if not totals.all():

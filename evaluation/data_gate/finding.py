@@ -1,4 +1,4 @@
-"""The result of a check on a week's data."""
+"""The result of a check on new data."""
 
 from __future__ import annotations
 

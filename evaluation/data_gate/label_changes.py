@@ -1,4 +1,4 @@
-"""Compares this week's labels with those that the live version was trained on."""
+"""Compares the new data's labels with those that the live version was trained on."""
 
 from __future__ import annotations
 
@@ -15,110 +15,108 @@ from evaluation.data_gate.label_record import NO_CLASS, LabelRecord
 from preprocessing.label_names import label_key
 from preprocessing.reading.rows import counted, listed
 
-# A class is relabelled if this share of the texts that it had, and at least this many, have left it.
-_RELABELLED_SHARE, _FEWEST_RELABELLED = 0.3, 5
-# The labels are scrambled if this share of all known texts has other classes than before.
-_SCRAMBLED_SHARE = 0.2
-# A class has collapsed if both its rows and its share of the rows have fallen to this fraction.
-_COLLAPSE = 0.1
-# A rare class drops out of a window by chance. It is one with under this fraction of the mean class's rows,
-# and with so few that the probability of finding none is above this level.
-_RARE, _CHANCE_LEVEL = 0.25, 0.01
-_SHOWN = 10
+# A class counts as relabelled if this fraction of its texts, and at least this many, have lost its label.
+_RELABELLED_FRACTION, _MIN_RELABELLED = 0.3, 5
+# The labels count as scrambled if they have changed on this fraction of all known texts.
+_SCRAMBLED_FRACTION = 0.2
+# A class has collapsed if both its row count and its proportion of the rows have fallen to this fraction.
+_COLLAPSED_FRACTION = 0.1
+# A rare class can drop out of the data window by chance. That is assumed if it had under this fraction of the
+# mean class size, and the Poisson probability of no rows is above this level.
+_RARE_FRACTION, _ALPHA = 0.25, 0.01
+_MAX_LISTED = 10
 
 
 @dataclass(frozen=True)
-class Relabelling:
-    """What became of one class's texts among those that both weeks have."""
+class _Relabelling:
+    """How one class's labels have changed, on the texts that are in both the old and the new data."""
 
     name: str
-    texts: int
-    moved: int
-    destination: str | None  # the class that most of them gained
+    texts: int  # the number that had this class
+    moved: int  # the number that have lost it
+    destination: str | None  # the class that most of those gained
 
 
-def relabellings(before: LabelRecord, now: LabelRecord) -> tuple[list[Relabelling], int, int]:
+def _find_relabellings(before: LabelRecord, now: LabelRecord) -> tuple[list[_Relabelling], int, int]:
     """Returns the relabelled classes, the number of texts in both records, and how many of those changed.
 
     `before` must number its classes as `now` does; see `LabelRecord.renamed`.
     """
-    shared = np.intersect1d(before.keys, now.keys)
-    width = len(before.classes)
+    shared, classes = np.intersect1d(before.keys, now.keys), len(before.classes)
 
-    def pairs(record: LabelRecord) -> np.ndarray:
+    def encode_pairs(record: LabelRecord) -> np.ndarray:
+        """Returns each (text, class) pair as one integer: `// classes` is its text, `% classes` its class."""
         kept = np.isin(record.keys, shared) & (record.codes != NO_CLASS)
-        return np.searchsorted(shared, record.keys[kept]) * width + record.codes[kept]
+        return np.searchsorted(shared, record.keys[kept]) * classes + record.codes[kept]
 
-    old, new = pairs(before), pairs(now)
+    old, new = encode_pairs(before), encode_pairs(now)
     lost, gained = np.setdiff1d(old, new), np.setdiff1d(new, old)
-    # Labelling old texts for a class that did not exist, beside the classes that they had, changes nothing.
-    added = gained[np.isin(gained % width, before.codes)]
-    had, moved = (np.bincount(values % width, minlength=width) for values in (old, lost))
-    found = []
-    for code in np.flatnonzero(
-        moved >= np.maximum(_RELABELLED_SHARE * had, np.clip(had, 2, _FEWEST_RELABELLED))
-    ):
-        texts = lost[lost % width == code] // width
-        arrivals = np.bincount(gained[np.isin(gained // width, texts)] % width, minlength=width)
+    # Adding a brand-new class to an old text, beside the classes that it had, does not count as a change.
+    added = gained[np.isin(gained % classes, before.codes)]
+    sizes, moved = (np.bincount(pairs % classes, minlength=classes) for pairs in (old, lost))
+    thresholds = np.maximum(_RELABELLED_FRACTION * sizes, np.clip(sizes, 2, _MIN_RELABELLED))
+    relabellings = []
+    for code in np.flatnonzero(moved >= thresholds):
+        texts = lost[lost % classes == code] // classes
+        arrivals = np.bincount(gained[np.isin(gained // classes, texts)] % classes, minlength=classes)
         destination = before.classes[arrivals.argmax()] if arrivals.max() > len(texts) / 2 else None
-        # With very few texts, one or two corrections are a large share.
-        if moved[code] >= _FEWEST_RELABELLED or destination:
-            found.append(Relabelling(before.classes[code], int(had[code]), len(texts), destination))
-    return found, len(shared), len(np.union1d(lost // width, added // width))
+        # In a tiny class a few corrections are a large fraction, so they count only if they agree.
+        if moved[code] >= _MIN_RELABELLED or destination:
+            relabellings.append(_Relabelling(before.classes[code], int(sizes[code]), len(texts), destination))
+    return relabellings, len(shared), len(np.union1d(lost // classes, added // classes))
 
 
 def check_known_texts(before: LabelRecord, now: LabelRecord, missing: set[str]) -> Iterator[Finding]:
-    """Yields findings on texts whose label has changed. `check_classes` speaks for the `missing` classes."""
-    found, shared, changed = relabellings(before, now)
-    by_name = {one.name: one for one in found}
-    for one in found[:_SHOWN]:
-        other = by_name.get(one.destination or "")
-        if one.name in missing:
-            if one.destination:
+    """Yields findings on texts whose label has changed. `check_classes` reports the `missing` classes."""
+    relabellings, shared, changed = _find_relabellings(before, now)
+    by_name = {change.name: change for change in relabellings}
+    for change in relabellings[:_MAX_LISTED]:
+        name, destination = change.name, change.destination
+        reverse = by_name.get(destination or "")
+        if name in missing:
+            if destination:
                 yield Finding(
-                    f"{one.moved:,} of the texts that were labelled {one.name!r} are now labelled "
-                    f"{one.destination!r}. If that is a rename or a merge, declare it with "
-                    f"{declaration(one.name, one.destination)}.",
+                    f"{change.moved:,} of the texts that were labelled {name!r} are now labelled "
+                    f"{destination!r}. If that is a rename or a merge, declare it with "
+                    f"{label_map_option(name, destination)}.",
                     severe=True,
                 )
-        elif other and other.destination == one.name:
-            if found.index(one) < found.index(other):
+        elif reverse and reverse.destination == name:
+            if relabellings.index(change) < relabellings.index(reverse):
                 yield Finding(
-                    f"The labels {one.name!r} and {other.name!r} seem to be swapped: {one.moved:,} of "
-                    f"{one.texts:,} and {other.moved:,} of {other.texts:,} texts that the live version knows "
-                    "have changed from one to the other. Correct the labels.",
+                    f"The labels {name!r} and {reverse.name!r} seem to be swapped: {change.moved:,} of "
+                    f"{change.texts:,} and {reverse.moved:,} of {reverse.texts:,} texts in the live "
+                    "version's data have changed from one to the other. Correct the labels.",
                     severe=True,
                 )
         else:
-            fate = (
-                f"most are now labelled {one.destination!r}" if one.destination else "they go to no one class"
-            )
+            outcome = f"most are now labelled {destination!r}" if destination else "their new labels vary"
             yield Finding(
-                f"{one.moved:,} of {one.texts:,} texts that the live version knows as {one.name!r} have lost "
-                f"that label; {fate}. Correct the labels, or declare a merge in label_map.",
+                f"{change.moved:,} of {change.texts:,} texts labelled {name!r} in the live version's data "
+                f"have lost that label; {outcome}. Correct the labels, or declare a merge in label_map.",
                 severe=True,
             )
     if changed:
-        scrambled = changed > max(_SCRAMBLED_SHARE * shared, _FEWEST_RELABELLED)
+        scrambled = changed > max(_SCRAMBLED_FRACTION * shared, _MIN_RELABELLED)
         yield Finding(
-            f"The label has changed on {changed:,} of the {shared:,} texts that the live version knows."
-            + " Check that the labels have not slipped against the texts." * scrambled,
-            scrambled,
+            f"The label has changed on {changed:,} of the {shared:,} texts that the live version's data also "
+            "had." + " Check that the labels are still aligned with their texts." * scrambled,
+            severe=scrambled,
         )
 
 
-def missing_classes(before: Mapping[str, int], trained: Mapping[str, int]) -> set[str]:
+def missing_classes(before: Mapping[str, int], now: Mapping[str, int]) -> set[str]:
     """Returns the live version's classes that have no training row now."""
-    present = {label_key(name) for name, count in trained.items() if count}
+    present = {label_key(name) for name, count in now.items() if count}
     return {name for name, count in before.items() if count and label_key(name) not in present}
 
 
 def check_classes(before: Mapping[str, int], now: Mapping[str, int], missing: set[str]) -> Iterator[Finding]:
-    """Yields findings on classes that are new, missing or nearly gone. The mappings count rows by class."""
-    served = {label_key(name): name for name, count in before.items() if count}
-    if new := sorted(name for name, count in now.items() if count and label_key(name) not in served):
+    """Yields findings on classes that are new, missing, nearly gone or respelled, from their row counts."""
+    live_names = {label_key(name): name for name, count in before.items() if count}
+    if new := sorted(name for name, count in now.items() if count and label_key(name) not in live_names):
         yield Finding(f"New classes: {', '.join(new)}.")
-    if not served:
+    if not live_names:
         return
     counts = collections.Counter({label_key(name): count for name, count in now.items()})
     total = sum(before.values())
@@ -126,34 +124,34 @@ def check_classes(before: Mapping[str, int], now: Mapping[str, int], missing: se
     by_chance = {
         name
         for name in missing
-        if before[name] < _RARE * total / len(served) and math.exp(-expected[name]) > _CHANCE_LEVEL
+        if before[name] < _RARE_FRACTION * total / len(live_names) and math.exp(-expected[name]) > _ALPHA
     }
     if by_chance:
-        yield Finding(
-            f"Rare classes that have no training rows any more: {listed(sorted(by_chance), _SHOWN)}."
-        )
+        yield Finding(f"Rare classes with no training rows left: {listed(sorted(by_chance), _MAX_LISTED)}.")
     if gone := sorted(missing - by_chance):
+        rename, removal = label_map_option(gone[0], "NEW_NAME"), label_map_option(gone[0], "null")
         yield Finding(
-            f"The data lacks {counted(len(gone), 'class')} of the live version: {listed(gone, _SHOWN)}. "
-            "Check that the export is complete. Declare a rename or merge with "
-            f"{declaration(gone[0], 'NEW_NAME')}, and a removal with {declaration(gone[0], 'null')}.",
+            f"The data lacks {counted(len(gone), 'class')} of the live version: {listed(gone, _MAX_LISTED)}. "
+            f"Check that the export is complete. Declare a rename or merge with {rename}, and a removal with "
+            f"{removal}.",
             severe=True,
         )
     for name in sorted(set(expected) - missing):
-        if counts[label_key(name)] < _COLLAPSE * expected[name] - 1:
+        if counts[label_key(name)] < _COLLAPSED_FRACTION * expected[name] - 1:
             yield Finding(
                 f"The class {name!r} has {counted(counts[label_key(name)], 'row')}, down from "
                 f"{before[name]:,}. Check that the export is complete.",
                 severe=True,
             )
     for name in now:
-        if (old := served.get(label_key(name), name)) != name:
+        if (old := live_names.get(label_key(name), name)) != name:
             yield Finding(
-                f"The class {old!r} is now mostly spelt {name!r}, and clients would break. Choose a "
-                f"spelling, as with {declaration(name, old)}.",
+                f"The class {old!r} is now mostly spelled {name!r}, and clients would break. Choose a "
+                f"spelling, as with {label_map_option(name, old)}.",
                 severe=True,
             )
 
 
-def declaration(old: str, new: str) -> str:
+def label_map_option(old: str, new: str) -> str:
+    """Returns the command-line option that declares a rename."""
     return f"--set {shlex.quote(f'label_map.{old}={new}')}"

@@ -1,4 +1,4 @@
-"""What a version remembers of its data: the hash of each text and its classes, and none of the texts."""
+"""A version's record of its labels. It holds each text's hash and classes, but never the text."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ NO_CLASS = -1
 
 @dataclass(frozen=True)
 class LabelRecord:
-    """A pair of a near-copy key and a class for each class of each text, or with NO_CLASS if it has none."""
+    """One (key, code) entry for each class of each text. A text with no class has one with NO_CLASS."""
 
     classes: list[str]
-    keys: np.ndarray
+    keys: np.ndarray  # the texts' near-copy keys
     codes: np.ndarray  # indices into `classes`
 
     @classmethod
@@ -32,7 +32,7 @@ class LabelRecord:
         }
         sizes = [len(by_label[label]) for label in labels]
         codes = np.fromiter((code for label in labels for code in by_label[label]), np.int64)
-        return cls._without_repeats(list(numbers), np.repeat(keys, sizes), codes)
+        return cls._deduplicated(list(numbers), np.repeat(keys, sizes), codes)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> LabelRecord:
@@ -47,13 +47,13 @@ class LabelRecord:
     def renamed(self, rename: Rename, classes: Sequence[str] = ()) -> LabelRecord:
         """Returns the record with its classes renamed, and numbered so that those in `classes` come first."""
         names = {label_key(name): name for name in classes}
-        current = [
+        new_keys = [
             new and label_key(names.setdefault(label_key(new), new)) for new in map(rename, self.classes)
         ]
         numbers = {key: number for number, key in enumerate(names)}
-        # The last entry is where NO_CLASS points.
-        codes = np.array([*(numbers[key] if key else NO_CLASS for key in current), NO_CLASS])[self.codes]
-        return self._without_repeats(list(names.values()), self.keys, codes)
+        # NO_CLASS is -1, so it selects the extra last entry and stays NO_CLASS.
+        codes = np.array([*(numbers[key] if key else NO_CLASS for key in new_keys), NO_CLASS])[self.codes]
+        return self._deduplicated(list(names.values()), self.keys, codes)
 
     def counts(self) -> dict[str, int]:
         """Returns the number of different texts in each class."""
@@ -61,8 +61,8 @@ class LabelRecord:
         return dict(zip(self.classes, counts.tolist(), strict=True))
 
     @classmethod
-    def _without_repeats(cls, classes: list[str], keys: np.ndarray, codes: np.ndarray) -> LabelRecord:
+    def _deduplicated(cls, classes: list[str], keys: np.ndarray, codes: np.ndarray) -> LabelRecord:
         order = np.lexsort((codes, keys))
         keys, codes = keys[order], codes[order]
-        first = np.concatenate([[True], (keys[1:] != keys[:-1]) | (codes[1:] != codes[:-1])])
-        return cls(classes, keys[first], codes[first])
+        is_first = np.concatenate([[True], (keys[1:] != keys[:-1]) | (codes[1:] != codes[:-1])])
+        return cls(classes, keys[is_first], codes[is_first])

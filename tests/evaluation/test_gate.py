@@ -5,7 +5,7 @@ import pytest
 
 from common.errors import InputError
 from evaluation.data_gate.checks import check_gate_settings
-from evaluation.data_gate.drift import drift
+from evaluation.data_gate.drift import check_drift
 from evaluation.gate import CLASS, Evidence, judge
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
@@ -33,22 +33,23 @@ def evidence(candidate, live=None, classes=None, trivial=None, shortfall=0.0):
     )
 
 
-def faults(*arguments, settings=None, **options):
+def failures(*arguments, settings=None, **options):
     return judge(evidence(*arguments, **options), settings or GateSettings()).faults
 
 
-def right(count, rows=ROWS, start=0):
+def correct_rows(count, rows=ROWS, start=0):
+    """Returns row scores that are 1 for `count` rows from `start` on, and 0 elsewhere."""
     return np.roll(np.arange(rows) < count, start).astype(float)
 
 
 def rejection_rate(classes, loss):
-    random, rejected = np.random.default_rng(classes), 0
-    chances = [(DISAGREEMENT - loss) / 2, (DISAGREEMENT + loss) / 2, 0.85, 0.15 - DISAGREEMENT]
+    rng, rejected = np.random.default_rng(classes), 0
+    probabilities = [(DISAGREEMENT - loss) / 2, (DISAGREEMENT + loss) / 2, 0.85, 0.15 - DISAGREEMENT]
     for _ in range(TRIALS):
-        # Only the candidate is right, only the live model, both, neither.
-        kinds = random.choice(4, ROWS, p=chances)
-        candidate, live = np.isin(kinds, (0, 2)).astype(float), np.isin(kinds, (1, 2)).astype(float)
-        rejected += bool(faults(candidate, live, random.integers(classes, size=ROWS)))
+        # The outcomes: only the candidate is right, only the live model is, both are, or neither is.
+        outcomes = rng.choice(4, ROWS, p=probabilities)
+        candidate, live = np.isin(outcomes, (0, 2)).astype(float), np.isin(outcomes, (1, 2)).astype(float)
+        rejected += bool(failures(candidate, live, rng.integers(classes, size=ROWS)))
     return rejected / TRIALS
 
 
@@ -61,12 +62,12 @@ def test_simulated_error_rates(classes):
 
 
 @pytest.mark.parametrize("fresh_rows", [True, False])
-def test_simulated_half_years_of_equal_models(fresh_rows):
-    random, rejected = np.random.default_rng(0), []
+def test_simulated_26_weeks_of_equal_models(fresh_rows):
+    rng, rejected = np.random.default_rng(0), []
 
     def model():
-        # Any two of these disagree on half of 160 doubtful rows.
-        return np.concatenate([np.ones(840), random.integers(2, size=160)])
+        # Any two of these disagree on half of the 160 hard rows.
+        return np.concatenate([np.ones(840), rng.integers(2, size=160)])
 
     for _ in range(200):
         live, shortfall = model(), 0.0
@@ -83,9 +84,9 @@ def test_simulated_half_years_of_equal_models(fresh_rows):
 def test_a_first_model_must_beat_the_majority_class():
     task, labels = Classification({"ok": 950, "spam": 50}), ["ok"] * 95 + ["spam"] * 5
     trivial = task.trivial_scores({}, {"label": labels})
-    assert "does not beat the majority class (95.0%)" in faults(trivial, trivial=trivial)[0]
-    assert faults(right(97, 100), trivial=trivial)
-    assert not faults(right(100, 100), trivial=trivial)
+    assert "does not beat the majority class (95.0%)" in failures(trivial, trivial=trivial)[0]
+    assert failures(correct_rows(97, 100), trivial=trivial)
+    assert not failures(correct_rows(100, 100), trivial=trivial)
     # The majority is that of the test rows, whatever it was in training.
     assert task.trivial_scores({}, {"label": ["ok"] * 47 + ["spam"] * 53}).mean() == 0.53
 
@@ -93,46 +94,58 @@ def test_a_first_model_must_beat_the_majority_class():
 def test_small_losses_do_not_add_up():
     live, shortfall, accepted = 900, 0.0, 0
     for _ in range(20):
-        verdict = judge(evidence(right(live - 5, start=40), right(live), shortfall=shortfall), GateSettings())
+        verdict = judge(
+            evidence(correct_rows(live - 5, start=40), correct_rows(live), shortfall=shortfall),
+            GateSettings(),
+        )
         if not verdict.faults:
             live, shortfall, accepted = live - 5, verdict.shortfall, accepted + 1
     assert accepted == 5 and "earlier small losses" in verdict.faults[0]
-    recovered = judge(evidence(right(905), right(live), shortfall=shortfall), GateSettings())
+    recovered = judge(evidence(correct_rows(905), correct_rows(live), shortfall=shortfall), GateSettings())
     assert (recovered.faults, recovered.shortfall) == ([], 0)
 
 
-def test_a_tie_on_spoilt_test_rows_is_rejected_but_a_real_gain_on_harder_ones_is_not():
-    def judged(candidate, live):
-        found = dataclasses.replace(evidence(candidate, live), live_record=(500, 0.93))
-        return judge(found, GateSettings()).faults
+def test_a_tie_on_mislabelled_test_rows_is_rejected_but_a_gain_on_harder_rows_is_not():
+    def run_gate(candidate, live):
+        measured = dataclasses.replace(evidence(candidate, live), live_record=(500, 0.93))
+        return judge(measured, GateSettings()).faults
 
-    assert "labels may be wrong" in judged(right(600, start=30), right(600))[0]
-    assert not judged(right(700), right(600))
-    assert not judged(right(900, start=30), right(900))
+    assert "labels may be wrong" in run_gate(correct_rows(600, start=30), correct_rows(600))[0]
+    assert not run_gate(correct_rows(700), correct_rows(600))
+    assert not run_gate(correct_rows(900, start=30), correct_rows(900))
 
 
-def test_a_class_that_breaks_is_caught_though_the_total_holds():
+def test_a_forced_push_resets_the_shortfall():
+    measured = evidence(correct_rows(800), correct_rows(900))
+    assert judge(measured, GateSettings()).shortfall == pytest.approx(0.1)
+    forced = judge(measured, GateSettings(force=True))
+    assert forced.faults and forced.shortfall == 0
+
+
+def test_a_regression_on_one_class_is_caught_although_overall_accuracy_is_equal():
     classes = np.repeat(np.arange(20), 50)
-    [fault] = faults(right(975, start=25), (np.arange(ROWS) % 40 != 39).astype(float), classes)
-    assert fault.startswith("On class '0' (50 rows) it is worse than the live model")
+    [failure] = failures(correct_rows(975, start=25), (np.arange(ROWS) % 40 != 39).astype(float), classes)
+    assert failure.startswith("On class '0' (50 rows) it is worse than the live model")
 
 
 def test_floors():
-    candidate, classes = right(900), np.repeat(["a", "b", "c"], [898, 4, 98])
-    assert faults(candidate, settings=GateSettings(floors={"accuracy": 0.95})) == [
+    candidate, classes = correct_rows(900), np.repeat(["a", "b", "c"], [898, 4, 98])
+    assert failures(candidate, settings=GateSettings(floors={"accuracy": 0.95})) == [
         "Its accuracy of 90.0% is under the floor of 95.0%. Improve the data, try `bertline tune`, or lower "
         "floors.accuracy."
     ]
-    assert not faults(candidate, settings=GateSettings(floors={"accuracy": 0.9}))
-    # Two right out of four is no proof of being under 80%.
-    [fault] = faults(candidate, classes=classes, settings=GateSettings(class_floor=0.8))
-    assert fault.startswith("On class 'c'")
+    assert not failures(candidate, settings=GateSettings(floors={"accuracy": 0.9}))
+    # Class 'b' has two of four rows right, which does not prove that it is under 80%.
+    [failure] = failures(candidate, classes=classes, settings=GateSettings(class_floor=0.8))
+    assert failure.startswith("On class 'c'")
 
 
 def test_ceilings():
-    found = dataclasses.replace(evidence(right(900)), metrics={"accuracy": 0.9, "ece": 0.08})
-    assert judge(found, GateSettings(ceilings={"ece": 0.05})).faults[0].startswith("Its ece of 0.08 is over")
-    assert not judge(found, GateSettings(ceilings={"ece": 0.08})).faults
+    measured = dataclasses.replace(evidence(correct_rows(900)), metrics={"accuracy": 0.9, "ece": 0.08})
+    assert (
+        judge(measured, GateSettings(ceilings={"ece": 0.05})).faults[0].startswith("Its ece of 0.08 is over")
+    )
+    assert not judge(measured, GateSettings(ceilings={"ece": 0.08})).faults
     with pytest.raises(ValueError, match=r"ceilings\.mae"):
         GateSettings(floors={"mae": 0.5})
 
@@ -153,19 +166,19 @@ def test_a_limit_that_cannot_be_checked_is_refused(settings, cause):
     check_gate_settings(task, GateSettings(floors={"f1": 0.5}, positive_class="B"))
 
 
-def test_new_classes_may_cost_the_old_ones_a_little_but_must_pay_for_it():
-    def judged(candidate, live, restricted):
+def test_new_classes_must_not_lower_the_score_overall_or_on_the_old_classes():
+    def run_gate(candidate, live, restricted):
         known = PairedComparison.of(restricted, live[: len(restricted)])
         return judge(dataclasses.replace(evidence(candidate, live), on_known_classes=known), GateSettings())
 
-    # The last 200 rows are of new classes, which take 40 old rows.
-    live = right(700)
-    verdict = judged(right(860, start=-200), live, right(700, 800))
+    # The last 200 rows are of new classes, and 40 old rows are wrongly predicted as those.
+    live = correct_rows(700)
+    verdict = run_gate(correct_rows(860, start=-200), live, correct_rows(700, 800))
     assert not verdict.faults and verdict.merits[1].startswith(
         "Among the classes that both know, it is within"
     )
-    assert "cost more than they gain" in judged(right(650), live, right(700, 800)).faults[0]
-    assert "is worse" in judged(right(860, start=-200), live, right(660, 800)).faults[0]
+    assert "cost more than they gain" in run_gate(correct_rows(650), live, correct_rows(700, 800)).faults[0]
+    assert "is worse" in run_gate(correct_rows(860, start=-200), live, correct_rows(660, 800)).faults[0]
 
 
 def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
@@ -183,8 +196,8 @@ def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
     assert Classification({"no": 5, "yes": 5}).positive_class == "yes"
 
 
-def test_the_interval_is_wilson_s():
-    assert PairedComparison.of(right(81, 263), right(0, 263)).interval() == pytest.approx(
+def test_the_score_interval_is_the_wilson_interval():
+    assert PairedComparison.of(correct_rows(81, 263), correct_rows(0, 263)).interval() == pytest.approx(
         (0.2553, 0.3662), abs=1e-4
     )
 
@@ -193,8 +206,8 @@ def test_metrics_compare_labels_by_name():
     task = Classification({"no": 5, "yes": 3})
     predictions = {"label": np.array(["Yes", "no", "gone", "yes"]), "score": np.array([0.9, 0.9, 0.5, 0.5])}
     metrics = task.metrics(predictions, {"label": ["yes", "no", "yes", "no"]})
-    halves = dict.fromkeys(("accuracy", "f1", "positive_precision", "positive_recall"), 0.5)
-    assert metrics == pytest.approx(halves | {"macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
+    expected = dict.fromkeys(("accuracy", "f1", "positive_precision", "positive_recall"), 0.5)
+    assert metrics == pytest.approx(expected | {"macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
 
 
 def profile(labels=None, digest="one", **tokens):
@@ -209,7 +222,7 @@ def profile(labels=None, digest="one", **tokens):
 
 
 @pytest.mark.parametrize(
-    ("new", "words", "severe"),
+    ("new", "phrase", "severe"),
     [
         (profile({"a": 750, "b": 250}), "mix of labels", False),
         (profile({"a": 9990, "b": 10}), "'a' rose from 50% to 100%", False),
@@ -220,28 +233,28 @@ def profile(labels=None, digest="one", **tokens):
         (profile(vocabulary_counts=[9500, 500]), "vocabulary has shifted", True),
     ],
 )
-def test_drift(new, words, severe):
+def test_drift(new, phrase, severe):
     assert [
-        finding.severe for finding in drift(new, profile(), LabelMap({})) if words in finding.message
+        finding.severe for finding in check_drift(new, profile(), LabelMap({})) if phrase in finding.message
     ] == [severe]
 
 
 def test_sampling_noise_and_another_vocabulary_are_not_drift():
-    random = np.random.default_rng(0)
-    first, second = (profile(vocabulary_counts=random.multinomial(600, [1 / 128] * 128)) for _ in range(2))
-    assert drift(first, second, LabelMap({})) == []
-    assert drift(profile(digest="two", vocabulary_counts=[1, 9999]), profile(), LabelMap({})) == []
+    rng = np.random.default_rng(0)
+    first, second = (profile(vocabulary_counts=rng.multinomial(600, [1 / 128] * 128)) for _ in range(2))
+    assert check_drift(first, second, LabelMap({})) == []
+    assert check_drift(profile(digest="two", vocabulary_counts=[1, 9999]), profile(), LabelMap({})) == []
 
 
 def test_the_validation_loss_does_not_depend_on_the_outputs_scale():
     task, targets = Classification({"a": 1, "b": 1}), np.arange(200) % 2
     outputs = np.eye(2)[targets] * 2 + np.random.default_rng(0).normal(size=(200, 2))
-    plain, loud = task.validate(outputs, targets), task.validate(100 * outputs, targets)
-    assert loud["loss"] == pytest.approx(plain["loss"], abs=1e-4)
-    assert loud["temperature"] == pytest.approx(100 * plain["temperature"], rel=1e-3)
+    plain, scaled = task.validate(outputs, targets), task.validate(100 * outputs, targets)
+    assert scaled["loss"] == pytest.approx(plain["loss"], abs=1e-4)
+    assert scaled["temperature"] == pytest.approx(100 * plain["temperature"], rel=1e-3)
 
 
-def test_one_class_for_every_row_is_a_collapse_only_if_it_tells_nothing():
+def test_predicting_one_class_is_a_collapse_only_if_the_logits_are_uninformative():
     task, targets = Classification({"a": 9, "b": 1}), (np.arange(100) < 10).astype(int)
     constant = np.tile([2.0, 0.0], (100, 1))
     assert task.collapse(constant, targets) == "it predicts 'a' for every text"

@@ -1,0 +1,81 @@
+"""Measures a candidate model, to give the gate its evidence."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from common.errors import InputError
+from evaluation.comparison import Comparison
+from evaluation.gate import Evidence
+from evaluation.judged_model import JudgedModel
+from evaluation.must_pass import read_must_pass
+from evaluation.paired import PairedComparison
+from models.tasks import task_for
+from preprocessing.labels.base import Rows
+from preprocessing.settings import DataSettings
+from registry.versions import Manifest
+
+# If the test set has become harder by more than this factor, a drop in the live model's score is ignored.
+_MAX_DIFFICULTY_RATIO = 1.1
+
+
+def evaluate_candidate(
+    candidate: JudgedModel, live: JudgedModel | None, test_rows: Rows, positive_class: str | None
+) -> tuple[Comparison, Evidence]:
+    """Returns the candidate's comparison with the live model, and the evidence from the test rows.
+
+    The caller adds the evidence that it obtains elsewhere: slices, latency, the teacher and must-pass rows.
+    """
+    # A live model with a different task or inputs cannot be compared. Only a forced run gets here with one.
+    comparable = live if live and live.does_same_job(candidate.manifest) else None
+    comparison = Comparison.of(candidate, comparable, test_rows, positive_class)
+    comparison = comparison or Comparison.of(candidate, None, test_rows, positive_class)
+    if not comparison:
+        raise InputError(
+            "Training started from a model that was already trained on every test row, so the result cannot "
+            "be evaluated. Give test rows that it has not seen, or leave out --warm-start or change "
+            "--encoder."
+        )
+    task, scores, predictions = comparison.task, comparison.scores, comparison.predictions
+    weights = task.row_weights(comparison.rows)
+    weights = weights / weights.mean()
+    on_known_classes = comparison.on_known_classes()
+    # The live model's old test set had no rows of new classes, so its old score says nothing about them.
+    has_old_score = comparison.other and not (on_known_classes and on_known_classes.rows == len(scores))
+    answered = scores[~predictions["abstain"]] if "abstain" in predictions else scores[:0]
+    return comparison, Evidence(
+        metric=task.primary_metric,
+        metrics=comparison.metrics,
+        trivial_model=task.trivial_model,
+        against_trivial=PairedComparison.of(scores * weights, comparison.trivial_scores * weights),
+        weighted=bool(np.ptp(weights)),
+        positive_class=task.positive_class,
+        against_live=comparison.overall if comparison.other else None,
+        on_known_classes=on_known_classes,
+        shortfall=live.manifest["gate"]["shortfall"] if live else 0.0,
+        live_record=_score_when_pushed(live.manifest, comparison) if live and has_old_score else None,
+        live_saw_every_row=comparison.other is not comparable,
+        was_rolled_back=bool(live and candidate.manifest["material"] in live.manifest["withdrawn"].values()),
+        target_precision=task.options.get("target_precision"),
+        answered=PairedComparison.of(answered, answered) if len(answered) else None,
+    )
+
+
+def compare_with_teacher(comparison: Comparison, teacher: JudgedModel) -> PairedComparison:
+    teacher_scores = comparison.task.row_scores(teacher.predict(comparison.rows), comparison.rows)
+    return PairedComparison.of(comparison.scores, teacher_scores)
+
+
+def must_pass_failures(model: JudgedModel, path: str, settings: DataSettings) -> list[int]:
+    """Returns the line numbers of the must-pass examples that the model gets wrong."""
+    task, rows = model.task, read_must_pass(path, settings, model.manifest["task"]).rows.to_pydict()
+    scores = task.row_scores(model.predict(rows), rows)
+    return [line for line, score in zip(rows["line"], scores, strict=True) if score < task.pass_mark]
+
+
+def _score_when_pushed(live: Manifest, comparison: Comparison) -> tuple[int, float] | None:
+    """Returns the live version's number of test rows and its score, or None if the test is now harder."""
+    old = live["gate"]["overall"]
+    limit = _MAX_DIFFICULTY_RATIO * task_for(live).difficulty(old["rows"])
+    is_comparable = comparison.task.difficulty(len(comparison.scores)) <= limit
+    return (old["rows"], old["score"]) if is_comparable else None

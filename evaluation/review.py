@@ -1,0 +1,80 @@
+"""Collects what a run's report shows beyond the verdict: test details, the baseline and suspect labels."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from common.spreadsheet import write_rows
+from evaluation.comparison import Comparison
+from evaluation.details import MAX_SHOWN_ROWS, report_details, row_for_display
+from evaluation.suspect_labels import has_suspect_labels
+from evaluation.tfidf_baseline import MAX_BASELINE_ROWS, has_baseline, tfidf_predictions
+from preprocessing.datasets.sampling import sample_rows
+from preprocessing.features import KEY, TEXTS
+from preprocessing.labels.base import Rows
+from registry.versions import Manifest
+
+
+@dataclass(frozen=True)
+class Review:
+    comparison: Comparison
+    manifest: Manifest
+    suspects: Mapping[str, Any]  # the result of `find_suspects`
+    # Takes a split and ascending row numbers. Returns those rows' texts and the columns in INDEX_COLUMNS.
+    read_rows: Callable[[str, np.ndarray], Rows]
+
+    def suspect_labels_csv(self) -> str | None:
+        """Returns the table of suspect labels, or None if the task has no such check."""
+        if not has_suspect_labels(self.comparison.task):
+            return None
+        header = ["file", "line", *self._text_names, "given", "suggested"]
+        rows = zip(*(self._suspect_columns[name] for name in header), strict=True)
+        write_rows(table := io.StringIO(), [header, *rows])
+        return table.getvalue()
+
+    def details(self) -> dict[str, Any]:
+        count = len(self.suspects["rows"])
+        shown = [row_for_display(self._suspect_columns, row) for row in range(min(count, MAX_SHOWN_ROWS))]
+        return report_details(self.comparison, self.manifest["task"]) | {
+            "baseline": self._baseline_metrics(),
+            "baseline_rows": MAX_BASELINE_ROWS,
+            "suspects": shown if has_suspect_labels(self.comparison.task) else None,
+            "suspect_count": count,
+            "checked_rows": self.suspects["checked"],
+        }
+
+    def _baseline_metrics(self) -> dict[str, float] | None:
+        task, test = self.comparison.task, self.comparison.rows
+        if not has_baseline(task):
+            return None
+        train, validation = (
+            self.read_rows(split, sample_rows(self.manifest["data"]["rows"][split], MAX_BASELINE_ROWS))
+            for split in ("train", "validation")
+        )
+        predictions = tfidf_predictions(task, train, validation, test)
+        return task.metrics(predictions, test) if predictions else None
+
+    @property
+    def _text_names(self) -> list[str]:
+        return [name for name in TEXTS if name in self.comparison.rows]
+
+    @cached_property
+    def _suspect_columns(self) -> dict[str, list[Any]]:
+        """The suspect rows as columns, with the most suspect row first."""
+        suspects, names = self.suspects["rows"], (*self._text_names, KEY, "file", "line", "given")
+        by_position: dict[tuple[str, int], dict[str, Any]] = {}
+        for split in {suspect["split"] for suspect in suspects}:
+            numbers = sorted(suspect["row"] for suspect in suspects if suspect["split"] == split)
+            rows = dict(self.read_rows(split, np.array(numbers)))
+            rows["given"] = self.comparison.task.format_label(rows)
+            for index, number in enumerate(numbers):
+                by_position[split, number] = {name: rows[name][index] for name in names}
+        ranked = [by_position[suspect["split"], suspect["row"]] for suspect in suspects]
+        columns = {name: [row[name] for row in ranked] for name in names}
+        return columns | {"suggested": [suspect["suggested"] for suspect in suspects]}
