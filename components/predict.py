@@ -6,8 +6,6 @@ import collections
 import dataclasses
 import json
 import os
-import traceback
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,23 +17,20 @@ from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils
 
-from common.progress import log
 from components import artifacts
 from components.artifacts import Artifacts
 from components.live_model import load_model, model_folder
+from components.review import write_review
 from evaluation.candidate import compare_with_teacher, evaluate_candidate, must_pass_failures
 from evaluation.comparison import Comparison
 from evaluation.gate import Evidence
 from evaluation.paired import PairedComparison
-from evaluation.review import Review
 from evaluation.settings import GateSettings
 from models.inference.predictor import latency_ms
 from models.training.distillation import Teacher
 from preprocessing.features import SLICE_PREFIX, TEXTS
-from preprocessing.labels.base import Rows
 from preprocessing.settings import DataSettings
-from registry.serving_folder import DETAILS, SUSPECT_LABELS
-from registry.versions import SUSPECTS, Manifest
+from registry.versions import Manifest
 
 # The output's features: the candidate's row score, and the live model's (or else the trivial model's).
 SCORE, REFERENCE = "score", "reference"
@@ -63,8 +58,9 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         live = load_model(model_folder(input_dict["live"][0]), beam_args, scores.uri, settings.label_map)
         assert candidate
         manifest = candidate.manifest
+        text_names = TEXTS[: len(manifest["data"]["columns"]["text"])]
         slice_names = [SLICE_PREFIX + column for column in settings.slices]
-        test_rows = artifacts.read_rows(examples, "test", [*_text_names(manifest), *slice_names])
+        test_rows = artifacts.read_rows(examples, "test", [*text_names, *slice_names])
 
         comparison, evidence = evaluate_candidate(candidate, live, test_rows, config["positive_class"])
         must_pass, inputs = config["must_pass"], {name: comparison.rows[name] for name in manifest["inputs"]}
@@ -75,7 +71,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
             against_teacher=manifest["teacher"] and self._against_teacher(comparison, manifest, scores.uri),
         )
 
-        _write_review(os.path.join(scores.uri, artifacts.REVIEW), examples, folder, manifest, comparison)
+        write_review(os.path.join(scores.uri, artifacts.REVIEW), examples, folder, manifest, comparison)
         slices = {SLICE_PREFIX + kind: values for kind, values in comparison.slice_values().items()}
         row_scores = {SCORE: comparison.scores.tolist(), REFERENCE: comparison.reference_scores.tolist()}
         table = _merge_equal_rows(row_scores | slices)
@@ -118,26 +114,6 @@ class Predict(base_beam_component.BaseBeamComponent):
         }
         scores = types.Channel(type=standard_artifacts.Examples)
         super().__init__(Spec(config=json.dumps(config), digest=digest, scores=scores, **inputs))
-
-
-def _text_names(manifest: Manifest) -> Sequence[str]:
-    return TEXTS[: len(manifest["data"]["columns"]["text"])]
-
-
-def _write_review(folder: str, examples: str, model: str, manifest: Manifest, comparison: Comparison) -> None:
-    def read_rows(split: str, numbers: np.ndarray) -> Rows:
-        return artifacts.read_rows(examples, split, _text_names(manifest), numbers)
-
-    try:
-        review = Review(comparison, manifest, artifacts.read_json(model, SUSPECTS), read_rows)
-        if table := review.suspect_labels_csv():
-            artifacts.write_text(folder, SUSPECT_LABELS, table)
-        artifacts.write_json(folder, DETAILS, review.details())
-    # The gate needs none of this, and an error in the report must not cost an unattended run a good model.
-    except Exception as error:
-        traceback.print_exception(error)
-        log.warning("The report will lack its details (%s); the log says why.", type(error).__name__)
-        artifacts.write_json(folder, DETAILS, {})
 
 
 def _merge_equal_rows(columns: dict[str, list[Any]]) -> pa.Table:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,8 +26,8 @@ class Review:
     comparison: Comparison
     manifest: Manifest
     suspects: Mapping[str, Any]  # the result of `find_suspects`
-    # Takes a split and ascending row numbers. Returns those rows' texts and the columns in INDEX_COLUMNS.
-    read_rows: Callable[[str, np.ndarray], Rows]
+    # Takes a split, text column names and ascending row numbers. Returns those columns and INDEX_COLUMNS.
+    read_rows: Callable[[str, Sequence[str], np.ndarray], Rows]
 
     def suspect_labels_csv(self) -> str | None:
         """Returns the table of suspect labels, or None if the task has no such check."""
@@ -50,11 +50,11 @@ class Review:
         }
 
     def _baseline_metrics(self) -> dict[str, float] | None:
-        task, test = self.comparison.task, self.comparison.rows
+        task, test, sizes = self.comparison.task, self.comparison.rows, self.manifest["data"]["rows"]
         if not has_baseline(task):
             return None
         train, validation = (
-            self.read_rows(split, sample_rows(self.manifest["data"]["rows"][split], MAX_BASELINE_ROWS))
+            self.read_rows(split, self._text_names, sample_rows(sizes[split], MAX_BASELINE_ROWS))
             for split in ("train", "validation")
         )
         predictions = tfidf_predictions(task, train, validation, test)
@@ -71,7 +71,7 @@ class Review:
         by_position: dict[tuple[str, int], dict[str, Any]] = {}
         for split in {suspect["split"] for suspect in suspects}:
             numbers = sorted(suspect["row"] for suspect in suspects if suspect["split"] == split)
-            rows = dict(self.read_rows(split, np.array(numbers)))
+            rows = dict(self.read_rows(split, self._text_names, np.array(numbers)))
             rows["given"] = self.comparison.task.format_label(rows)
             for index, number in enumerate(numbers):
                 by_position[split, number] = {name: rows[name][index] for name in names}
