@@ -1,4 +1,4 @@
-"""What the benchmarks share: the examples' data, and the way to call PyTorch."""
+"""Shared by the benchmarks: the examples' data, and calls to the peer, a PyTorch reference process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.processes import measure, peer_command
-from models.preparation import PreparedDataset, texts_of
+from models.preparation import PreparedDataset, text_columns
 from models.settings import ModelSettings
 from models.training.backbones import EncoderBackbone
 from pipeline.settings import Settings, load_settings
@@ -21,7 +21,7 @@ from preprocessing.settings import DataSettings
 
 ROOT = Path(__file__).resolve().parent.parent
 ENCODERS = {"MiniLM": ModelSettings().encoder, "bert-base": "google-bert/bert-base-uncased"}
-# Examples and encoders: short texts, pairs and long texts, and then each other task.
+# Pairs of an example and an encoder: short texts, text pairs and long texts, then the other tasks.
 CASES = (
     *((name, encoder) for encoder in ENCODERS for name in ("banking77", "mrpc", "bbc-news")),
     *(
@@ -40,51 +40,52 @@ def parser_with_peer(description: str | None) -> argparse.ArgumentParser:
 
 
 def example_options(name: str, data: Path) -> list[str]:
-    """The arguments of `bertline run` for an example whose files are in `data`."""
+    """Returns the arguments of `bertline run` for an example whose files are in `data`."""
     config = str(ROOT / "examples" / f"{name}.yaml")
     settings = load_settings(config, {}, [])
     files = {key: getattr(settings, key) for key in ("data", "validation_data", "test_data")}
-    moved = {
+    paths = {
         key: data.absolute() / Path(path).relative_to(ROOT / "data") for key, path in files.items() if path
     }
-    return [config, *(f"--set={key}={path}" for key, path in moved.items())]
+    return [config, *(f"--set={key}={path}" for key, path in paths.items())]
 
 
 class Case(PreparedDataset):
-    """An example, with a sample of its training rows."""
+    """A prepared example data set, with a random sample of its training rows."""
 
     settings: Settings
 
     def __init__(self, name: str, data: Path, encoder: str = ENCODERS["MiniLM"]) -> None:
-        config, *moves = example_options(name, data)
+        config, *overrides = example_options(name, data)
         settings = load_settings(
-            config, {"encoder": encoder}, [move.removeprefix("--set=") for move in moves]
+            config, {"encoder": encoder}, [override.removeprefix("--set=") for override in overrides]
         )
         super().__init__(
             read_dataset(settings.section(DataSettings), label_reader_for(settings.task)), settings
         )
         train = self.dataset.splits["train"]
         sample = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS])
-        self.texts, self.sample = texts_of(sample), self.split(sample)._replace(redraw=None)
+        self.texts, self.sample = text_columns(sample), self.split(sample)._replace(redraw=None)
         self.backbone = EncoderBackbone.of(
             self.checkpoint.architecture, self.task, settings, self.layout.max_length
         )
 
 
-def for_peer(rows: TokenRows) -> dict[str, np.ndarray]:
+def token_arrays(rows: TokenRows) -> dict[str, np.ndarray]:
     return {name: values for name, values in dataclasses.asdict(rows).items() if name != "output_positions"}
 
 
 def ask_peer(
-    python: str, command: str, encoder: Path, rows: TokenRows | None = None, **more: Any
+    python: str, command: str, encoder: Path, rows: TokenRows | None = None, **arguments: Any
 ) -> dict[str, Any]:
-    with peer_command(python, command, encoder, **(for_peer(rows) if rows else {}), **more) as words:
-        finished = measure(words)
-        return dict(np.load(words[-1])) | {"finished": finished}
+    """Runs a command of peer.py, and returns its arrays and, under "finished", its measurements."""
+    tokens = token_arrays(rows) if rows else {}
+    with peer_command(python, command, encoder, **tokens, **arguments) as command_line:
+        finished = measure(command_line)
+        return dict(np.load(command_line[-1])) | {"finished": finished}
 
 
 def print_row(*cells: object, heading: bool = False) -> None:
-    print(
-        "\n" * heading + f"| {' | '.join(map(str, cells))} |" + f"\n{'|---' * len(cells)}|" * heading,
-        flush=True,
-    )
+    """Prints a row of a Markdown table."""
+    row = f"| {' | '.join(map(str, cells))} |"
+    print(f"\n{row}\n{'|---' * len(cells)}|" if heading else row, flush=True)

@@ -22,31 +22,34 @@ from benchmarks.gpu_timing import CHECKED_STEPS, random_weights
 _CASES = [
     f"{name},{encoder}" for encoder in ("MiniLM", "bert-base") for name in ("banking77", "mrpc", "bbc-news")
 ]
-_RATE = 1e-4
-# In tokens times weights. Larger steps take too long on a CPU to record their losses for the check.
-_MOST_CHECKED_WORK = 1e11
+_LEARNING_RATE = 1e-4
+# The largest step, in tokens times weights, whose reference losses are computed. More is too slow on a CPU.
+_MAX_CHECKED_WORK = 1e11
 
 
 def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: int, batch_size: int) -> None:
-    """`learner` must compile with XLA, and `config` is the encoder's config.json."""
+    """Writes one case to `folder`. `learner` must use XLA, and `config` is the encoder's config.json."""
     import tensorflow as tf
 
-    from benchmarks.common import for_peer
+    from benchmarks.common import token_arrays
 
     folder.mkdir(parents=True)
     rows = np.resize(np.arange(len(split.rows)), (steps, batch_size))
-    batches = [learner.prepare(split, own, _RATE, step)[0][0] for step, own in enumerate(rows)]
+    batches = [
+        learner.prepare(split, indices, _LEARNING_RATE, step)[0][0] for step, indices in enumerate(rows)
+    ]
     learner.step_function([batches[0]]).get_concrete_function()
     gradients, update = learner.programs()
-    variables = {id(variable.handle): number for number, variable in enumerate(learner.variables())}
+    variable_numbers = {id(variable.handle): number for number, variable in enumerate(learner.variables())}
 
     def write(name: str, function: Any, *arguments: Any) -> list[int]:
-        """Returns the numbers of the variables that the program takes after its other arguments."""
+        """Writes a program, and returns the numbers of the variables that follow its other arguments."""
         program = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
         # TensorFlow leaves in a copy op that JAX refuses on a GPU. Converting to the same type is equivalent.
         program = program.replace("= mhlo.copy ", "= stablehlo.convert ")
         (folder / f"{name}.mlir.gz").write_bytes(gzip.compress(program.encode()))
-        return [variables[id(one)] for one in function.get_concrete_function(*arguments).captured_inputs]
+        handles = function.get_concrete_function(*arguments).captured_inputs
+        return [variable_numbers[id(handle)] for handle in handles]
 
     programs: dict[str, list[int]] = {}
     arrays: dict[str, Any] = {}
@@ -56,35 +59,34 @@ def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: 
         if name not in programs:
             programs[name] = write(name, gradients, *inputs)
         # XLA treats an empty tensor as a constant.
-        given = (one.numpy() for one in tf.nest.flatten(inputs) if one.shape.num_elements())
-        arrays |= {f"{step}-{place}": one for place, one in enumerate(given)}
+        values = (tensor.numpy() for tensor in tf.nest.flatten(inputs) if tensor.shape.num_elements())
+        arrays |= {f"{step}-{position}": value for position, value in enumerate(values)}
     _, shapes = gradients.get_concrete_function(*batches[0][:-1]).structured_outputs
     programs["update"] = write(
-        "update", update, {name: tf.zeros(one.shape) for name, one in shapes.items()}, batches[0][-1]
+        "update", update, {name: tf.zeros(tensor.shape) for name, tensor in shapes.items()}, batches[0][-1]
     )
 
-    described = [
-        {"shape": one.shape, "mean": float(one.mean()), "spread": min(float(one.std()), 0.02)}
-        for one in learner.state()
+    variable_statistics = [
+        {"shape": value.shape, "mean": float(value.mean()), "spread": min(float(value.std()), 0.02)}
+        for value in learner.state()
     ]
-    learner.restore(random_weights(described))
-    work = batches[0][0].grid.shape.num_elements() * sum(one.size for one in learner.weights().values())
-    checked = batches[:CHECKED_STEPS] if work <= _MOST_CHECKED_WORK else []
+    learner.restore(random_weights(variable_statistics))
+    work = batches[0][0].grid.shape.num_elements() * sum(value.size for value in learner.weights().values())
+    checked_batches = batches[:CHECKED_STEPS] if work <= _MAX_CHECKED_WORK else []
+    loss_scale_number = variable_numbers[id(learner.optimizer.loss_scale.handle)]
     description = {
         "programs": programs,
         # The update returns the variables that it changes, in the order in which it takes them.
-        "updated": [
-            one for one in programs["update"] if one != variables[id(learner.optimizer.loss_scale.handle)]
-        ],
+        "updated": [number for number in programs["update"] if number != loss_scale_number],
         "steps": names,
-        "variables": described,
-        "rate": _RATE,
-        "losses": [float(learner.update([[batch]])) for batch in checked],
+        "variables": variable_statistics,
+        "rate": _LEARNING_RATE,
+        "losses": [float(learner.update([[batch]])) for batch in checked_batches],
         "config": config | {"num_labels": learner.task.width},
     }
     (folder / "step.json").write_text(json.dumps(description))
     np.savez_compressed(folder / "batches.npz", **arrays)
-    np.savez_compressed(folder / "rows.npz", allow_pickle=False, batches=rows, **for_peer(split.rows))
+    np.savez_compressed(folder / "rows.npz", allow_pickle=False, batches=rows, **token_arrays(split.rows))
     for script in ("gpu_timing.py", "peer.py"):
         shutil.copy(Path(__file__).with_name(script), folder.parent)
 
@@ -108,7 +110,7 @@ def main() -> None:
     from models.training.learner import Learner
     from models.training.recipe import compact
 
-    # With this much memory no batch is cut into parts.
+    # With this much memory, no batch is split into micro-batches.
     hardware = Hardware(tf.distribute.get_strategy(), tf.bfloat16, True, "GPU", gpu_memory=2**40)
     for name, encoder in (case.split(",") for case in arguments.cases):
         case = Case(name, arguments.data, ENCODERS[encoder])

@@ -1,4 +1,4 @@
-"""Fine-tuning's rate beside PyTorch's, with ordinary batches and with batches grouped by length."""
+"""Compares fine-tuning throughput with PyTorch's, on ordinary batches and on batches grouped by length."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import ENCODERS, Case, for_peer, print_row
+from benchmarks.common import ENCODERS, Case, print_row, token_arrays
 from benchmarks.processes import Contestant, PausedPeer, peer_command
 from models.encoders.checkpoint import open_checkpoint
 from models.hardware import detect_hardware
@@ -18,11 +18,11 @@ from models.training.backbones import EncoderBackbone
 from models.training.layer_cache import LayerCache
 from models.training.learner import Learner
 from models.training.recipe import compact
-from models.training.schedule import plan
+from models.training.schedule import plan_training
 from preprocessing.batching.packing import TokenRows
 
-# Tokens times the layers' weights, in one pass over a case's batches.
-_WORK = 5e10
+# The target size of one pass over a case's batches, as tokens times the layers' weights.
+_WORK_PER_PASS = 5e10
 
 
 def report(arguments: argparse.Namespace) -> None:
@@ -30,70 +30,68 @@ def report(arguments: argparse.Namespace) -> None:
     print_row("Training, examples/s", *names, "Peak GB: Bertline, PyTorch", heading=True)
     for name, encoder in arguments.cases:
         case = Case(name, arguments.data, ENCODERS[encoder])
-        usual, schedule = plan(
+        default_backbone, schedule = plan_training(
             case.backbone.architecture,
             case.task,
             case.layout.max_length,
             len(case.dataset.splits["train"]),
             case.settings,
         )
-        bodies = {"": case.backbone} | (
-            {f", by default with {usual.frozen_layers} layers frozen": usual} if usual.frozen_layers else {}
-        )
-        rates, peaks = _compare(case, list(bodies.values()), schedule.epochs, arguments)
-        for remark, ours, peak in zip(bodies, rates, peaks, strict=False):
-            cells = (f"{rate:.3g} ({ours / rate:.2f})" for rate in rates[-2:])
-            print_row(f"{name}, {encoder}{remark}", f"{ours:.3g}", *cells, f"{peak:.1f}, {peaks[-1]:.1f}")
+        backbones = {"": case.backbone}
+        if frozen_layers := default_backbone.frozen_layers:
+            backbones[f", by default with {frozen_layers} layers frozen"] = default_backbone
+        rates, peaks = _compare(case, list(backbones.values()), schedule.epochs, arguments)
+        for remark, our_rate, peak in zip(backbones, rates, peaks, strict=False):
+            cells = (f"{rate:.3g} ({our_rate / rate:.2f})" for rate in rates[-2:])
+            print_row(f"{name}, {encoder}{remark}", f"{our_rate:.3g}", *cells, f"{peak:.1f}, {peaks[-1]:.1f}")
 
 
 def _compare(
-    case: Case, bodies: list[EncoderBackbone], epochs: int, arguments: argparse.Namespace
+    case: Case, backbones: list[EncoderBackbone], epochs: int, arguments: argparse.Namespace
 ) -> tuple[np.ndarray, list[float]]:
-    """All take turns step by step. The second pass over the batches is timed.
+    """Returns examples per second and peak memory, for each backbone and then for PyTorch.
 
-    Frozen layers run once for all `epochs`, so each step is charged its share of that.
+    PyTorch has two rates, for ordinary and for grouped batches. The processes take turns at each step, and
+    only the second pass is timed. Frozen layers run once, so their time is divided by `epochs`.
     """
-    rows, size, task = case.sample.rows, case.checkpoint.architecture, case.task
+    rows, architecture, task = case.sample.rows, case.checkpoint.architecture, case.task
     lengths = np.diff(rows.row_splits)
-    weights = 12 * size.layers * size.width**2
-    batch_size = 32 if lengths.mean() < 128 else 8 if size.width < 768 else 4
-    steps = int(np.clip(_WORK / (weights * batch_size * lengths.mean()), 2, 12))
+    weight_count = 12 * architecture.layers * architecture.width**2
+    batch_size = 32 if lengths.mean() < 128 else 8 if architecture.width < 768 else 4
+    steps = int(np.clip(_WORK_PER_PASS / (weight_count * batch_size * lengths.mean()), 2, 12))
     ordinary = np.arange(steps * batch_size).reshape(steps, -1)
-    # As alike as rows can be, at evenly spaced lengths.
-    middles = (np.arange(steps)[:, None] + 0.5) * len(rows) / steps
-    grouped = np.argsort(lengths)[middles.astype(int) + np.arange(batch_size) - batch_size // 2]
+    # Batches of rows that are as close in length as possible, at evenly spaced quantiles of the length.
+    centers = (np.arange(steps)[:, None] + 0.5) * len(rows) / steps
+    grouped = np.argsort(lengths)[centers.astype(int) + np.arange(batch_size) - batch_size // 2]
 
     settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
-    used = case.sample._replace(rows=rows.take(ordinary.ravel()))
-    ours = [Contestant(_stepper, backbone, used, settings) for backbone in bodies]
-    question = for_peer(_halves(rows) if task.reads_pairs_apart else rows) | {
+    timed_rows = case.sample._replace(rows=rows.take(ordinary.ravel()))
+    contestants = [Contestant(_step_runner, backbone, timed_rows, settings) for backbone in backbones]
+    peer_inputs = token_arrays(_split_pairs(rows) if task.reads_pairs_apart else rows) | {
         "kind": "" if task.reads_pairs_apart else task.transformers_class,
         "width": max(task.width, 2),
-        "precision": detect_hardware(settings, size.width).dtype.name,
+        "precision": detect_hardware(settings, architecture.width).dtype.name,
     }
-    with peer_command(arguments.peer, "train", case.checkpoint.folder, **question) as command:
+    with peer_command(arguments.peer, "train", case.checkpoint.folder, **peer_inputs) as command:
         peer = PausedPeer(command)
-        for one in ours:
-            one.wait()
-        seconds = [
-            [*(one.seconds([plain]) for one in ours), peer.seconds(plain), peer.seconds(alike)]
-            for plain, alike in [*zip(ordinary, grouped, strict=True)] * 2
-        ]
-        caching = [*(one.seconds([None]) / epochs for one in ours), 0, 0]
-    # A few batches are longer or shorter than the whole sample by chance, so all go by its mean length.
-    examples = [
-        lengths[batches].sum() / lengths.mean() for batches in (*[ordinary] * (len(ours) + 1), grouped)
-    ]
-    return examples / np.sum([*seconds[steps:], caching], axis=0), [
-        *(one.leave() for one in ours),
-        peer.leave(),
-    ]
+        for contestant in contestants:
+            contestant.wait()
+        step_seconds = []
+        for batch, grouped_batch in [*zip(ordinary, grouped, strict=True)] * 2:
+            our_seconds = [contestant.seconds([batch]) for contestant in contestants]
+            step_seconds.append([*our_seconds, peer.seconds(batch), peer.seconds(grouped_batch)])
+        cache_seconds = [*(contestant.seconds([None]) / epochs for contestant in contestants), 0, 0]
+    # These few batches may be unusually long or short, so an example counts as the mean number of tokens.
+    batch_sets = [ordinary] * (len(contestants) + 1) + [grouped]
+    examples = [lengths[batches].sum() / lengths.mean() for batches in batch_sets]
+    peaks = [*(contestant.leave() for contestant in contestants), peer.leave()]
+    return examples / np.sum([*step_seconds[steps:], cache_seconds], axis=0), peaks
 
 
-def _stepper(
+def _step_runner(
     backbone: EncoderBackbone, split: Split, settings: TrainingSettings
 ) -> Callable[[np.ndarray | None], Any]:
-    """Takes a batch's rows, or None to run the frozen layers over all rows."""
+    """Returns a function that trains on the given row indices, or fills the layer cache when given None."""
     weights, _, [split] = compact(backbone, open_checkpoint(settings.encoder).weights(), (split,), settings)
     hardware = detect_hardware(settings, backbone.architecture.width)
     cache = LayerCache(backbone, weights, hardware, settings) if backbone.frozen_layers else None
@@ -104,7 +102,8 @@ def _stepper(
     )
 
 
-def _halves(rows: TokenRows) -> TokenRows:
-    seconds = np.add.reduceat(rows.segment_ids, rows.row_splits[:-1], dtype=int)
-    lengths = np.column_stack([np.diff(rows.row_splits) - seconds, seconds]).ravel()
+def _split_pairs(rows: TokenRows) -> TokenRows:
+    """Returns the two texts of each pair as separate rows."""
+    second_lengths = np.add.reduceat(rows.segment_ids, rows.row_splits[:-1], dtype=int)
+    lengths = np.column_stack([np.diff(rows.row_splits) - second_lengths, second_lengths]).ravel()
     return TokenRows.from_lengths(rows.token_ids, 0 * rows.segment_ids, lengths)

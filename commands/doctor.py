@@ -6,27 +6,30 @@ import importlib.metadata
 import json
 import platform
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common.console import Console
 from common.errors import RunFailed
 from common.progress import progress
 from models import cuda
 
+if TYPE_CHECKING:
+    from models.hardware import Hardware
+
 _LIBRARIES = ("tfx", "tensorflow", "tensorflow-text", "apache-beam")
-# Of the first loss. 16-bit products change a loss by well under this, and a missed update by more.
+# A fraction of the first loss. 16-bit arithmetic changes a loss by far less, and a missed update by more.
 _TOLERANCE = 0.03
 _DEFAULT_ENCODER_WIDTH = 384
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     with console.temporary_log():
-        found = _examine(arguments.train)
-    console.result(json.dumps(found) if arguments.json else _describe(found))
-    return int(bool(found["faults"]))
+        report = _diagnose(arguments.train)
+    console.result(json.dumps(report) if arguments.json else _describe(report))
+    return int(bool(report["faults"]))
 
 
-def _examine(train: bool) -> dict[str, Any]:
+def _diagnose(train: bool) -> dict[str, Any]:
     import tensorflow as tf
 
     from models.hardware import detect_hardware
@@ -34,7 +37,7 @@ def _examine(train: bool) -> dict[str, Any]:
     from models.tasks import TASKS
 
     gpus = tf.config.get_visible_devices("GPU")
-    found: dict[str, Any] = {
+    report: dict[str, Any] = {
         "runtime": sys.prefix,
         "versions": {"python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _LIBRARIES},
@@ -47,23 +50,23 @@ def _examine(train: bool) -> dict[str, Any]:
     try:
         hardware = detect_hardware(TrainingSettings(), _DEFAULT_ENCODER_WIDTH)
     except RunFailed as error:
-        return found | {"faults": [str(error)]}
-    found["training"] = {"devices": hardware.devices, "precision": hardware.dtype.name, "xla": hardware.xla}
+        return report | {"faults": [str(error)]}
+    report["training"] = {"devices": hardware.devices, "precision": hardware.dtype.name, "xla": hardware.xla}
     if gpus or train:
-        tried = hardware if gpus else dataclasses.replace(hardware, dtype=tf.bfloat16, xla=True)
+        tested = hardware if gpus else dataclasses.replace(hardware, dtype=tf.bfloat16, xla=True)
         for done, name in enumerate(TASKS, 1):
-            found["tasks"][name] = agrees_with_cpu(name, tried)
+            report["tasks"][name] = agrees_with_cpu(name, tested)
             progress("training each task", done, len(TASKS))
-        found["faults"] = [
-            f"The losses of {name} on {tried} differ from the CPU's. Try precision=float32 or xla=false."
-            for name, one in found["tasks"].items()
-            if not one["agrees"]
+        report["faults"] = [
+            f"The losses of {name} on {tested} differ from the CPU's. Try precision=float32 or xla=false."
+            for name, result in report["tasks"].items()
+            if not result["agrees"]
         ]
-    return found
+    return report
 
 
-def agrees_with_cpu(task: str, hardware: Any) -> dict[str, Any]:
-    """Trains the task's miniature on `hardware`, and in float32 on the CPU."""
+def agrees_with_cpu(task: str, hardware: "Hardware") -> dict[str, Any]:
+    """Trains a toy job on `hardware` and in float32 on the CPU. Returns the losses and whether they agree."""
     import numpy as np
     import tensorflow as tf
 
@@ -78,22 +81,22 @@ def agrees_with_cpu(task: str, hardware: Any) -> dict[str, Any]:
     return {"losses": losses, "cpu_losses": expected, "agrees": bool(agrees)}
 
 
-def _describe(found: dict[str, Any]) -> str:
-    missing, training = found["cuda"]["missing"], found["training"]
+def _describe(report: dict[str, Any]) -> str:
+    missing, training = report["cuda"]["missing"], report["training"]
     libraries = (
-        f"TensorFlow cannot load {', '.join(missing)}" if found["cuda"]["installed"] else "not installed"
+        f"TensorFlow cannot load {', '.join(missing)}" if report["cuda"]["installed"] else "not installed"
     )
     rows = {
-        "Runtime": found["runtime"],
-        "Versions": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
+        "Runtime": report["runtime"],
+        "Versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
         "CUDA libraries": libraries if missing else f"TensorFlow loads all {len(cuda.LIBRARIES)}",
-        "GPUs": ", ".join(found["gpus"]) or "none",
+        "GPUs": ", ".join(report["gpus"]) or "none",
     }
     if training:
         rows["Training"] = f"{training['devices']}, {training['precision']}{', XLA' * training['xla']}"
-    for name, one in found["tasks"].items():
+    for name, result in report["tasks"].items():
         losses = "loss {:.3f} to {:.3f}; in float32 on the CPU {:.3f} to {:.3f}".format(
-            *(one[side][step] for side in ("losses", "cpu_losses") for step in (0, -1))
+            *(result[key][step] for key in ("losses", "cpu_losses") for step in (0, -1))
         )
-        rows[name] = f"{'agrees' if one['agrees'] else 'DIFFERS'}: {losses}"
-    return "\n".join([*(f"{name:16}{value}" for name, value in rows.items()), *found["faults"]])
+        rows[name] = f"{'agrees' if result['agrees'] else 'DIFFERS'}: {losses}"
+    return "\n".join([*(f"{name:16}{value}" for name, value in rows.items()), *report["faults"]])

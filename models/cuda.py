@@ -1,4 +1,4 @@
-"""Helps TensorFlow to find the CUDA libraries, and says why it cannot use a GPU that is there."""
+"""Helps TensorFlow find the CUDA libraries, and explains why it cannot use an installed GPU."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-# What TensorFlow 2.21 and its XLA open by name, apart from the driver.
+# The libraries that TensorFlow 2.21 and XLA load by name, apart from the driver.
 LIBRARIES = (
     *("libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12", "libcufft.so.11", "libcusolver.so.11"),
     *("libcusparse.so.12", "libcudnn.so.9", "libnccl.so.2", "libcupti.so.12", "libnvrtc.so.12"),
@@ -16,16 +16,16 @@ _DEVICE_FILES = ("/dev/nvidia[0-9]*", "/usr/lib/wsl/lib/libcuda.so.1")
 
 
 def wheel_folder() -> Path | None:
-    """Returns where the CUDA wheels are installed, if they are."""
-    found = importlib.util.find_spec("nvidia")
-    return Path(found.submodule_search_locations[0]) if found and found.submodule_search_locations else None
+    """Returns the folder of NVIDIA's CUDA wheels, or None if they are not installed."""
+    spec = importlib.util.find_spec("nvidia")
+    return Path(spec.submodule_search_locations[0]) if spec and spec.submodule_search_locations else None
 
 
 def preload_cusolver() -> None:
-    """Call this before TensorFlow's first operation, in every process that may train.
+    """Loads cuSOLVER. Call this before the first TensorFlow operation in any process that may train.
 
-    TensorFlow 2.21.0's search path leaves out this library's wheel, and without it no GPU is registered. A
-    library that is already loaded is found by its name alone.
+    TensorFlow 2.21.0 does not search this library's wheel, and registers no GPU without it. Once the library
+    is loaded, TensorFlow finds it by name.
     """
     if folder := wheel_folder():
         # `why_unusable` reports a library that does not load.
@@ -34,7 +34,7 @@ def preload_cusolver() -> None:
 
 
 def missing_libraries() -> list[str]:
-    """Asks TensorFlow's own loader, which searches other folders than Python's does."""
+    """Returns the libraries that TensorFlow's loader cannot open. Its search path differs from Python's."""
     import tensorflow as tf
 
     missing = []
@@ -47,26 +47,26 @@ def missing_libraries() -> list[str]:
 
 
 def has_visible_device() -> bool:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(map(glob.glob, _DEVICE_FILES))
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(map(glob.glob, _DEVICE_FILES))
 
 
 def why_unusable() -> str:
-    """Returns the message for a machine that has an NVIDIA device, where TensorFlow lists no GPU."""
+    """Returns the error message for a machine with an NVIDIA device that TensorFlow does not list."""
     if missing := missing_libraries():
         cause = (
             f"it cannot load {', '.join(missing)}. Install them with `bertline setup --cuda --rebuild`, with "
             "`make install CUDA=1` in a clone, or with `--build-arg EXTRAS=[gpu]` for the image"
         )
     else:
-        cause = _driver_fault()
+        cause = _driver_problem()
     return (
         f"This machine has an NVIDIA GPU that TensorFlow cannot use: {cause}. To train on the CPU instead, "
         "set CUDA_VISIBLE_DEVICES=-1."
     )
 
 
-def _driver_fault() -> str:
+def _driver_problem() -> str:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -78,6 +78,4 @@ def _driver_fault() -> str:
     driver.cuDriverGetVersion(ctypes.byref(version))
     if version.value < 12_000:
         return "the driver is too old for CUDA 12, which needs release 525 or later"
-    return (
-        "TensorFlow passed over it, as it does a GPU that is too old or too small; a run's log has its reason"
-    )
+    return "TensorFlow ignored it, perhaps because it is too old or too small; a run's log has the reason"

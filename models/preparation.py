@@ -1,4 +1,4 @@
-"""What Profile and Transform make of a data set, in this process, for the commands that run no pipeline."""
+"""Does the work of the Profile and Transform components in this process, without a pipeline."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ class PreparedDataset:
     def __init__(
         self, dataset: Dataset, settings: TrainingSettings, texts: list[list[str]] | None = None
     ) -> None:
-        """`texts` are the data set's `sample_texts`, for a caller that has not kept its splits."""
+        """Pass the result of `dataset.sample_texts()` as `texts` if the splits have been released."""
         self.dataset, self.settings, self.checkpoint = dataset, settings, open_checkpoint(settings.encoder)
-        kind, texts = task_named(settings.task), texts or dataset.sample_texts()
-        self.task = kind.of(
+        task_class, texts = task_named(settings.task), texts or dataset.sample_texts()
+        self.task = task_class.of(
             dataset.label_counts, dataset.label_statistics, settings, self.checkpoint, len(texts)
         )
         self.tokens = examine_texts(self.task, self.checkpoint, texts, settings)
@@ -45,7 +45,7 @@ class PreparedDataset:
 
     @functools.cached_property
     def validation_table(self) -> pa.Table:
-        """The validation rows, with each text once."""
+        """The validation rows, without duplicates."""
         table = self.dataset.splits["validation"]
         labels = self.task.label_reader.codes(table[LABEL].to_pylist())
         return table.take(distinct_rows(table[NEAR_COPY_KEY].to_numpy(), labels))
@@ -54,23 +54,25 @@ class PreparedDataset:
         return self.task.pieces(Tokenizer(self.checkpoint.vocabulary), map(tf.convert_to_tensor, columns))
 
     def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
-        # In chunks, since the tokenizer holds several numbers for each character.
+        # Tokenize in chunks, since the tokenizer holds several numbers in memory for each character.
         chunks = [
-            self.pieces(texts_of(table[batch])) for batch in batches_by_size(text_bytes(table), _CHUNK_BYTES)
+            self.pieces(text_columns(table[batch]))
+            for batch in batches_by_size(text_bytes(table), _CHUNK_BYTES)
         ]
-        parts = [
+        columns = [
             Pieces(*(tf.concat(field, 0) for field in zip(*column, strict=True) if field[0] is not None))
             for column in zip(*chunks, strict=True)
         ]
-        return self.task.examples(self.layout, parts, labels or table[LABEL].to_pylist())
+        return self.task.examples(self.layout, columns, labels or table[LABEL].to_pylist())
 
     @functools.cached_property
     def splits(self) -> list[Split]:
-        """As `Job.of` takes them."""
+        """The training, validation and optional unlabelled splits, in the order that `Job.of` expects."""
         tables = self.dataset.splits
         splits = [self.split(tables["train"]), self.split(self.validation_table)]
-        if spare := tables.get("unlabelled"):
-            splits.append(self.split(spare, [tables["train"][LABEL][0].as_py()] * len(spare)))
+        if unlabelled := tables.get("unlabelled"):
+            # Any valid label will do, since these rows have no weight in the task loss.
+            splits.append(self.split(unlabelled, [tables["train"][LABEL][0].as_py()] * len(unlabelled)))
         return splits
 
     @functools.cached_property
@@ -78,5 +80,5 @@ class PreparedDataset:
         return Job.of(self.checkpoint, self.task, self.layout.max_length, self.splits, self.settings)
 
 
-def texts_of(table: pa.Table) -> list[list[str]]:
+def text_columns(table: pa.Table) -> list[list[str]]:
     return [table[name].to_pylist() for name in TEXTS if name in table.column_names]

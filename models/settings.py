@@ -15,7 +15,7 @@ class ModelSettings(Section):
     max_length: int | None = Field(None, ge=8)
     layers: int | None = Field(None, ge=1)
     teacher: str | None = None
-    # Each task says which of these apply to it.
+    # The settings below apply only to the tasks that list them in `Task.settings`.
     hidden_layers: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
     windows: bool = False

@@ -1,4 +1,4 @@
-"""A split as training takes it."""
+"""A data split in the form that training reads."""
 
 from __future__ import annotations
 
@@ -9,20 +9,22 @@ import numpy as np
 
 
 class Split(NamedTuple):
-    rows: Any  # what the body takes
-    targets: np.ndarray  # for each unit
-    # If several units stand for one text, each one's text. Their outputs are averaged for validation.
+    rows: Any  # TokenRows, or an array of precomputed feature vectors
+    targets: np.ndarray  # one for each row, or for each token to predict
+    # The example that each row belongs to, if long texts are split into several windows.
     example_index: np.ndarray | None = None
-    # Makes the split anew, with as many rows, for a task whose examples are drawn by chance.
+    # Samples the split again with the same number of rows. Masked language modeling does so each epoch.
     redraw: Callable[[np.random.Generator], Split] | None = None
-    # A teacher's outputs for each unit. Rows after the first `labelled_rows` have only these to learn from.
+    # A teacher's outputs for each target. Rows after the first `labelled_rows` are trained on these alone.
     teacher_logits: np.ndarray | None = None
     labelled_rows: int | None = None
 
     def merged(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Outputs and targets as a task's `validate` takes them."""
+        """Returns the outputs and targets for `Task.validate`, averaged over each example's windows."""
         if self.example_index is None:
             return outputs, self.targets
-        firsts = np.flatnonzero(np.diff(self.example_index, prepend=-1))
-        sizes = np.diff(firsts, append=len(outputs))
-        return np.add.reduceat(outputs, firsts) / sizes[:, None].astype(outputs.dtype), self.targets[firsts]
+        starts = np.flatnonzero(np.diff(self.example_index, prepend=-1))
+        window_counts = np.diff(starts, append=len(outputs))
+        return np.add.reduceat(outputs, starts) / window_counts[:, None].astype(outputs.dtype), self.targets[
+            starts
+        ]

@@ -20,14 +20,14 @@ from preprocessing.tokenization.sequences import Layout
 from preprocessing.tokenization.tokenizer import Tokenizer
 from preprocessing.tokenization.vocabulary import Vocabulary
 
-_ROWS, _UPDATES, _MOST_STEPS, _RATE = 16, 5, 20, 1e-3
+_ROWS, _UPDATES, _MAX_STEPS, _LEARNING_RATE = 16, 5, 20, 1e-3
 _TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase)
 _LAYOUT = Layout(Vocabulary(_TOKENS, unknown_id=1, start_id=2, separator_id=3, padding_id=0, mask_id=4), 32)
 # Devices draw different random numbers, so there is no dropout.
-_SIZE = Architecture(2, 2, 64, 128, len(_TOKENS), positions=32, dropout=0, attention_dropout=0)
+_ARCHITECTURE = Architecture(2, 2, 64, 128, len(_TOKENS), positions=32, dropout=0, attention_dropout=0)
 _SETTINGS = TrainingSettings(batch_size=_ROWS)
 _CLASSES = {"a": _ROWS // 2, "b": _ROWS // 2}
-_OPTIONS: dict[str, dict[str, float]] = {
+_TASK_OPTIONS: dict[str, dict[str, float]] = {
     "regression": {"mean": 0.5, "spread": 0.5},
     "qa": {"may_abstain": False},
 }
@@ -41,38 +41,38 @@ class ToyJob:
     layout: Layout = _LAYOUT
 
     @classmethod
-    def of(cls, name: str, dropout: float = 0) -> Self:
-        random, task = np.random.default_rng(0), TASKS[name](_CLASSES, _OPTIONS.get(name, {}))
-        firsts = list(_CLASSES) * (_ROWS // 2)
-        texts = [" ".join([first, *random.choice(_TOKENS[5:], random.integers(3, 12))]) for first in firsts]
-        columns = [texts] * (2 if name in ("qa", "embedding") else 1)
-        parts = task.pieces(Tokenizer(_LAYOUT.vocabulary), map(tf.constant, columns))
-        split = task.examples(_LAYOUT, parts, [_label(name, first) for first in firsts])
+    def of(cls, task_name: str, dropout: float = 0) -> Self:
+        rng, task = np.random.default_rng(0), TASKS[task_name](_CLASSES, _TASK_OPTIONS.get(task_name, {}))
+        first_words = list(_CLASSES) * (_ROWS // 2)
+        texts = [" ".join([word, *rng.choice(_TOKENS[5:], rng.integers(3, 12))]) for word in first_words]
+        columns = [texts] * (2 if task_name in ("qa", "embedding") else 1)
+        tokenized = task.pieces(Tokenizer(_LAYOUT.vocabulary), map(tf.constant, columns))
+        split = task.examples(_LAYOUT, tokenized, [_label(task_name, word) for word in first_words])
         weights = {
-            weight: random.normal(weight.endswith("/scale"), 0.05, shape).astype(np.float32)
-            for weight, _, shape in FAMILIES["bert"].layout(_SIZE)
+            weight_name: rng.normal(weight_name.endswith("/scale"), 0.05, shape).astype(np.float32)
+            for weight_name, _, shape in FAMILIES["bert"].layout(_ARCHITECTURE)
         }
-        size = dataclasses.replace(_SIZE, dropout=dropout, attention_dropout=dropout)
-        backbone = EncoderBackbone.of(size, task, _SETTINGS, _LAYOUT.max_length)
-        return cls(backbone, weights | task.new_head(size, split, _SETTINGS), split)
+        architecture = dataclasses.replace(_ARCHITECTURE, dropout=dropout, attention_dropout=dropout)
+        backbone = EncoderBackbone.of(architecture, task, _SETTINGS, _LAYOUT.max_length)
+        return cls(backbone, weights | task.new_head(architecture, split, _SETTINGS), split)
 
     def learner(self, hardware: Hardware) -> Learner:
         return Learner(self.backbone, self.backbone.task, self.weights, hardware, _SETTINGS)
 
     def losses(self, hardware: Hardware) -> list[float]:
-        """Returns the loss before each of a few updates on the same rows, or 0 if it was never made."""
+        """Returns the loss before each of a few updates on the same rows, or 0 if it was never reached."""
         learner, rows = self.learner(hardware), np.arange(_ROWS)
         losses: dict[int, float] = {}
-        for step in range(_MOST_STEPS):
+        for step in range(_MAX_STEPS):
             # float16 skips steps until its loss scale has settled.
             updates = int(learner.optimizer.updates)
             if updates < _UPDATES:
-                losses[updates] = float(learner.step(self.split, rows, _RATE, step))
+                losses[updates] = float(learner.step(self.split, rows, _LEARNING_RATE, step))
         return [losses.get(updates, 0.0) for updates in range(_UPDATES)]
 
 
 def _label(task: str, first_word: str) -> str:
-    """Each label follows from the text's first word."""
+    """Returns a label in the task's stored format, which depends only on the text's first word."""
     return {
         "classification": first_word,
         "multilabel": json.dumps([first_word]),

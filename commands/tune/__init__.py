@@ -1,1 +1,1 @@
-"""`bertline tune`: better settings, found on validation within a budget of time."""
+"""`bertline tune`: searches for the settings with the lowest validation loss, within a time budget."""

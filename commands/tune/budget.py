@@ -1,4 +1,4 @@
-"""The time that a search may take, over all its sittings."""
+"""The time limit of a search, which is shared by all the commands that resume it."""
 
 from __future__ import annotations
 
@@ -13,43 +13,44 @@ from typing import Any
 from common.errors import InputError
 from common.storage import replacing
 
-_UNITS = {"s": 1, "m": 60, "h": 3600}
-_MOST_SECONDS = 30 * 24 * 3600
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600}
+_MAX_SECONDS = 30 * 24 * 3600
 _TICK_SECONDS = 1.0
-# For the operation that is under way when time runs out, and for writing the result.
-_SPARE_SECONDS, _SPARE_SHARE = 2.0, 0.01
+# Time reserved for finishing the current operation and for writing the result.
+_RESERVE_SECONDS, _RESERVE_FRACTION = 2.0, 0.01
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, which libraries would catch and wrap."""
+    """The budget is used up. This is not an Exception, because libraries would catch and wrap one."""
 
 
 def parse_duration(text: str) -> float:
+    """Returns the seconds in a duration such as "90s", "45 min" or "2 hours"."""
     match = re.fullmatch(
         r"(\d+(?:\.\d+)?) ?(s|m|h)(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?)?", text.strip().lower()
     )
-    if not match or not 0 < float(match[1]) * _UNITS[match[2]] <= _MOST_SECONDS:
+    if not match or not 0 < float(match[1]) * _SECONDS_PER_UNIT[match[2]] <= _MAX_SECONDS:
         raise InputError(
             f"--budget {text}: give a time with its unit, such as 90s, 45m or 2h, of at most 30 days."
         )
-    return float(match[1]) * _UNITS[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 class Budget:
     def __init__(self, seconds: float, started: float, file: Path) -> None:
-        """`started` is when this sitting began, by `time.monotonic`. `file` holds the time spent so far."""
-        self._usable, self._file = seconds * (1 - _SPARE_SHARE) - _SPARE_SECONDS, file
-        self._zero = started - (float(file.read_text()) if file.exists() else 0.0)
+        """`started` is this command's start on `time.monotonic`. `file` stores the seconds spent so far."""
+        self._usable_seconds, self._file = seconds * (1 - _RESERVE_FRACTION) - _RESERVE_SECONDS, file
+        self._origin = started - (float(file.read_text()) if file.exists() else 0.0)
 
     @staticmethod
-    def is_whole(file: Path) -> bool:
+    def is_intact(file: Path) -> bool:
         return not file.exists() or re.fullmatch(rb"\d+\.\d+", file.read_bytes()) is not None
 
     def spent(self) -> float:
-        return time.monotonic() - self._zero
+        return time.monotonic() - self._origin
 
-    def left(self) -> float:
-        return self._usable - self.spent()
+    def remaining(self) -> float:
+        return self._usable_seconds - self.spent()
 
     def record(self) -> None:
         with replacing(self._file) as file:
@@ -57,11 +58,11 @@ class Budget:
 
     @contextlib.contextmanager
     def enforced(self) -> Iterator[None]:
-        """Raises OutOfTime in whatever is running, and keeps the time spent on record in case of a kill."""
+        """Interrupts the block with OutOfTime when time is up. Saves the time spent, in case of a kill."""
 
         def tick(*_: Any) -> None:
             self.record()
-            if self.left() <= 0:
+            if self.remaining() <= 0:
                 raise OutOfTime
 
         tick()

@@ -1,4 +1,4 @@
-"""The command itself: where a search is kept, and the settings file that it ends in."""
+"""Runs `bertline tune`: starts or resumes a search, and writes the best settings to a file."""
 
 from __future__ import annotations
 
@@ -30,57 +30,54 @@ _LARGER_ENCODERS = ("sentence-transformers/all-MiniLM-L12-v2", "google-bert/bert
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     started, seconds, settings = time.monotonic(), parse_duration(arguments.budget), settings_from(arguments)
-    # Beside the settings file, since `notify` runs in that file's folder.
-    usual = (
-        Path(arguments.config).with_suffix(".tuned.yaml")
-        if arguments.config
-        else Path(settings.out, "tuned.yaml")
-    )
-    output = Path(arguments.output or usual).absolute()
+    # The default is next to the settings file, since the `notify` command runs in that file's folder.
+    beside_config = arguments.config and Path(arguments.config).with_suffix(".tuned.yaml")
+    output = Path(arguments.output or beside_config or Path(settings.out, "tuned.yaml")).absolute()
     if output.suffix.lower() not in (".yaml", ".yml") or output.is_dir():
         raise InputError(f"--output {output}: name a file that ends in .yaml.")
     if arguments.config and output.resolve() == Path(arguments.config).resolve():
         raise InputError(f"{output} is the settings file itself. Give --output another name.")
     if settings.warm_start:
         raise InputError("tune trains from the pretrained encoder, so leave out warm_start.")
-    others = _other_encoders(settings, arguments.encoders)
+    other_encoders = _other_encoders(settings, arguments.encoders)
 
     with Workspace(settings.out, settings.private_folders, "tuning") as workspace:
         console.divert(workspace.log)
         inputs = survey(settings, check_live=False)
-        for name in others if arguments.encoders else ():
+        for name in other_encoders if arguments.encoders else ():
             open_checkpoint(name)
+        # These imports load TensorFlow, so they come after the quick checks.
         from commands.tune.search import Search, describe
         from preprocessing.datasets.dataset import read_dataset
         from preprocessing.labels.by_task import label_reader_for
 
-        data = settings.section(DataSettings)
+        data_settings = settings.section(DataSettings)
         dataset = read_dataset(
-            data, label_reader_for(settings.task), settings.beam_options(), inputs.split_by
+            data_settings, label_reader_for(settings.task), settings.beam_options(), inputs.split_by
         )
         if dataset.account.giveaway and not settings.allow_leaks:
             raise InputError(dataset.account.giveaway)
-        local = [open_checkpoint(name).digest() for name in others if "://" in name or os.path.exists(name)]
-        deciding = [
-            data.model_dump(),
-            settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"}),
-        ]
-        key = digest_of(
-            dataset.account.digest, inputs.split_by, deciding, inputs.encoder, others, local, code_digest()
-        )
-        folder = _only_search(workspace.out, key, console)
+        local = [name for name in other_encoders if "://" in name or os.path.exists(name)]
+        encoders = [inputs.encoder, other_encoders, *(open_checkpoint(name).digest() for name in local)]
+        training = settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"})
+        data = [dataset.account.digest, inputs.split_by, data_settings.model_dump()]
+        key = digest_of(data, training, encoders, code_digest())
+        folder = _search_folder(workspace.out, key, console)
         budget = Budget(seconds, started, folder / "seconds")
-        found = Search(settings.with_teacher_version(inputs.teacher), dataset, others, folder, budget).run()
-        # A search that has found out nothing must not replace the result of one that did.
-        if found["default"] or not output.exists():
-            _write(settings, found["settings"], output)
+        pinned = settings.with_teacher_version(inputs.teacher)
+        result = Search(pinned, dataset, other_encoders, folder, budget).run()
+        # A search without a completed first trial must not overwrite an earlier result.
+        if result["default"] or not output.exists():
+            _write_settings(settings, result["settings"], output)
         budget.record()
-    summary = found | {"output": str(output), "seconds": round(budget.spent(), 1)}
-    console.result(json.dumps(summary) if arguments.json else _describe(summary, describe(found["settings"])))
+    summary = result | {"output": str(output), "seconds": round(budget.spent(), 1)}
+    changes = describe(result["settings"])
+    console.result(json.dumps(summary) if arguments.json else _describe(summary, changes))
     return 0
 
 
-def _only_search(parent: Path, key: str, console: Console) -> Path:
+def _search_folder(parent: Path, key: str, console: Console) -> Path:
+    """Returns the folder for this search's state, after removing other searches and damaged state."""
     folder = parent / f"search-{key[:16]}"
     for old in set(parent.glob("search-*")) - {folder}:
         console.say(
@@ -88,7 +85,7 @@ def _only_search(parent: Path, key: str, console: Console) -> Path:
         )
         remove(old)
     if folder.exists() and not (
-        is_intact_database(folder / "study.sqlite") and Budget.is_whole(folder / "seconds")
+        is_intact_database(folder / "study.sqlite") and Budget.is_intact(folder / "seconds")
     ):
         console.say(f"The state of the last search in {folder} is damaged, so a new one begins.")
         remove(folder)
@@ -96,19 +93,16 @@ def _only_search(parent: Path, key: str, console: Console) -> Path:
     return folder
 
 
-def _other_encoders(settings: Settings, named: list[str] | None) -> list[str]:
-    """The larger ones read English, so they are tried only in place of the default."""
-    if named is None:
-        return (
-            list(_LARGER_ENCODERS)
-            if settings.encoder == ModelSettings().encoder and not settings.teacher
-            else []
-        )
-    names = dict.fromkeys(anchored({"encoder": name}, Path.cwd())["encoder"] for name in named)
+def _other_encoders(settings: Settings, requested: list[str] | None) -> list[str]:
+    """Returns the other encoders to try. The larger English ones are only tried beside the default."""
+    if requested is None:
+        is_default = settings.encoder == ModelSettings().encoder and not settings.teacher
+        return list(_LARGER_ENCODERS) if is_default else []
+    names = dict.fromkeys(anchored({"encoder": name}, Path.cwd())["encoder"] for name in requested)
     return [name for name in names if name != settings.encoder]
 
 
-def _write(settings: Settings, changes: dict[str, Any], output: Path) -> None:
+def _write_settings(settings: Settings, changes: dict[str, Any], output: Path) -> None:
     values = settings.model_dump(mode="json", exclude_unset=True, exclude={"force"}) | changes
     text = yaml.safe_dump(relative(values, output.parent), allow_unicode=True, sort_keys=False)
     try:
@@ -116,14 +110,14 @@ def _write(settings: Settings, changes: dict[str, Any], output: Path) -> None:
             file.write(f"# Written by `bertline tune`.\n{text}".encode())
     except OSError as error:
         raise InputError(
-            f"--output {output}: cannot write there: {error.strerror}. The search is kept; give another."
+            f"--output {output}: cannot write there: {error.strerror}. Try another path; the search is saved."
         ) from error
 
 
 def _describe(summary: dict[str, Any], changes: str) -> str:
     trials = summary["trials"]
     if not summary["default"]:
-        outcome = "The budget ended before the given settings had been tried. A larger one goes on from here."
+        outcome = "The budget ran out before the first trial ended. Run again with a larger one to resume."
     elif not summary["settings"]:
         outcome = f"Nothing validated better than the given settings (loss {summary['default']['loss']:.4f})."
     else:

@@ -1,4 +1,7 @@
-"""What turns rows into the head's feature vectors: the encoder, or vectors that it computed earlier."""
+"""Backbones turn rows into the head's input: by running the encoder, or from precomputed features.
+
+The head makes one prediction for each target. A row has one target, or one for each token to predict.
+"""
 
 from __future__ import annotations
 
@@ -26,40 +29,40 @@ from preprocessing.batching.packing import (
     padded,
 )
 
-# Upper layers must unlearn their pretraining task, and lower ones have only to keep what they know.
-_BOTTOM_RATE, _TOP_RATE = 0.3, 2.0
+# Layer-wise learning rates: upper layers must move away from the pretraining task, lower ones need not.
+_BOTTOM_RATE_FACTOR, _TOP_RATE_FACTOR = 0.3, 2.0
 
 
 class Backbone(Protocol):
     def signature(self) -> Any:
-        """The tensor specs of a batch."""
+        """Returns the tensor specs of a batch."""
 
     def batch(self, rows: Any, indices: np.ndarray, static_rows: int | None) -> Any:
-        """The given rows, filled up to at least one, or to exactly `static_rows`."""
+        """Returns the rows at `indices`, padded to `static_rows` rows if that is set, or to at least one."""
 
     def lengths(self, rows: Any, indices: np.ndarray) -> np.ndarray:
-        """The work in each row."""
+        """Returns the number of tokens in each row, as a measure of its cost."""
 
     def units(self, rows: Any, indices: np.ndarray) -> np.ndarray:
-        """The places, among a split's targets, of the feature vectors that these rows give."""
+        """Returns the indices into `Split.targets` of these rows' targets."""
 
-    def unit_counts(self, rows: Any, indices: np.ndarray) -> np.ndarray:
-        """How many of them each row gives."""
+    def target_counts(self, rows: Any, indices: np.ndarray) -> np.ndarray:
+        """Returns the number of targets in each row."""
 
-    def size(self, batch: Any) -> int:
-        """The feature vectors that a batch gives, filler included."""
+    def padded_target_count(self, batch: Any) -> int:
+        """Returns the number of feature vectors that a batch yields, including padding."""
 
     def activation_bytes(self, lengths: np.ndarray, static: bool) -> float:
-        """Estimates the memory of a training step on rows of these lengths."""
+        """Returns an estimate of the memory that a training step needs for rows of these lengths."""
 
-    def rate_factor(self, weight: str) -> float:
-        """By how much the learning rate is multiplied for this weight. At zero it gets no gradient."""
+    def rate_factor(self, weight_name: str) -> float:
+        """Returns the multiplier of this weight's learning rate. Zero means that the weight is frozen."""
 
     def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
-        """The head's input, in float32."""
+        """Returns the head's input, in float32."""
 
     def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
-        """The head's output."""
+        """Returns the head's output."""
 
 
 @dataclass(frozen=True)
@@ -68,19 +71,23 @@ class EncoderBackbone:
     task: Task
     pooling: str
     max_length: int
-    # The lowest layers, which are left as they are, and the embeddings with them.
+    # How many of the lowest layers are not trained. If any are frozen, so are the embeddings.
     frozen_layers: int = 0
 
     @classmethod
     def of(
-        cls, size: Architecture, task: Task, settings: TrainingSettings, max_length: int, frozen: int = 0
+        cls,
+        architecture: Architecture,
+        task: Task,
+        settings: TrainingSettings,
+        max_length: int,
+        frozen_layers: int = 0,
     ) -> EncoderBackbone:
         if settings.dropout is not None:
-            size = replace(size, dropout=settings.dropout, attention_dropout=settings.dropout)
-        frozen = 0 if size.shared_layers else min(frozen, size.layers - 1)
-        return cls(
-            size, task, settings.pooling, max_length * (1 + task.reads_pairs_apart), frozen_layers=frozen
-        )
+            architecture = replace(architecture, dropout=settings.dropout, attention_dropout=settings.dropout)
+        frozen_layers = 0 if architecture.shared_layers else min(frozen_layers, architecture.layers - 1)
+        row_length = 2 * max_length if task.reads_pairs_apart else max_length
+        return cls(architecture, task, settings.pooling, row_length, frozen_layers)
 
     def signature(self) -> PackedBatch:
         return batch_signature()
@@ -94,27 +101,28 @@ class EncoderBackbone:
     def units(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
         return members(rows.unit_splits, indices)
 
-    def unit_counts(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
+    def target_counts(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
         return rows.unit_splits[indices + 1] - rows.unit_splits[indices]
 
-    def size(self, batch: PackedBatch) -> int:
+    def padded_target_count(self, batch: PackedBatch) -> int:
         return len(batch.output_positions)
 
     def activation_bytes(self, lengths: np.ndarray, static: bool) -> float:
-        size, longest = self.architecture, self.max_length if static else int(lengths.max())
-        # Roughly the floats that one layer keeps for each token until the backward pass.
-        floats = 16 * size.width + 4 * size.inner_width + 4 * size.heads * longest
+        architecture, longest = self.architecture, self.max_length if static else int(lengths.max())
+        # About how many floats one layer keeps per token for the backward pass.
+        floats = 16 * architecture.width + 4 * architecture.inner_width + 4 * architecture.heads * longest
         tokens = most_static_tokens(lengths, longest) if static else int(lengths.sum())
-        return 4 * floats * size.layers * tokens
+        return 4 * floats * architecture.layers * tokens
 
-    def rate_factor(self, weight: str) -> float:
-        layer, layers = weight.partition("/")[0], self.architecture.layers
+    def rate_factor(self, weight_name: str) -> float:
+        layer, layers = weight_name.partition("/")[0], self.architecture.layers
         if layer.isdigit() and self.architecture.shared_layers:
             return 1.0
-        height = (int(layer) + 1) / layers if layer.isdigit() else float(is_head(weight))
+        # The height is 0 for the embeddings, and 1 for the top layer and the head.
+        height = (int(layer) + 1) / layers if layer.isdigit() else float(is_head(weight_name))
         if self.frozen_layers and round(height * layers) <= self.frozen_layers:
             return 0.0
-        return _BOTTOM_RATE * (_TOP_RATE / _BOTTOM_RATE) ** height
+        return _BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** height
 
     def features(
         self,
@@ -123,23 +131,24 @@ class EncoderBackbone:
         dropout: Dropout | None = None,
         dtype: tf.DType = tf.float32,
     ) -> tf.Tensor:
-        frozen = self.frozen_outputs(weights, batch, dtype) if self.frozen_layers else None
-        return self.features_above(frozen, weights, batch, dropout, dtype)
+        frozen_states = self.frozen_outputs(weights, batch, dtype) if self.frozen_layers else None
+        return self.features_above(frozen_states, weights, batch, dropout, dtype)
 
     def frozen_outputs(self, weights: Weights, batch: PackedBatch, dtype: tf.DType) -> tf.Tensor:
-        """For each token. They have no dropout, so that a row's are the same in every epoch."""
-        size = replace(self.architecture, layers=self.frozen_layers)
-        return encode(size, weights, split_pair(batch) if self.task.reads_pairs_apart else batch, dtype=dtype)
+        """Returns each token's state after the frozen layers. Dropout is off, so that it can be cached."""
+        lower = replace(self.architecture, layers=self.frozen_layers)
+        batch = split_pair(batch) if self.task.reads_pairs_apart else batch
+        return encode(lower, weights, batch, dtype=dtype)
 
     def features_above(
         self,
-        frozen: tf.Tensor | None,
+        frozen_states: tf.Tensor | None,
         weights: Weights,
         batch: PackedBatch,
         dropout: Dropout | None,
         dtype: tf.DType,
     ) -> tf.Tensor:
-        below = None if frozen is None else Below(self.frozen_layers, frozen)
+        below = None if frozen_states is None else Below(self.frozen_layers, frozen_states)
         encode_tokens = functools.partial(
             encode, self.architecture, weights, below=below, dropout=dropout, dtype=dtype
         )
@@ -151,6 +160,8 @@ class EncoderBackbone:
 
 @dataclass(frozen=True)
 class CachedBackbone:
+    """Trains a head alone, on rows that are precomputed feature vectors."""
+
     width: int
 
     def signature(self) -> tf.TensorSpec:
@@ -165,16 +176,16 @@ class CachedBackbone:
     def units(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return indices
 
-    def unit_counts(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    def target_counts(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return self.lengths(rows, indices)
 
-    def size(self, batch: np.ndarray) -> int:
+    def padded_target_count(self, batch: np.ndarray) -> int:
         return len(batch)
 
     def activation_bytes(self, lengths: np.ndarray, static: bool) -> float:
         return 1
 
-    def rate_factor(self, weight: str) -> float:
+    def rate_factor(self, weight_name: str) -> float:
         return 1.0
 
     def features(

@@ -1,10 +1,8 @@
-"""A teacher's outputs, as lessons for a smaller student."""
+"""Knowledge distillation: computes a teacher's logits for a smaller student to train on."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -22,17 +20,18 @@ from models.training.learner import Learner
 from preprocessing.batching.packing import TokenRows
 from preprocessing.reading.rows import listed
 
-# By default a student has this share of its teacher's layers.
-_STUDENT_SHARE = 1 / 3
+# By default, a student that starts from its teacher's encoder keeps this fraction of the layers.
+_STUDENT_DEPTH_FRACTION = 1 / 3
 
 
-def student_size(checkpoint: Checkpoint, settings: ModelSettings) -> Architecture:
-    """The encoder with only its lowest `layers`."""
-    size = checkpoint.architecture
-    own = max(round(size.layers * _STUDENT_SHARE), 1) if settings.teacher == settings.encoder else size.layers
-    if (settings.layers or 0) > size.layers:
-        raise InputError(f"layers = {settings.layers}: the encoder {checkpoint.name} has {size.layers}.")
-    return dataclasses.replace(size, layers=settings.layers or own)
+def student_architecture(checkpoint: Checkpoint, settings: ModelSettings) -> Architecture:
+    """Returns the encoder's architecture, cut down to the lowest layers that this job uses."""
+    layers = checkpoint.architecture.layers
+    if (settings.layers or 0) > layers:
+        raise InputError(f"layers = {settings.layers}: the encoder {checkpoint.name} has only {layers}.")
+    if settings.teacher == settings.encoder:
+        layers = max(round(layers * _STUDENT_DEPTH_FRACTION), 1)
+    return dataclasses.replace(checkpoint.architecture, layers=settings.layers or layers)
 
 
 class Teacher:
@@ -41,43 +40,43 @@ class Teacher:
         self.manifest = self.version.manifest
         self.task = task_for(self.manifest)
 
-    def require_fit(self, task: Task, student: Checkpoint, max_length: int) -> None:
-        """Both must read the same sequences, and give outputs that mean the same."""
-        name, size = self.version.name, self.version.architecture
-        odd = sorted(set(task.labels) ^ set(self.task.labels))
-        faults = {
-            f"does {self.manifest['task']}; give that --task": type(task) is not type(self.task),
-            "is an encoder rather than a model to imitate; give it as --encoder": task.scores_every_word,
-            f"and this data differ in the labels {listed(odd)}": bool(odd),
-            "reads its texts in another way; give its --text columns and `pairs`": (
-                task.options.get("pairs") != self.task.options.get("pairs")
-            ),
-            f"has another vocabulary than {student.name}": student.vocabulary != self.version.vocabulary,
-            f"reads at most {size.positions} tokens; lower max_length": max_length > size.positions,
-            f"gives vectors of another width than {student.name}": (
-                not task.width and size.width != student.architecture.width
-            ),
-        }
-        for fault in (fault for fault, found in faults.items() if found):
-            raise InputError(f"The teacher {name} {fault}.")
+    def check_compatible(self, task: Task, student: Checkpoint, max_length: int) -> None:
+        """Raises InputError unless both models read the same sequences and have the same kind of output."""
+        architecture = self.version.architecture
+        if type(task) is not type(self.task):
+            problem = f"was trained for {self.manifest['task']}; use the same --task"
+        elif task.scores_every_word:
+            problem = "is a language model, which cannot be distilled; pass it as --encoder"
+        elif unshared_labels := sorted(set(task.labels) ^ set(self.task.labels)):
+            problem = f"and this data differ in the labels {listed(unshared_labels)}"
+        elif task.options.get("pairs") != self.task.options.get("pairs"):
+            problem = "reads its texts differently; use the same --text columns and `pairs` setting"
+        elif student.vocabulary != self.version.vocabulary:
+            problem = f"has a different vocabulary from {student.name}"
+        elif max_length > architecture.positions:
+            problem = f"reads at most {architecture.positions} tokens; lower max_length"
+        elif not task.width and architecture.width != student.architecture.width:
+            problem = f"produces vectors of a different width from {student.name}"
+        else:
+            return
+        raise InputError(f"The teacher {self.version.name} {problem}.")
 
     def with_teacher_logits(
-        self, backbone: EncoderBackbone, data: Split, unlabelled: Split | None, settings: TrainingSettings
+        self, backbone: EncoderBackbone, labelled: Split, unlabelled: Split | None, settings: TrainingSettings
     ) -> Split:
-        """The training split with lessons, followed by the unlabelled rows."""
-        both = data._replace(labelled_rows=len(data.rows))
+        """Returns the labelled rows followed by the unlabelled ones, all with the teacher's logits."""
+        combined = labelled._replace(labelled_rows=len(labelled.rows))
         if unlabelled:
-            rows = TokenRows.joined([data.rows, unlabelled.rows])
-            both = both._replace(rows=rows, targets=np.concatenate([data.targets, unlabelled.targets]))
-        pooling, size = self.manifest["settings"]["pooling"], self.version.architecture
-        teacher = EncoderBackbone(size, self.task, pooling, backbone.max_length)
+            rows = TokenRows.joined([labelled.rows, unlabelled.rows])
+            targets = np.concatenate([labelled.targets, unlabelled.targets])
+            combined = combined._replace(rows=rows, targets=targets)
+        pooling, architecture = self.manifest["settings"]["pooling"], self.version.architecture
+        teacher = EncoderBackbone(architecture, self.task, pooling, backbone.max_length)
         weights = exported_weights(str(self.version.path))
-        log.info("asking the teacher about %s rows", f"{len(both.rows):,}")
-        outputs = Learner(
-            teacher, self.task, weights, detect_hardware(settings, size.width), settings
-        ).outputs(both)
-        validation: Mapping[str, Any] = self.manifest["training"]["validation"]
-        (scale, shift), (own_scale, own_shift) = self.task.scaling(validation), backbone.task.scaling({})
-        return both._replace(
-            teacher_logits=((outputs * scale + shift - own_shift) / own_scale).astype(np.float32)
-        )
+        log.info("running the teacher on %s rows", f"{len(combined.rows):,}")
+        hardware = detect_hardware(settings, architecture.width)
+        outputs = Learner(teacher, self.task, weights, hardware, settings).outputs(combined)
+        scale, shift = self.task.scaling(self.manifest["training"]["validation"])
+        student_scale, student_shift = backbone.task.scaling({})
+        logits = (outputs * scale + shift - student_shift) / student_scale
+        return combined._replace(teacher_logits=logits.astype(np.float32))

@@ -1,4 +1,4 @@
-"""All that training needs, in a form that can be sent to another machine."""
+"""A training job: everything that training needs, in a form that can be sent to another machine."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ from models.tasks.base import Task
 from models.tasks.head import is_head
 from models.training.backbones import EncoderBackbone
 from models.training.checkpointing import TrainingCheckpoints
-from models.training.distillation import Teacher, student_size
+from models.training.distillation import Teacher, student_architecture
 from models.training.loop import Attempt, Schedule
 from models.training.recipe import TrainingResult, fit
-from models.training.schedule import plan
+from models.training.schedule import plan_training
 
 
 @dataclass(frozen=True)
 class JobFolders:
     """Where the chief keeps its checkpoint and its TensorBoard logs."""
 
-    checkpoint: str
+    checkpoint: str | None
     logs: str | None = None
-    start: str | None = None  # as `fit` takes it
+    start: str | None = None  # the `start_file` of `fit`
 
 
 @dataclass(frozen=True)
 class Job:
     backbone: EncoderBackbone
-    encoder: dict[str, np.ndarray]
+    pretrained: dict[str, np.ndarray]
     splits: tuple[Split, Split]
     settings: TrainingSettings
     schedule: Schedule
@@ -49,64 +49,54 @@ class Job:
         max_length: int,
         splits: Sequence[Split],
         settings: TrainingSettings,
-        parent: Mapping[str, np.ndarray] | None = None,
+        parent_weights: Mapping[str, np.ndarray] | None = None,  # for a warm start
     ) -> Job:
-        """`splits` are training, validation and any unlabelled rows. `parent` is for a warm start."""
-        backbone, schedule = plan(
-            student_size(checkpoint, settings),
-            task,
-            max_length,
-            training_rows(splits),
-            settings,
-            bool(parent),
-        )
-        weights, (data, validation, *unlabelled) = (
-            dict(parent or checkpoint.weights(task.pretrained_head)),
-            splits,
-        )
+        """Builds a job from the training, validation and optional unlabelled splits, in that order."""
+        warm = bool(parent_weights)
+        architecture, rows = student_architecture(checkpoint, settings), training_rows(splits)
+        backbone, schedule = plan_training(architecture, task, max_length, rows, settings, warm)
+        weights = dict(parent_weights or checkpoint.weights(task.pretrained_head))
+        training, validation, *unlabelled = splits
         if task.pretrained_head and not any(map(is_head, weights)):
             log.info("the encoder has no trained head for this task, so a new one is trained")
         if settings.teacher:
-            data = Teacher(settings.teacher).with_teacher_logits(
-                backbone, data, unlabelled[0] if unlabelled else None, settings
+            training = Teacher(settings.teacher).with_teacher_logits(
+                backbone, training, unlabelled[0] if unlabelled else None, settings
             )
-        # An encoder that has only guessed words cannot compare texts, and a head fitted to it holds it back.
-        fresh_head = task.reads_pairs_together and not (parent or settings.teacher or checkpoint.embeds_texts)
-        return cls(backbone, weights, (data, validation), settings, schedule, fresh_head)
+        # An encoder pretrained only on masked words cannot compare two texts yet, so a head fitted on its
+        # frozen features would slow fine-tuning down.
+        fresh_head = task.reads_pairs_together and not (warm or settings.teacher or checkpoint.embeds_texts)
+        return cls(backbone, weights, (training, validation), settings, schedule, fresh_head)
 
     def run(
         self,
-        records: JobFolders | None,
+        folders: JobFolders | None,
         strategy: tf.distribute.Strategy | None = None,
-        watch: Callable[[Attempt], None] = lambda attempt: None,
+        on_logged_step: Callable[[Attempt], None] = lambda attempt: None,
     ) -> TrainingResult:
         hardware = detect_hardware(self.settings, self.backbone.architecture.width, strategy)
         log.info("training on %s", hardware)
-        snapshots = TrainingCheckpoints(
-            records.checkpoint if records else None, self.settings.checkpoint_seconds
-        )
-        writer = (
-            tf.summary.create_file_writer(records.logs)
-            if records and records.logs
-            else tf.summary.create_noop_writer()
-        )
+        folders = folders or JobFolders(None)
+        checkpoints = TrainingCheckpoints(folders.checkpoint, self.settings.checkpoint_seconds)
+        logs = folders.logs
+        writer = tf.summary.create_file_writer(logs) if logs else tf.summary.create_noop_writer()
         with writer.as_default():
-            trained = fit(
+            result = fit(
                 self.backbone,
-                self.encoder,
+                self.pretrained,
                 self.splits,
                 hardware,
                 self.settings,
                 self.schedule,
-                snapshots,
+                checkpoints,
                 fresh_head=self.fresh_head,
-                start_file=records.start if records else None,
-                watch=watch,
+                start_file=folders.start,
+                on_logged_step=on_logged_step,
             )
         writer.close()
-        return trained
+        return result
 
 
 def training_rows(splits: Sequence[Split]) -> int:
-    """Of splits as `Job.of` takes them. Windows and unlabelled rows count."""
+    """Returns the number of rows in the training and unlabelled splits. Each window counts as a row."""
     return sum(len(split.rows) for split in (splits[0], *splits[2:]))

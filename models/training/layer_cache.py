@@ -1,4 +1,4 @@
-"""Runs the frozen layers once for each row, so that every step starts above them."""
+"""Caches the output of the frozen layers, so that training steps only run the layers above them."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from models.training.backbones import EncoderBackbone
 from models.training.learner import Learner
 from preprocessing.batching.packing import PackedBatch, TokenRows, members, padded
 
-# Rows beyond this go through the frozen layers at each step instead, with the same result.
-_MOST_BYTES = 2**30
+# Larger data sets are not cached. They run the frozen layers at each step, with the same result.
+_MAX_CACHE_BYTES = 2**30
 _BLOCK_TOKENS = 2**14
 
 
@@ -33,41 +33,41 @@ class LayerCache:
         settings: TrainingSettings,
     ) -> None:
         frozen = {name: value for name, value in weights.items() if not backbone.rate_factor(name)}
-        self._lower = Learner(_Lower(**vars(backbone)), backbone.task, frozen, hardware, settings)
-        # It takes the rows that `fill` gives.
-        self.backbone = _Upper(**vars(backbone), dtype=hardware.dtype)
+        self._learner = Learner(_FrozenLayers(**vars(backbone)), backbone.task, frozen, hardware, settings)
+        # This backbone reads the splits that `fill` returns.
+        self.backbone = _TrainableLayers(**vars(backbone), dtype=hardware.dtype)
 
     @staticmethod
-    def suits(backbone: EncoderBackbone, splits: Sequence[Split], dtype: tf.DType) -> bool:
-        size = sum(len(split.rows.token_ids) for split in splits) * backbone.architecture.width * dtype.size
-        return (
-            bool(backbone.frozen_layers) and size <= _MOST_BYTES and not any(split.redraw for split in splits)
-        )
+    def can_hold(backbone: EncoderBackbone, splits: Sequence[Split], dtype: tf.DType) -> bool:
+        if not backbone.frozen_layers or any(split.redraw for split in splits):
+            return False
+        tokens = sum(len(split.rows.token_ids) for split in splits)
+        return tokens * backbone.architecture.width * dtype.size <= _MAX_CACHE_BYTES
 
     def fill(self, split: Split) -> Split:
-        rows, count = split.rows, len(split.rows.token_ids)
-        every = dataclasses.replace(rows, output_positions=np.ones(count, bool))
-        hidden = np.empty((count, self.backbone.architecture.width), self.backbone.dtype.as_numpy_dtype)
-        # Rows of like length share a block, so that little of attention's grid is empty.
+        """Returns the split with the output of the frozen layers attached to each token."""
+        rows, token_count = split.rows, len(split.rows.token_ids)
+        all_tokens = dataclasses.replace(rows, output_positions=np.ones(token_count, bool))
+        states = np.empty((token_count, self.backbone.architecture.width), self.backbone.dtype.as_numpy_dtype)
+        # Rows are grouped by length, to keep padding in attention low.
         order = np.argsort(np.diff(rows.row_splits), kind="stable")
-        numbers, done = np.cumsum(rows.lengths(order)) // _BLOCK_TOKENS, 0
-        for block in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
+        block_numbers, done = np.cumsum(rows.lengths(order)) // _BLOCK_TOKENS, 0
+        for block in np.split(order, np.flatnonzero(np.diff(block_numbers)) + 1):
             tokens = members(rows.row_splits, block)
-            hidden[tokens] = self._lower.features(every, block)
+            states[tokens] = self._learner.features(all_tokens, block)
             done += len(tokens)
-            progress("frozen layers", done, count)
-        return split._replace(
-            rows=_CachedRows(rows.token_ids, rows.segment_ids, rows.row_splits, rows.output_positions, hidden)
-        )
+            progress("frozen layers", done, token_count)
+        cached = _CachedRows(rows.token_ids, rows.segment_ids, rows.row_splits, rows.output_positions, states)
+        return split._replace(rows=cached)
 
 
 @dataclass(frozen=True)
 class _CachedRows(TokenRows):
-    hidden: Any = None  # [tokens, width]
+    hidden_states: Any = None  # [tokens, width]
 
 
 @dataclass(frozen=True)
-class _Lower(EncoderBackbone):
+class _FrozenLayers(EncoderBackbone):
     def features(
         self,
         weights: Weights,
@@ -79,8 +79,8 @@ class _Lower(EncoderBackbone):
 
 
 @dataclass(frozen=True)
-class _Upper(EncoderBackbone):
-    """A batch comes with its tokens' frozen outputs."""
+class _TrainableLayers(EncoderBackbone):
+    """Its batches are pairs of a packed batch and the cached hidden states of its tokens."""
 
     dtype: tf.DType = tf.float32
 
@@ -89,10 +89,10 @@ class _Upper(EncoderBackbone):
 
     def batch(self, rows: Any, indices: np.ndarray, static_rows: int | None) -> Any:
         packed = super().batch(rows, indices, static_rows)
-        return packed, padded(rows.hidden[members(rows.row_splits, indices)], len(packed.token_ids))
+        return packed, padded(rows.hidden_states[members(rows.row_splits, indices)], len(packed.token_ids))
 
-    def size(self, batch: Any) -> int:
-        return super().size(batch[0])
+    def padded_target_count(self, batch: Any) -> int:
+        return super().padded_target_count(batch[0])
 
     def features(
         self, weights: Weights, batch: Any, dropout: Dropout | None = None, dtype: tf.DType = tf.float32

@@ -23,14 +23,15 @@ from preprocessing.batching.packing import padded
 
 # AutoGraph would only slow tracing down: no Python control flow here depends on a tensor.
 _function = functools.partial(tf.function, autograph=False)
-# Each batch casts and rearranges every kernel, which this many tokens repay.
-_ENCODING_TOKENS = 1536
-# The weight of the share of a teacher's variance that its student misses, beside the task's own loss.
-_IMITATION = 10.0
-# Validation holds the features of this many rows, and the outputs of this many units, at a time.
-_BLOCK_ROWS, _BLOCK_UNITS = 1024, 1024
+# Each batch casts and rearranges every kernel. With this many tokens in a batch, that cost is small.
+_INFERENCE_BATCH_TOKENS = 1536
+# The weight of the distillation loss, which is the squared error divided by the teacher's variance.
+_DISTILLATION_WEIGHT = 10.0
+# To bound memory, validation works on blocks: features for this many rows, outputs for this many targets.
+_BLOCK_ROWS, _BLOCK_TARGETS = 1024, 1024
 
-# A batch, cut into parts that fit in memory. Each part has the step's arguments for each replica.
+# A batch split into micro-batches that fit in memory. Each has one shard per replica, and a shard is the list
+# [batch, targets, teacher_logits, loss_weights, dropout_seed, learning_rate].
 type MicroBatches = list[list[list[Any]]]
 
 
@@ -49,7 +50,7 @@ class Learner:
         self._static_rows = math.ceil(settings.batch_size / self._replicas) if hardware.xla else None
         with self._strategy.scope():
             self._variables = {name: tf.Variable(value) for name, value in weights.items()}
-        self._learnt = {
+        self._trainable = {
             name: variable
             for name, variable in self._variables.items()
             if is_trainable(name) and backbone.rate_factor(name)
@@ -58,7 +59,7 @@ class Learner:
 
         self._programs: dict[Callable[..., Any], Any] = {}
         self._features = self._on_each_replica(self._compiled(self._replica_features), [backbone.signature()])
-        self._imitation: float | None = None
+        self._distillation_weight: float | None = None
         self._step_functions: dict[Callable[..., Any], Any] = {}
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -72,7 +73,7 @@ class Learner:
             self._variables[name].assign(value)
 
     def variables(self) -> list[tf.Variable]:
-        """Returns all that the next step depends on."""
+        """Returns every variable that the next step depends on: the weights and the optimizer's state."""
         return [*self._variables.values(), *self.optimizer.state()]
 
     def state(self) -> list[np.ndarray]:
@@ -84,131 +85,128 @@ class Learner:
 
     @functools.cached_property
     def optimizer(self) -> AdamW:
-        """Made on first use, since a frozen encoder needs none."""
+        """The optimizer is created on first use, since a frozen encoder does not need one."""
         with self._strategy.scope():
             return AdamW(
-                self._learnt,
-                rate_factors={name: self.backbone.rate_factor(name) for name in self._learnt},
+                self._trainable,
+                rate_factors={name: self.backbone.rate_factor(name) for name in self._trainable},
                 weight_decay=self._settings.weight_decay,
                 clip_norm=self._settings.clip_norm,
                 scale_loss=self._hardware.dtype == tf.float16,
                 may_branch=not (self._hardware.xla or self._hardware.gpu_memory),
             )
 
-    def step(self, split: Split, indices: np.ndarray, rate: float, number: int) -> tf.Tensor:
-        return self.update(self.prepare(split, indices, rate, number))
+    def step(self, split: Split, indices: np.ndarray, rate: float, step: int) -> tf.Tensor:
+        return self.update(self.prepare(split, indices, rate, step))
 
-    def prepare(self, split: Split, indices: np.ndarray, rate: float, number: int) -> MicroBatches:
-        """Does the host's share of a step, which may run ahead. `number` seeds the dropout."""
-        teacher_logits = (
-            np.zeros((len(split.targets), 0), np.float32)
-            if split.teacher_logits is None
-            else split.teacher_logits
-        )
-        if self._imitation is None:
-            self._imitation = _IMITATION / (float(teacher_logits.var(axis=0).sum()) or 1.0)
-        totals = np.maximum(self._unit_weights(split, indices).sum(axis=0), 1e-30)
-        needed = self.backbone.activation_bytes(
-            self.backbone.lengths(split.rows, indices), self._hardware.xla
-        )
-        count = min(math.ceil(needed / self._activation_budget / self._replicas), len(indices))
-        parts: MicroBatches = []
-        for part, rows in enumerate(np.array_split(indices, count)):
-            parts.append([])
-            for replica, own in enumerate(np.array_split(rows, self._replicas)):
-                batch = self.backbone.batch(split.rows, own, self._static_rows)
-                units, size = self.backbone.units(split.rows, own), self.backbone.size(batch)
-                # Filler weighs nothing, so uneven shards add up to the mean over the whole batch.
-                shares = padded((self._unit_weights(split, own) / totals).astype(np.float32), size)
-                seed = np.array(
-                    [self._settings.seed, (number << 24) + part * self._replicas + replica], np.int64
-                )
-                given = padded(split.targets[units], size), padded(teacher_logits[units], size)
-                parts[-1].append([batch, *given, shares, seed, np.array(rate, np.float32)])
-        return tf.nest.map_structure(tf.constant, parts)
+    def prepare(self, split: Split, indices: np.ndarray, rate: float, step: int) -> MicroBatches:
+        """Returns the input of `update`. This runs on the host, and can run ahead of the device.
 
-    def update(self, parts: MicroBatches) -> tf.Tensor:
-        """Makes one update from a batch's mean loss. That loss is returned without waiting for the device."""
-        if len(parts) == 1:
-            return self.step_function(parts[0])(parts[0])
-        for shards in parts[:-1]:
+        Dropout depends only on the seed and on `step`, so a resumed run repeats it exactly.
+        """
+        teacher_logits = split.teacher_logits
+        if teacher_logits is None:
+            teacher_logits = np.zeros((len(split.targets), 0), np.float32)
+        if self._distillation_weight is None:
+            variance = float(teacher_logits.var(axis=0).sum())
+            self._distillation_weight = _DISTILLATION_WEIGHT / (variance or 1.0)
+        totals = np.maximum(self._loss_weights(split, indices).sum(axis=0), 1e-30)
+        lengths = self.backbone.lengths(split.rows, indices)
+        needed_bytes = self.backbone.activation_bytes(lengths, self._hardware.xla)
+        count = min(math.ceil(needed_bytes / self._activation_budget / self._replicas), len(indices))
+        micro_batches: MicroBatches = [[] for _ in range(count)]
+        for number, rows in enumerate(np.array_split(indices, count)):
+            for replica, shard in enumerate(np.array_split(rows, self._replicas)):
+                batch = self.backbone.batch(split.rows, shard, self._static_rows)
+                size = self.backbone.padded_target_count(batch)
+                selected = self.backbone.units(split.rows, shard)
+                targets = [padded(values[selected], size) for values in (split.targets, teacher_logits)]
+                # Padding has weight zero, so the shards' losses add up to the mean over the whole batch.
+                weights = padded((self._loss_weights(split, shard) / totals).astype(np.float32), size)
+                shard_id = (step << 24) + number * self._replicas + replica
+                seed = np.array([self._settings.seed, shard_id], np.int64)
+                micro_batches[number].append([batch, *targets, weights, seed, np.array(rate, np.float32)])
+        return tf.nest.map_structure(tf.constant, micro_batches)
+
+    def update(self, micro_batches: MicroBatches) -> tf.Tensor:
+        """Runs one optimizer step, and returns the batch's mean loss without waiting for the device."""
+        if len(micro_batches) == 1:
+            return self.step_function(micro_batches[0])(micro_batches[0])
+        for shards in micro_batches[:-1]:
             self._traced(self._replica_accumulate, shards)(shards)
-        return self._traced(self._replica_finish, parts[-1])(parts[-1])
+        return self._traced(self._replica_finish, micro_batches[-1])(micro_batches[-1])
 
     def step_function(self, shards: list[list[Any]]) -> Any:
-        """Returns the tf.function that makes a whole step from a batch of one part, for inspection too."""
+        """Returns the tf.function that runs a whole step when there is only one micro-batch."""
         return self._traced(self._replica_step, shards)
 
     def programs(self) -> tuple[Any, Any]:
-        """Returns the two XLA functions of a step that has run: for the gradients, and for the update."""
+        """Returns the XLA functions for the gradients and for the update. The step must be traced first."""
         return self._programs[self._replica_gradients], self._programs[self.optimizer.apply]
 
     @functools.cached_property
-    def _sums(self) -> tuple[tf.Variable, dict[str, tf.Variable]]:
-        """The loss and the gradients of a batch's earlier parts, which each replica adds up on its own."""
+    def _accumulators(self) -> tuple[tf.Variable, dict[str, tf.Variable]]:
+        """The sums of the loss and the gradients over micro-batches. Each replica keeps its own."""
         with self._strategy.scope():
-            return tf.Variable(0.0), {
-                name: tf.Variable(tf.zeros(one.shape)) for name, one in self._learnt.items()
-            }
+            loss = tf.Variable(0.0)
+            return loss, {name: tf.Variable(tf.zeros(value.shape)) for name, value in self._trainable.items()}
 
     def _traced(self, function: Callable[..., Any], shards: list[list[Any]]) -> Any:
         if function not in self._step_functions:
             # Variables must exist before tracing.
-            _ = self.optimizer, function != self._replica_step and self._sums
-            given = [tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in shards[0][1:4]]
-            signature = [self.backbone.signature(), *given, tf.TensorSpec([2], tf.int64), tf.TensorSpec([])]
+            _ = self.optimizer, function != self._replica_step and self._accumulators
+            specs = [tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in shards[0][1:4]]
+            signature = [self.backbone.signature(), *specs, tf.TensorSpec([2], tf.int64), tf.TensorSpec([])]
             self._step_functions[function] = self._on_each_replica(function, signature)
         return self._step_functions[function]
 
-    def features(self, rows: Any, indices: np.ndarray, activity: str | None = None) -> np.ndarray:
-        """Feature vectors without dropout. Rows of like length share a batch."""
+    def features(self, rows: Any, indices: np.ndarray, progress_label: str | None = None) -> np.ndarray:
+        """Returns the feature vectors of these rows, without dropout. Rows are batched by length."""
         lengths = self.backbone.lengths(rows, indices)
         order = np.argsort(lengths, kind="stable")
-        numbers = np.cumsum(lengths[order]) // (_ENCODING_TOKENS * self._replicas)
+        batch_numbers = np.cumsum(lengths[order]) // (_INFERENCE_BATCH_TOKENS * self._replicas)
         if self._static_rows:
-            numbers = np.arange(len(order)) // self._settings.batch_size
+            batch_numbers = np.arange(len(order)) // self._settings.batch_size
         vectors: dict[int, np.ndarray] = {}
-        for chosen in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
-            shards = np.array_split(chosen, self._replicas)
-            batches = [self.backbone.batch(rows, indices[own], self._static_rows) for own in shards]
+        for positions in np.split(order, np.flatnonzero(np.diff(batch_numbers)) + 1):
+            shards = np.array_split(positions, self._replicas)
+            batches = [self.backbone.batch(rows, indices[shard], self._static_rows) for shard in shards]
             results = self._features([[batch] for batch in batches]).numpy()
-            ends = np.cumsum([self.backbone.size(batch) for batch in batches])
-            for own, result in zip(shards, np.split(results, ends[:-1]), strict=True):
-                edges = np.cumsum(self.backbone.unit_counts(rows, indices[own]), dtype=int)
-                vectors.update(zip(own.tolist(), np.split(result, edges), strict=False))
-            if activity:
-                progress(activity, len(vectors), len(order))
-        return np.concatenate([vectors[place] for place in range(len(indices))])
+            shard_ends = np.cumsum([self.backbone.padded_target_count(batch) for batch in batches])
+            for shard, result in zip(shards, np.split(results, shard_ends[:-1]), strict=True):
+                row_ends = np.cumsum(self.backbone.target_counts(rows, indices[shard]), dtype=int)
+                vectors.update(zip(shard.tolist(), np.split(result, row_ends), strict=False))
+            if progress_label:
+                progress(progress_label, len(vectors), len(order))
+        return np.concatenate([vectors[position] for position in range(len(indices))])
 
     def outputs(self, split: Split) -> np.ndarray:
-        """Every unit's outputs, as the task condenses them."""
-        weights = self.head() | (
-            {"words": tf.constant(self._variables["words"].numpy())} if self.task.scores_every_word else {}
-        )
+        """Returns the outputs for all of a split's targets, reduced to what the task needs to validate."""
+        weights = self.head()
+        if self.task.scores_every_word:
+            weights["words"] = tf.constant(self._variables["words"].numpy())
         results = []
         for start in range(0, len(split.rows), _BLOCK_ROWS):
             indices = np.arange(start, min(start + _BLOCK_ROWS, len(split.rows)))
-            features, targets = (
-                self.features(split.rows, indices),
-                split.targets[self.backbone.units(split.rows, indices)],
-            )
-            for first in range(0, len(features), _BLOCK_UNITS):
-                block = slice(first, first + _BLOCK_UNITS)
+            features = self.features(split.rows, indices)
+            targets = split.targets[self.backbone.units(split.rows, indices)]
+            for offset in range(0, len(features), _BLOCK_TARGETS):
+                block = slice(offset, offset + _BLOCK_TARGETS)
                 outputs = self.backbone.outputs(weights, tf.constant(features[block]))
                 results.append(self.task.condense(outputs, targets[block]))
         return from_chief(self._strategy, lambda: np.concatenate(results))
 
-    def _unit_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
-        """Of each unit's own loss, and of its distance from its lesson."""
+    def _loss_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
+        """Returns the weights of the task loss and the distillation loss, with shape [targets, 2]."""
         weights = self.task.weights(split.targets[self.backbone.units(split.rows, indices)])
-        labelled = indices < (split.labelled_rows or len(split.rows))
-        weights = weights * np.repeat(labelled, self.backbone.unit_counts(split.rows, indices))
+        is_labelled = indices < (split.labelled_rows or len(split.rows))
+        weights = weights * np.repeat(is_labelled, self.backbone.target_counts(split.rows, indices))
         return np.column_stack([weights, np.ones(len(weights))])
 
     def _on_each_replica(self, function: Callable[..., Any], signature: list[Any]) -> Any:
-        """Wraps `function` to take a list of arguments for each replica.
+        """Returns a tf.function that runs `function` on every replica, from one argument list for each.
 
-        The replicas' vectors are joined. A scalar must be the same on all of them.
+        Their results are concatenated, except for a scalar, which must be the same on all replicas.
         """
 
         def run(shards: list[Any]) -> Any:
@@ -225,24 +223,30 @@ class Learner:
         if not self._hardware.xla:
             return function
         compiled = self._programs.setdefault(function, _function(function, jit_compile=True))
-        # Given a tf.function itself, MirroredStrategy would wrap the whole `run` in XLA.
+        # If it were passed the tf.function directly, MirroredStrategy would compile all of `run` with XLA.
         return lambda *arguments: compiled(*arguments)
 
     def _replica_features(self, batch: Any) -> tf.Tensor:
         return self.backbone.features(self._variables, batch, None, self._hardware.dtype)
 
     def _replica_gradients(
-        self, batch: Any, targets: tf.Tensor, teacher_logits: tf.Tensor, shares: tf.Tensor, seed: tf.Tensor
+        self,
+        batch: Any,
+        targets: tf.Tensor,
+        teacher_logits: tf.Tensor,
+        loss_weights: tf.Tensor,
+        seed: tf.Tensor,
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         dropout = Dropout(seed)
         with tf.GradientTape() as tape:
             features = self.backbone.features(self._variables, batch, dropout, self._hardware.dtype)
             outputs = self.backbone.outputs(self._variables, features, dropout)
-            loss = tf.reduce_sum(self.task.losses(outputs, targets) * shares[:, 0])
+            loss = tf.reduce_sum(self.task.losses(outputs, targets) * loss_weights[:, 0])
             if teacher_logits.shape[1]:
-                loss += self._imitation * tf.reduce_sum(tf.square(outputs - teacher_logits) * shares[:, 1:])
-            scaled = loss * self.optimizer.loss_scale
-        gradients = tape.gradient(scaled, self._learnt)
+                squared_errors = tf.square(outputs - teacher_logits)
+                loss += self._distillation_weight * tf.reduce_sum(squared_errors * loss_weights[:, 1:])
+            scaled_loss = loss * self.optimizer.loss_scale
+        gradients = tape.gradient(scaled_loss, self._trainable)
         return loss, {name: tf.convert_to_tensor(gradient) for name, gradient in gradients.items()}
 
     def _replica_step(self, *arguments: Any) -> tf.Tensor:
@@ -250,17 +254,19 @@ class Learner:
         return self._reduce_and_apply(self._compiled(self._replica_gradients)(*inputs), rate)
 
     def _replica_accumulate(self, *arguments: Any) -> tf.Tensor:
-        sums = self._with_earlier_parts(*arguments[:-1])
-        tf.nest.map_structure(assign_on_replica, self._sums, sums)
+        sums = self._accumulated_gradients(*arguments[:-1])
+        tf.nest.map_structure(assign_on_replica, self._accumulators, sums)
         return tf.zeros([])
 
     def _replica_finish(self, *arguments: Any) -> tf.Tensor:
-        sums = self._with_earlier_parts(*arguments[:-1])
-        tf.nest.map_structure(lambda one: assign_on_replica(one, tf.zeros(one.shape)), self._sums)
+        sums = self._accumulated_gradients(*arguments[:-1])
+        for variable in tf.nest.flatten(self._accumulators):
+            assign_on_replica(variable, tf.zeros(variable.shape))
         return self._reduce_and_apply(sums, arguments[-1])
 
-    def _with_earlier_parts(self, *inputs: Any) -> Any:
-        return tf.nest.map_structure(tf.add, self._compiled(self._replica_gradients)(*inputs), self._sums)
+    def _accumulated_gradients(self, *inputs: Any) -> Any:
+        loss_and_gradients = self._compiled(self._replica_gradients)(*inputs)
+        return tf.nest.map_structure(tf.add, loss_and_gradients, self._accumulators)
 
     def _reduce_and_apply(self, sums: Any, rate: tf.Tensor) -> tf.Tensor:
         # A compiled function's result has no device, and across machines `all_reduce` needs one.

@@ -1,9 +1,8 @@
-"""The one training loop: a schedule, validation after each epoch, early stopping and the best checkpoint."""
+"""The training loop, with validation after each epoch and early stopping."""
 
 from __future__ import annotations
 
 import collections
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,24 +13,26 @@ import numpy as np
 import tensorflow as tf
 
 from common.progress import log, progress
-from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Metrics
+from models.training.batch_source import BatchSource
 from models.training.learner import Learner, MicroBatches
 
-# Reading a loss makes the host wait for the device, so losses are read together, at each logged step.
-_LOGGED_STEPS = 20
-# Where steps are slow, the progress bar and the checkpoints must not wait for that many.
-_LOGGED_SECONDS = 2.0
+# Reading a loss makes the host wait for the device, so losses are only read at logged steps.
+_LOG_INTERVAL_STEPS = 20
+# Slow steps are logged more often, to keep the progress bar and the checkpoints up to date.
+_LOG_INTERVAL_SECONDS = 2.0
 _PREFETCHED_BATCHES = 4
 
 
 @dataclass(frozen=True)
 class Candidate:
-    origin: str
+    """A set of weights that training may keep, with its validation results."""
+
+    origin: str  # such as "fine-tuning, epoch 2"
     weights: dict[str, np.ndarray]
     validation: Metrics
-    # For the validation split, as the task's `validate` took them.
+    # The outputs and targets from which `Task.validate` computed the metrics.
     outputs: Any = None
     targets: Any = None
 
@@ -45,7 +46,7 @@ class Schedule:
 
 @dataclass
 class Attempt:
-    """One pass through a schedule. With the learner's state, this is all that a resumed loop needs."""
+    """The progress of one run of a schedule. The loop can resume from this and the learner's state."""
 
     name: str
     schedule: Schedule
@@ -54,82 +55,77 @@ class Attempt:
     finished: bool = False
     best: Candidate | None = None
     best_epoch: int = 0
-    collapse: str | None = None
-    # Each step's training loss, and by epoch the validation figures.
-    losses: list[float] = field(default_factory=list)
-    figures: dict[int, Metrics] = field(default_factory=dict)
+    collapse: str | None = None  # how the model collapsed, if it did
+    losses: list[float] = field(default_factory=list)  # of each step
+    epoch_metrics: dict[int, Metrics] = field(default_factory=dict)  # on the validation split
     timed_examples: int = 0
     timed_seconds: float = 0.0
 
 
-def learning_rate(peak: float, step: int, steps: int, warmup: float) -> float:
-    """Rises in a line over the warm-up share of the steps, then falls in a line towards zero."""
-    rising = max(round(warmup * steps), 1)
-    return peak * min((step + 1) / rising, (steps - step) / (steps - rising + 1))
+def learning_rate(peak: float, step: int, total_steps: int, warmup: float) -> float:
+    """Returns the rate of a step: linear warm-up over the fraction `warmup`, then linear decay."""
+    warmup_steps = max(round(warmup * total_steps), 1)
+    return peak * min((step + 1) / warmup_steps, (total_steps - step) / (total_steps - warmup_steps + 1))
 
 
 def train(
     learner: Learner,
-    data: Split,
+    source: BatchSource,
     validation: Split,
     attempt: Attempt,
-    settings: TrainingSettings,
+    warmup: float,
     after_logged_step: Callable[[], None] = lambda: None,
 ) -> None:
-    """Carries `attempt` on to its end, writing scalars to the default summary writer."""
-    size, first_step = settings.batch_size, attempt.step
-    per_epoch = math.ceil(len(data.rows) / size)
-    steps = attempt.schedule.epochs * per_epoch
+    """Trains until `attempt` is finished, updating it in place. Scalars go to the default summary writer."""
+    steps_per_epoch, first_step = source.steps_per_epoch, attempt.step
+    total_steps = attempt.schedule.epochs * steps_per_epoch
 
     def rate(step: int) -> float:
-        return learning_rate(attempt.schedule.peak_rate, step, steps, settings.warmup)
+        return learning_rate(attempt.schedule.peak_rate, step, total_steps, warmup)
 
-    def epoch_batches(epoch: int, start: int) -> Iterator[tuple[MicroBatches, int]]:
-        # Order and dropout follow from the seed and the step alone, so that a resumed run repeats them.
-        random = np.random.default_rng([settings.seed, epoch])
-        order = random.permutation(len(data.rows))
-        drawn = data.redraw(random) if data.redraw else data
-        for step in range(start, (epoch + 1) * per_epoch):
-            indices = order[step % per_epoch * size :][:size]
-            yield learner.prepare(drawn, indices, rate(step), step), len(indices)
+    def rest_of_epoch(epoch: int, next_step: int) -> Iterator[tuple[MicroBatches, int]]:
+        for step, batch in enumerate(source.batches(epoch, next_step % steps_per_epoch), next_step):
+            yield learner.prepare(batch.split, batch.indices, rate(step), step), len(batch.indices)
 
     while not attempt.finished:
-        unread, examples, started = [], 0, time.perf_counter()
-        for parts, rows in _prefetched(epoch_batches(attempt.epochs, attempt.step)):
-            unread.append(learner.update(parts))
-            examples, step = examples + rows, attempt.step + len(unread)
-            is_due = step == first_step + 1 or step % _LOGGED_STEPS == 0 or step % per_epoch == 0
-            if not is_due and time.perf_counter() - started < _LOGGED_SECONDS:
+        unread_losses, examples, started = [], 0, time.perf_counter()
+        for micro_batches, batch_size in _prefetched(rest_of_epoch(attempt.epochs, attempt.step)):
+            unread_losses.append(learner.update(micro_batches))
+            examples, step = examples + batch_size, attempt.step + len(unread_losses)
+            ends_epoch = step % steps_per_epoch == 0
+            is_logged = ends_epoch or step == first_step + 1 or step % _LOG_INTERVAL_STEPS == 0
+            if not is_logged and time.perf_counter() - started < _LOG_INTERVAL_SECONDS:
                 continue
-            attempt.losses += tf.stack(unread).numpy().tolist()
-            if attempt.step > first_step:  # the first step is mostly tracing
+            losses = tf.stack(unread_losses).numpy().tolist()
+            attempt.losses += losses
+            if attempt.step > first_step:  # the first step is not timed, since it is mostly tracing
                 attempt.timed_examples += examples
                 attempt.timed_seconds += time.perf_counter() - started
             attempt.step = step
-            tf.summary.scalar(f"{attempt.name}/loss", np.mean(attempt.losses[-len(unread) :]), step)
+            tf.summary.scalar(f"{attempt.name}/loss", np.mean(losses), step)
             tf.summary.scalar(f"{attempt.name}/learning_rate", rate(step - 1), step)
-            if step % per_epoch == 0:
+            if ends_epoch:
                 _end_epoch(learner, validation, attempt)
             after_logged_step()
-            progress(attempt.name, step, steps)
-            unread, examples, started = [], 0, time.perf_counter()
+            progress(attempt.name, step, total_steps)
+            unread_losses, examples, started = [], 0, time.perf_counter()
 
 
 def _prefetched[Item](items: Iterable[Item]) -> Iterator[Item]:
-    """Makes the next few items in another thread, while the caller works on this one."""
-    source = iter(items)
-    with ThreadPoolExecutor(1) as thread:
-        ahead: collections.deque[Future[Item | None]] = collections.deque()
+    """Yields the items, while a background thread computes the next few."""
+    iterator = iter(items)
+    with ThreadPoolExecutor(1) as executor:
+        pending: collections.deque[Future[Item | None]] = collections.deque()
         while True:
-            while len(ahead) < _PREFETCHED_BATCHES:
-                ahead.append(thread.submit(next, source, None))
-            if (item := ahead.popleft().result()) is None:
+            while len(pending) < _PREFETCHED_BATCHES:
+                pending.append(executor.submit(next, iterator, None))
+            if (item := pending.popleft().result()) is None:
                 return
             yield item
 
 
-def write_metrics(stage: str, figures: Metrics, step: int) -> None:
-    for name, value in figures.items():
+def write_metrics(stage: str, metrics: Metrics, step: int) -> None:
+    for name, value in metrics.items():
         if isinstance(value, float):
             tf.summary.scalar(f"{stage}/validation_{name}", value, step)
 
@@ -137,16 +133,18 @@ def write_metrics(stage: str, figures: Metrics, step: int) -> None:
 def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
     task, (outputs, targets) = learner.task, validation.merged(learner.outputs(validation))
     attempt.epochs += 1
-    finite = np.isfinite(outputs).all()
-    attempt.collapse = task.collapse(outputs, targets) if finite else "its outputs are not numbers"
+    is_finite = np.isfinite(outputs).all()
+    attempt.collapse = task.collapse(outputs, targets) if is_finite else "its outputs are not numbers"
     if not attempt.collapse:
-        figures = attempt.figures[attempt.epochs] = task.validate(outputs, targets)
-        log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, figures)
-        write_metrics(attempt.name, figures, attempt.step)
-        if attempt.best is None or figures["loss"] < attempt.best.validation["loss"]:
+        metrics = attempt.epoch_metrics[attempt.epochs] = task.validate(outputs, targets)
+        log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, metrics)
+        write_metrics(attempt.name, metrics, attempt.step)
+        if attempt.best is None or metrics["loss"] < attempt.best.validation["loss"]:
             attempt.best = Candidate(
-                f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), figures, outputs, targets
+                f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), metrics, outputs, targets
             )
             attempt.best_epoch = attempt.epochs
-    stale = attempt.epochs - attempt.best_epoch >= attempt.schedule.patience
-    attempt.finished = bool(attempt.collapse) or stale or attempt.epochs == attempt.schedule.epochs
+    is_out_of_patience = attempt.epochs - attempt.best_epoch >= attempt.schedule.patience
+    attempt.finished = (
+        bool(attempt.collapse) or is_out_of_patience or attempt.epochs == attempt.schedule.epochs
+    )

@@ -1,8 +1,8 @@
-"""Training on the several machines that TF_CONFIG names.
+"""Training on several machines, which TF_CONFIG lists.
 
-On each one the work happens in a process of its own: MultiWorkerMirroredStrategy must be TensorFlow's first
-act, and TensorFlow aborts the whole process when a peer is lost. The chief sends the others the job, so they
-need no files.
+Each machine trains in a subprocess, because MultiWorkerMirroredStrategy must be created before any other
+TensorFlow operation, and because TensorFlow aborts the process when it loses a peer. The chief sends the job
+to the workers, so they do not need any files.
 """
 
 from __future__ import annotations
@@ -27,23 +27,23 @@ if TYPE_CHECKING:
     from models.training.job import Job, JobFolders
     from models.training.recipe import TrainingResult
 
-_DISMISS_SECONDS = 60
-_PARTING_SECONDS = 10
-_led = threading.Event()
+_RELEASE_TIMEOUT_SECONDS = 60
+_EXIT_TIMEOUT_SECONDS = 10
+_skip_release = threading.Event()
 
 
 def role() -> Literal["chief", "worker"] | None:
-    """None on a machine that trains alone."""
+    """Returns this machine's role, or None if it trains alone."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         cluster = config.get("cluster", {})
         if sum(map(len, cluster.values())) < 2:
             return None
         kind, index = config["task"]["type"], int(config["task"]["index"])
-        fits = set(cluster) <= {"chief", "worker"} and 0 <= index < len(cluster[kind])
+        is_valid = set(cluster) <= {"chief", "worker"} and 0 <= index < len(cluster[kind])
     except (ValueError, KeyError, TypeError, AttributeError):
-        fits = False
-    if not fits:
+        is_valid = False
+    if not is_valid:
         raise InputError(
             'TF_CONFIG must read like {"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": '
             '"worker", "index": 0}}. Its cluster may also have a "chief", and nothing else.'
@@ -51,70 +51,71 @@ def role() -> Literal["chief", "worker"] | None:
     return "chief" if index == 0 and (kind == "chief" or "chief" not in cluster) else "worker"
 
 
-def lead(job: Job, records: JobFolders) -> TrainingResult:
-    _led.set()
+def lead(job: Job, folders: JobFolders) -> TrainingResult:
+    """Runs the job as the chief, together with the workers."""
+    _skip_release.set()
     log.info("waiting for the workers in TF_CONFIG")
-    return _take_part(job, records)
+    return _run_in_subprocess(job, folders)
 
 
 def follow() -> bool:
-    """Whether there was anything to train."""
-    return _take_part(None, None)
+    """Runs the chief's job as a worker. Returns whether the chief had anything to train."""
+    return _run_in_subprocess(None, None)
 
 
 @contextlib.contextmanager
 def attended() -> Iterator[None]:
-    """Sends the workers home if the chief ends, in any way but an interrupt, without having trained."""
+    """Tells the workers to exit if the chief leaves this block without training, unless it is interrupted."""
     try:
         yield
     except KeyboardInterrupt:
-        _led.set()
+        _skip_release.set()
         raise
     finally:
-        if role() and not _led.is_set():
+        if role() and not _skip_release.is_set():
             with contextlib.suppress(RunFailed):
-                _take_part(None, None, _DISMISS_SECONDS)
+                _run_in_subprocess(None, None, _RELEASE_TIMEOUT_SECONDS)
 
 
-def _take_part(job: Job | None, records: JobFolders | None, seconds: float | None = None) -> Any:
-    processes = multiprocessing.get_context("spawn")
-    ours, theirs = processes.Pipe()
-    process = processes.Process(target=_work, args=(theirs,))
+def _run_in_subprocess(job: Job | None, folders: JobFolders | None, timeout: float | None = None) -> Any:
+    context = multiprocessing.get_context("spawn")
+    connection, child_connection = context.Pipe()
+    process = context.Process(target=_subprocess_main, args=(child_connection,))
     process.start()
-    theirs.close()
+    child_connection.close()
     try:
-        ours.send((job, records))
-        while ours.poll(seconds):
-            message = ours.recv()
+        connection.send((job, folders))
+        while connection.poll(timeout):
+            message = connection.recv()
             if isinstance(message, logging.LogRecord):
                 log.handle(message)
             elif isinstance(message, RunFailed):
                 raise message
             else:
-                process.join(_PARTING_SECONDS)
+                process.join(_EXIT_TIMEOUT_SECONDS)
                 return message
     except (EOFError, ConnectionError):
         pass
     finally:
         process.kill()
     raise RunFailed(
-        "Training on several machines broke off: one of them failed, stopped or could not be reached. "
-        "Start them all again, and it goes on from the last checkpoint."
+        "Training on several machines was interrupted: one of them failed, stopped or could not be reached. "
+        "Start them all again, and training resumes from the last checkpoint."
     )
 
 
-class _Forwarder(logging.handlers.QueueHandler):
+class _LogForwarder(logging.handlers.QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
         self.queue.send(record)  # type: ignore[attr-defined]
 
 
-def _work(parent: Connection) -> None:
+def _subprocess_main(parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     log.setLevel(logging.DEBUG)
-    log.addHandler(_Forwarder(parent))  # type: ignore[arg-type]
+    log.addHandler(_LogForwarder(parent))  # type: ignore[arg-type]
     log.propagate = False
-    own_job, records = parent.recv()
+    local_job, folders = parent.recv()
     preload_cusolver()
 
     import tensorflow as tf
@@ -122,19 +123,19 @@ def _work(parent: Connection) -> None:
     from models.hardware import from_chief
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    job = from_chief(strategy, lambda: own_job)
+    job = from_chief(strategy, lambda: local_job)
     try:
-        trained = job and job.run(records, strategy)
+        result = job and job.run(folders, strategy)
     except RunFailed as error:
         parent.send(error)
         raise
-    parent.send(trained if records else bool(job))
-    # Nobody leaves until the chief has handed its result over.
+    parent.send(result if folders else bool(job))
+    # A barrier: no machine exits until the chief has sent the result to its parent process.
     with contextlib.suppress(tf.errors.OpError):
         from_chief(strategy, lambda: None)
     os._exit(0)
 
 
-def _die_with_parent() -> None:
+def _exit_with_parent() -> None:
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-8
-# Decay is a pass over all weights, and one step's share is near float32's rounding, so it is saved up.
-_DECAY_STEPS = 8
-_FIRST_LOSS_SCALE = 2.0**15
+# Weight decay is applied once in this many steps, at that many times the strength. It costs a pass over all
+# weights, and a single step's decay is close to float32's rounding error.
+_DECAY_INTERVAL = 8
+_INITIAL_LOSS_SCALE = 2.0**15
 _LOSS_SCALE_GROWTH = 2.0 ** (1 / 1000)
 
 
 class AdamW:
-    """Create it in the strategy's scope. Every replica applies the same summed gradients to its own copy."""
+    """Create this in the strategy's scope. Each replica applies the summed gradients to its own weights."""
 
     def __init__(
         self,
@@ -26,7 +27,7 @@ class AdamW:
         scale_loss: bool,
         may_branch: bool = True,
     ) -> None:
-        """A GPU may not branch, since the host would have to wait for the condition's value."""
+        """Pass `may_branch=False` on a GPU, where `tf.cond` makes the host wait for the condition."""
         self._may_branch = may_branch
         self._variables, self._rate_factors = variables, rate_factors
         self._weight_decay, self._clip_norm, self._scale_loss = weight_decay, clip_norm, scale_loss
@@ -35,7 +36,7 @@ class AdamW:
             for name, variable in variables.items()
         }
         self.updates = tf.Variable(0.0, trainable=False)
-        self.loss_scale = tf.Variable(_FIRST_LOSS_SCALE if scale_loss else 1.0, trainable=False)
+        self.loss_scale = tf.Variable(_INITIAL_LOSS_SCALE if scale_loss else 1.0, trainable=False)
 
     def state(self) -> list[tf.Variable]:
         return [self.loss_scale, self.updates, *tf.nest.flatten(self._moments)]
@@ -43,28 +44,28 @@ class AdamW:
     def reset(self) -> None:
         for variable in self.state()[1:]:
             variable.assign(tf.zeros(variable.shape))
-        self.loss_scale.assign(_FIRST_LOSS_SCALE if self._scale_loss else 1.0)
+        self.loss_scale.assign(_INITIAL_LOSS_SCALE if self._scale_loss else 1.0)
 
     def apply(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> None:
-        """Takes the gradients of the loss times `loss_scale`."""
+        """Updates the weights. `gradients` are those of the loss multiplied by `loss_scale`."""
         scale = tf.identity(self.loss_scale)
         norm = tf.linalg.global_norm(list(gradients.values())) / scale
         factor = self._clip_norm / tf.maximum(norm, self._clip_norm) / scale
-        # float16 overflows now and then: such a step changes nothing but the scale, which is halved.
-        finite = tf.math.is_finite(norm) if self._scale_loss else tf.constant(True)
+        # When float16 overflows, the step is skipped and the loss scale is halved.
+        is_finite = tf.math.is_finite(norm) if self._scale_loss else tf.constant(True)
         if self._scale_loss:
             assign_on_replica(
-                self.loss_scale, tf.maximum(scale * tf.where(finite, _LOSS_SCALE_GROWTH, 0.5), 1.0)
+                self.loss_scale, tf.maximum(scale * tf.where(is_finite, _LOSS_SCALE_GROWTH, 0.5), 1.0)
             )
-        updates, rate = self.updates + tf.cast(finite, tf.float32), tf.where(finite, rate, 0.0)
+        updates, rate = self.updates + tf.cast(is_finite, tf.float32), tf.where(is_finite, rate, 0.0)
         assign_on_replica(self.updates, updates)
         if self._weight_decay:
-            due = tf.equal(updates % _DECAY_STEPS, 0)
+            is_due = tf.equal(updates % _DECAY_INTERVAL, 0)
             if self._may_branch:
-                tf.cond(due, lambda: self._decay(rate), lambda: None)
+                tf.cond(is_due, lambda: self._decay(rate), lambda: None)
             else:
-                self._decay(tf.where(due, rate, 0.0))
-        betas = [tf.where(finite, beta, 1.0) for beta in (_BETA_1, _BETA_2)]
+                self._decay(tf.where(is_due, rate, 0.0))
+        betas = [tf.where(is_finite, beta, 1.0) for beta in (_BETA_1, _BETA_2)]
         powers = [beta ** tf.maximum(updates, 1.0) for beta in (_BETA_1, _BETA_2)]
         for name, variable in self._variables.items():
             gradient = gradients[name] * factor
@@ -78,19 +79,19 @@ class AdamW:
                 beta1=betas[0],
                 beta2=betas[1],
                 epsilon=_EPSILON,
-                grad=tf.where(finite, gradient, 0.0) if self._scale_loss else gradient,
+                grad=tf.where(is_finite, gradient, 0.0) if self._scale_loss else gradient,
             )
 
     def _decay(self, rate: tf.Tensor) -> None:
         for name, variable in self._variables.items():
             # Biases and norms, the one-dimensional weights, do not decay.
             if variable.shape.rank > 1:
-                share = rate * (_DECAY_STEPS * self._weight_decay * self._rate_factors.get(name, 1.0))
+                decay = rate * (_DECAY_INTERVAL * self._weight_decay * self._rate_factors.get(name, 1.0))
                 tf.raw_ops.ResourceApplyGradientDescent(
-                    var=variable.handle, alpha=tf.minimum(share, 1.0), delta=variable
+                    var=variable.handle, alpha=tf.minimum(decay, 1.0), delta=variable
                 )
 
 
 def assign_on_replica(variable: tf.Variable, value: tf.Tensor) -> None:
-    # Inside a replica, `handle` is that replica's copy, where `assign` would ask to combine them all.
+    # Inside a replica, `handle` refers to its own copy, whereas `assign` would aggregate across replicas.
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)

@@ -1,4 +1,4 @@
-"""The epochs, the rate and the frozen layers that a job gets when its settings do not say."""
+"""Chooses the default number of epochs, learning rate and frozen layers."""
 
 from __future__ import annotations
 
@@ -10,31 +10,38 @@ from models.tasks.base import Task
 from models.training.backbones import EncoderBackbone
 from models.training.loop import Schedule
 
-# Larger steps and fewer epochs have been validated on no wider encoder.
-_WIDEST_FOR_STEEP = 384
+# Higher learning rates with fewer epochs have only been validated up to this encoder width.
+_MAX_NARROW_WIDTH = 384
 
 
-def plan(
-    size: Architecture, task: Task, max_length: int, rows: int, settings: TrainingSettings, warm: bool = False
+def plan_training(
+    architecture: Architecture,
+    task: Task,
+    max_length: int,
+    rows: int,
+    settings: TrainingSettings,
+    warm_start: bool = False,
 ) -> tuple[EncoderBackbone, Schedule]:
-    # Wider and deeper encoders need smaller steps: 1e-4 for MiniLM-L6, 3.5e-5 for base, 1.9e-5 for large.
-    rate, frozen = 1e-4 * (384 / size.width) * math.sqrt(6 / size.layers), settings.frozen_layers
-    # A small set needs more passes, the more so for a narrow encoder, and a large one is learnt in fewer.
-    epochs = 5 if rows < 2_000 * 768 / size.width else 3 if rows < 100_000 else 2
-    narrow = size.width <= _WIDEST_FOR_STEEP
-    short = narrow and epochs == 3 and not (task.reads_pairs_together or task.reads_pairs_apart)
+    """Returns the backbone, with its frozen layers, and the schedule. Explicit settings take precedence."""
+    width, layers, frozen_layers = architecture.width, architecture.layers, settings.frozen_layers
+    # Larger encoders need lower rates: 1e-4 for MiniLM-L6, 3.5e-5 for base and 1.9e-5 for large.
+    rate = 1e-4 * (384 / width) * math.sqrt(6 / layers)
+    # Small data sets need more epochs, especially with a narrow encoder, and large ones need fewer.
+    epochs = 5 if rows < 2_000 * 768 / width else 3 if rows < 100_000 else 2
+    is_narrow = width <= _MAX_NARROW_WIDTH
+    can_shorten = is_narrow and epochs == 3 and not (task.reads_pairs_together or task.reads_pairs_apart)
+    gains_from_freezing = can_shorten or (task.reads_pairs_together and epochs > 2)
     if settings.teacher:
-        # A student's steps are cheap, and lessons keep it from learning the labels by heart.
+        # A student's steps are cheap, and the teacher's logits keep it from overfitting the labels.
         epochs, rate = 2 * epochs, 2 * rate
-    elif task.keeps_lowest_layers and not warm and (short or (task.reads_pairs_together and epochs > 2)):
-        frozen = size.layers // 3 if frozen is None else frozen
-        # With its lowest layers fixed, an encoder bears larger steps.
-        rate *= 2 if frozen and narrow else 1
-        if short:
+    elif task.keeps_lowest_layers and gains_from_freezing and not warm_start:
+        frozen_layers = layers // 3 if frozen_layers is None else frozen_layers
+        # An encoder tolerates a higher learning rate when its lowest layers are frozen.
+        rate *= 2 if frozen_layers and is_narrow else 1
+        if can_shorten:
             epochs, rate = 2, 1.5 * rate
-    if warm:
+    if warm_start:
         epochs, rate = math.ceil(epochs / 3), rate / 2
-    schedule = Schedule(
-        settings.epochs or epochs, settings.learning_rate or min(rate, 1e-3), settings.patience
-    )
-    return EncoderBackbone.of(size, task, settings, max_length, frozen or 0), schedule
+    rate = settings.learning_rate or min(rate, 1e-3)
+    schedule = Schedule(settings.epochs or epochs, rate, settings.patience)
+    return EncoderBackbone.of(architecture, task, settings, max_length, frozen_layers or 0), schedule

@@ -21,14 +21,14 @@ def config(tmp_path):
     return tmp_path / "job.yaml"
 
 
-def tuned(*arguments):
+def tune(*arguments):
     finished = Started("tune", *arguments, "--json").wait()
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout) | {"stderr": finished.stderr}
 
 
 @pytest.mark.long
-def test_a_killed_search_goes_on_and_its_settings_give_the_loss_that_it_found(config):
+def test_a_killed_search_resumes_and_run_reproduces_its_best_loss(config):
     better = write_encoder(config.with_name("better"))
     broken = write_encoder(config.with_name("broken"), num_hidden_layers=3)
     command = [config, "--encoders", better, broken, "--budget", "45s", "--out", config.with_name("{a} 5%")]
@@ -38,30 +38,33 @@ def test_a_killed_search_goes_on_and_its_settings_give_the_loss_that_it_found(co
         time.sleep(0.02)
     first.process.kill()
     assert first.wait().returncode == -signal.SIGKILL
-    cut_off = first.stderr.partition("trial 2")[2].splitlines()[0]
+    interrupted_trial = first.stderr.partition("trial 2")[2].splitlines()[0]
 
-    found = tuned(*command)
-    assert found["stderr"].startswith(f"trial 2{cut_off}") and "the given settings" not in found["stderr"]
-    assert found["trials"]["complete"] >= 3 and found["best"]["loss"] < found["default"]["loss"]
-    assert "it failed: The encoder" in found["stderr"]
-    assert found["best"]["accuracy"] >= found["default"]["accuracy"]
-    settings = load_settings(found["output"], {}, [])
+    result = tune(*command)
+    assert (
+        result["stderr"].startswith(f"trial 2{interrupted_trial}")
+        and "the given settings" not in result["stderr"]
+    )
+    assert result["trials"]["complete"] >= 3 and result["best"]["loss"] < result["default"]["loss"]
+    assert "it failed: The encoder" in result["stderr"]
+    assert result["best"]["accuracy"] >= result["default"]["accuracy"]
+    settings = load_settings(result["output"], {}, [])
     assert (settings.encoder, settings.floors) == (str(better), {"accuracy": 0.5})
-    assert run(found["output"])["training"]["validation"]["loss"] == pytest.approx(found["best"]["loss"])
+    assert run(result["output"])["training"]["validation"]["loss"] == pytest.approx(result["best"]["loss"])
 
 
-def test_a_budget_cuts_off_a_trial_that_would_never_end_and_leaves_the_settings_alone(config):
+def test_the_budget_interrupts_an_endless_trial_and_the_settings_stay_unchanged(config):
     endless = ["--epochs", 10**6, "--set", f"patience={10**6}"]
-    found = tuned(config, *endless, "--budget", "8s")
-    assert (found["settings"], found["default"], found["trials"]["complete"]) == ({}, None, 0)
-    assert load_settings(found["output"], {}, []) == load_settings(
+    result = tune(config, *endless, "--budget", "8s")
+    assert (result["settings"], result["default"], result["trials"]["complete"]) == ({}, None, 0)
+    assert load_settings(result["output"], {}, []) == load_settings(
         str(config), {"epochs": 10**6}, endless[3:]
     )
-    # The budget is for all sittings together.
-    assert "trial" not in tuned(config, *endless, "--budget", "8s")["stderr"]
+    # The second command shares the budget that the first one used up.
+    assert "trial" not in tune(config, *endless, "--budget", "8s")["stderr"]
 
 
-def test_budgets_as_people_write_them():
+def test_durations_need_a_unit_and_accept_its_common_spellings():
     assert [parse_duration(text) for text in ("90s", "45 min", "1.5H", "2 hours")] == [90, 2700, 5400, 7200]
     for text in ("30", "0m", "soon", "999999h"):
         with pytest.raises(InputError, match="with its unit"):

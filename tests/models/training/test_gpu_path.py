@@ -1,4 +1,4 @@
-"""What can be shown of the GPU's path on a machine that has none."""
+"""Tests of the GPU code path that run on a machine without a GPU."""
 
 import collections
 import subprocess
@@ -24,34 +24,36 @@ from models.settings import TrainingSettings
 from models.tasks import TASKS
 from models.toy_jobs import ToyJob
 from models.training import loop
+from models.training.batch_source import InMemoryBatches
 from preprocessing.batching.packing import StaticShapes
 from preprocessing.features import TEXTS
 from preprocessing.tokenization.tokenizer import Tokenizer
 
-ALONE = tf.distribute.get_strategy()
-# These only call or steer other ops, and are gone before kernels are chosen.
-STRUCTURE = {"PartitionedCall", "StatefulPartitionedCall", "While", "StatelessWhile", "If", "StatelessIf"}
+DEFAULT_STRATEGY = tf.distribute.get_strategy()
+BRANCHES_AND_LOOPS = {"While", "StatelessWhile", "If", "StatelessIf"}
+# These ops only call other ops, and are lowered away before kernels are chosen.
+CONTROL_FLOW_OPS = BRANCHES_AND_LOOPS | {"PartitionedCall", "StatefulPartitionedCall"}
 
 
 def gpu(dtype=tf.bfloat16, xla=True, memory=2**34):
-    return Hardware(ALONE, dtype, xla, "1 GPU", gpu_memory=memory)
+    return Hardware(DEFAULT_STRATEGY, dtype, xla, "1 GPU", gpu_memory=memory)
 
 
-def reached(graph, nodes, place="GPU"):
-    """Yields each op that these nodes run, with the kind of device that it gets where there is a GPU."""
+def placed_ops(graph, nodes, device="GPU"):
+    """Yields each op that these nodes run, with the device that it would be placed on if there were a GPU."""
     functions = {function.signature.name: function for function in graph.library.function}
     for node in nodes:
         called = [value.func.name for value in node.attr.values() if value.func.name]
-        own = "CPU" if "CPU" in node.device else place
+        node_device = "CPU" if "CPU" in node.device else device
         for name in called:
-            inner = "XLA_GPU_JIT" if node.attr["_XlaMustCompile"].b else own
-            yield from reached(graph, functions[name].node_def, inner)
-        if node.op not in STRUCTURE:
-            yield node, own
+            inner = "XLA_GPU_JIT" if node.attr["_XlaMustCompile"].b else node_device
+            yield from placed_ops(graph, functions[name].node_def, inner)
+        if node.op not in CONTROL_FLOW_OPS:
+            yield node, node_device
 
 
 def has_kernel(node, device):
-    defaults = {one.name: one.default_value for one in op_def_registry.get(node.op).attr}
+    defaults = {attribute.name: attribute.default_value for attribute in op_def_registry.get(node.op).attr}
 
     def allows(constraint):
         value = node.attr[constraint.name] if constraint.name in node.attr else defaults[constraint.name]
@@ -66,9 +68,13 @@ def has_kernel(node, device):
 
 def without_kernel(ops):
     return {
-        (node.op, place, *(tf.as_dtype(one.type).name for one in node.attr.values() if one.type))
-        for node, place in ops
-        if place != "CPU" and not has_kernel(node, place)
+        (
+            node.op,
+            device,
+            *(tf.as_dtype(attribute.type).name for attribute in node.attr.values() if attribute.type),
+        )
+        for node, device in ops
+        if device != "CPU" and not has_kernel(node, device)
     }
 
 
@@ -86,17 +92,12 @@ def test_each_op_of_a_training_step_has_a_gpu_kernel(name):
         learner = toy_job.learner(gpu(dtype, xla))
         [shards] = learner.prepare(toy_job.split, np.arange(8), 1e-3, 0)
         graph = learner.step_function(shards).get_concrete_function().graph.as_graph_def()
-        ops = list(reached(graph, graph.node))
-        assert {place for node, place in ops if node.op == "MatMul"} == {"XLA_GPU_JIT" if xla else "GPU"}
+        ops = list(placed_ops(graph, graph.node))
+        assert {device for node, device in ops if node.op == "MatMul"} == {"XLA_GPU_JIT" if xla else "GPU"}
         assert not without_kernel(ops), (dtype, xla)
         # A branch or a loop would make the host wait for its condition.
         called = {node.op for function in graph.library.function for node in function.node_def}
-        assert not (called | {node.op for node in graph.node}) & {
-            "If",
-            "StatelessIf",
-            "While",
-            "StatelessWhile",
-        }
+        assert not (called | {node.op for node in graph.node}) & BRANCHES_AND_LOOPS
 
 
 @pytest.mark.long
@@ -105,9 +106,9 @@ def test_each_op_of_a_signature_has_a_gpu_kernel_or_is_placed_on_the_cpu(name, t
     toy_job = ToyJob.of(name)
     task, split, tokenizer = toy_job.backbone.task, toy_job.split, Tokenizer(toy_job.layout.vocabulary)
     outputs = toy_job.learner(gpu(tf.float32, False)).outputs(split)
-    figures = task.validate(outputs, split.targets)
+    metrics = task.validate(outputs, split.targets)
     model = loop.Candidate(
-        "", toy_job.weights, figures | task.fit_thresholds(outputs, split.targets, figures)
+        "", toy_job.weights, metrics | task.fit_thresholds(outputs, split.targets, metrics)
     )
     inputs = TEXTS[: 1 + (name == "qa")]
     export(
@@ -121,32 +122,32 @@ def test_each_op_of_a_signature_has_a_gpu_kernel_or_is_placed_on_the_cpu(name, t
     saved = saved_model_utils.get_meta_graph_def(str(tmp_path), "serve")
     calls = {
         output.name.partition(":")[0]
-        for one in saved.signature_def.values()
-        for output in one.outputs.values()
+        for signature in saved.signature_def.values()
+        for output in signature.outputs.values()
     }
-    ops = list(reached(saved.graph_def, [node for node in saved.graph_def.node if node.name in calls]))
-    assert {place for node, place in ops if node.op == "BatchMatMulV2"} == {"GPU"}
-    assert {place for node, place in ops if node.op == "FastWordpieceTokenizeWithOffsets"} == {"CPU"}
+    ops = list(placed_ops(saved.graph_def, [node for node in saved.graph_def.node if node.name in calls]))
+    assert {device for node, device in ops if node.op == "BatchMatMulV2"} == {"GPU"}
+    assert {device for node, device in ops if node.op == "FastWordpieceTokenizeWithOffsets"} == {"CPU"}
     assert not without_kernel(ops)
     assert tf.string not in {node.attr["element_dtype"].type for node, _ in ops if "TensorList" in node.op}
 
 
-def test_the_walk_finds_an_op_that_has_no_gpu_kernel():
+def test_the_graph_search_finds_an_op_without_a_gpu_kernel():
     graph = (
         tf.function(tf.strings.length)
         .get_concrete_function(tf.TensorSpec([], tf.string))
         .graph.as_graph_def()
     )
-    assert ("StringLength", "GPU") in without_kernel(reached(graph, graph.node))
+    assert ("StringLength", "GPU") in without_kernel(placed_ops(graph, graph.node))
 
 
-@pytest.mark.parametrize("memory", [2**34, 1_800_000], ids=["whole batches", "batches in parts"])
+@pytest.mark.parametrize("memory", [2**34, 1_800_000], ids=["whole batches", "micro-batches"])
 def test_between_two_logged_steps_nothing_is_read_back(monkeypatch, memory):
     toy_job, events = ToyJob.of("classification"), []
     learner, tensor = toy_job.learner(gpu(tf.float32, memory=memory)), type(tf.constant(0))
     assert (len(learner.prepare(toy_job.split, np.arange(4), 0, 0)) > 1) == (memory < 2**34)
 
-    def noted(event, function):
+    def recorded(event, function):
         def call(*arguments, **options):
             events.append((event, threading.current_thread() is threading.main_thread()))
             return function(*arguments, **options)
@@ -154,15 +155,15 @@ def test_between_two_logged_steps_nothing_is_read_back(monkeypatch, memory):
         return call
 
     # Every conversion of a tensor to Python or NumPy ends in this method.
-    monkeypatch.setattr(tensor, "_numpy", noted("read", tensor._numpy))
-    monkeypatch.setattr(loop, "_LOGGED_SECONDS", 1e9)
-    monkeypatch.setattr(loop, "_LOGGED_STEPS", 25)
+    monkeypatch.setattr(tensor, "_numpy", recorded("read", tensor._numpy))
+    monkeypatch.setattr(loop, "_LOG_INTERVAL_SECONDS", 1e9)
+    monkeypatch.setattr(loop, "_LOG_INTERVAL_STEPS", 25)
     for name in ("prepare", "update"):
-        monkeypatch.setattr(learner, name, noted(name, getattr(learner, name)))
+        monkeypatch.setattr(learner, name, recorded(name, getattr(learner, name)))
     rows = np.arange(240) % 16
     data = toy_job.split._replace(rows=toy_job.split.rows.take(rows), targets=toy_job.split.targets[rows])
     attempt = loop.Attempt("", loop.Schedule(1, 1e-3, 1))
-    loop.train(learner, data, toy_job.split, attempt, TrainingSettings(batch_size=4))
+    loop.train(learner, InMemoryBatches(data, 4, seed=0), toy_job.split, attempt, warmup=0.1)
 
     reads, steps = collections.Counter(), 0
     for event, _ in events:
@@ -172,9 +173,9 @@ def test_between_two_logged_steps_nothing_is_read_back(monkeypatch, memory):
     assert len(attempt.losses) == 60 and ("prepare", True) not in events
 
 
-@given(rows=st.integers(1, 256), width=st.sampled_from([64, 128, 512]), share=st.floats(0, 1))
-def test_a_part_of_a_batch_is_not_filled_back_up(rows, width, share):
-    used = max(round(rows * share), 1)
+@given(rows=st.integers(1, 256), width=st.sampled_from([64, 128, 512]), fraction=st.floats(0, 1))
+def test_a_micro_batch_is_not_padded_back_to_the_full_batch(rows, width, fraction):
+    used = max(round(rows * fraction), 1)
     lines = StaticShapes(rows, width).lines_for(used)
     assert used <= lines <= rows and (lines < 1.5 * used or lines * width <= 512)
 
@@ -199,12 +200,12 @@ def test_a_gpu_that_tensorflow_cannot_use_stops_training(monkeypatch, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["classification", "embedding"])
-def test_doctor_s_check_passes_in_float16_as_on_older_gpus(name):
+def test_the_doctor_check_passes_in_float16_as_on_older_gpus(name):
     assert agrees_with_cpu(name, gpu(tf.float16))["agrees"]
 
 
 @pytest.mark.long
-def test_the_packed_step_gives_tensorflow_s_losses_through_jax(tmp_path):
+def test_the_packed_step_gives_the_same_losses_in_jax(tmp_path):
     toy_job = ToyJob.of("classification", dropout=0.1)
     pack(toy_job.learner(gpu()), toy_job.split, {}, tmp_path / "tiny", steps=4, batch_size=8)
     # TensorFlow imports JAX wherever it finds it, so JAX gets an environment of its own.
@@ -220,5 +221,5 @@ def test_the_packed_step_gives_tensorflow_s_losses_through_jax(tmp_path):
         "python",
     ]
     command = [*python, tmp_path / "gpu_timing.py", "--only", "xla", "--rounds", "1"]
-    shown = subprocess.check_output(command, text=True, cwd=tmp_path)
-    assert "and in TensorFlow" in shown and "tiny, xla:" in shown
+    output = subprocess.check_output(command, text=True, cwd=tmp_path)
+    assert "and in TensorFlow" in output and "tiny, xla:" in output

@@ -14,19 +14,20 @@ from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.classification import Classification
 from models.training.backbones import EncoderBackbone
+from models.training.batch_source import InMemoryBatches
 from models.training.checkpointing import TrainingCheckpoints
 from models.training.layer_cache import LayerCache
 from models.training.learner import Learner
 from models.training.loop import Attempt, Schedule, learning_rate, train
 from models.training.optimizer import AdamW
 from models.training.recipe import compact, fit
-from models.training.schedule import plan
+from models.training.schedule import plan_training
 from preprocessing.batching.packing import TokenRows
 from preprocessing.tokenization.tokenizer import Tokenizer
 from tests.toys import VOCABULARY, messages, toy_weights, write_encoder
 
 
-class Job:
+class ClassifierJob:
     def __init__(self, encoder, rows=None, dropout=0.0):
         checkpoint, rows = open_checkpoint(str(encoder)), rows or messages(260)
         self.task = Classification(collections.Counter(label for _, label in rows))
@@ -54,7 +55,7 @@ class Job:
             backbone or self.backbone, self.task, weights, hardware or detect_hardware(settings, 32), settings
         ), splits
 
-    def fit(self, snapshots=None, **options):
+    def fit(self, checkpoints=None, **options):
         settings = TrainingSettings(**options)
         return fit(
             self.backbone,
@@ -62,17 +63,17 @@ class Job:
             self.splits,
             detect_hardware(settings, 32),
             settings,
-            plan(self.backbone.architecture, self.task, 16, len(self.splits[0].rows), settings)[1],
-            snapshots or TrainingCheckpoints(None, 1e9),
+            plan_training(self.backbone.architecture, self.task, 16, len(self.splits[0].rows), settings)[1],
+            checkpoints or TrainingCheckpoints(None, 1e9),
         )
 
 
 @pytest.fixture(scope="module")
 def job(encoder):
-    return Job(encoder)
+    return ClassifierJob(encoder)
 
 
-def after_uneven_batches(learner, data):
+def train_on_uneven_batches(learner, data):
     # An even batch, an odd one, and one so small that a replica gets nothing.
     losses = [learner.step(data, np.arange(*rows), 1e-3, 0) for rows in ((0, 32), (32, 39), (39, 40))]
     # The key's bias has no true gradient, and Adam turns its rounding noise into full steps.
@@ -81,36 +82,38 @@ def after_uneven_batches(learner, data):
 
 
 @pytest.fixture(scope="module")
-def plain_update(job):
+def reference_update(job):
     learner, (data, _) = job.learner()
-    return after_uneven_batches(learner, data)
+    return train_on_uneven_batches(learner, data)
 
 
 def assert_same_update(learner, splits, expected):
-    for name, value in after_uneven_batches(learner, splits[0]).items():
+    for name, value in train_on_uneven_batches(learner, splits[0]).items():
         np.testing.assert_allclose(value, expected[name], atol=2e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("xla", [False, True])
-def test_two_devices_give_one_device_s_update(job, plain_update, two_devices, xla):
+def test_two_devices_give_the_same_update_as_one(job, reference_update, two_devices, xla):
     assert two_devices.num_replicas_in_sync == 2
-    assert_same_update(*job.learner(Hardware(two_devices, tf.float32, xla, "2 CPUs")), plain_update)
+    assert_same_update(*job.learner(Hardware(two_devices, tf.float32, xla, "2 CPUs")), reference_update)
 
 
 @pytest.mark.parametrize(("devices", "xla"), [(1, False), (1, True), (2, False), (2, True)])
-def test_a_batch_cut_to_fit_in_memory_gives_the_same_update(job, plain_update, two_devices, devices, xla):
+def test_micro_batches_give_the_same_update_as_a_whole_batch(
+    job, reference_update, two_devices, devices, xla
+):
     strategy = two_devices if devices == 2 else tf.distribute.get_strategy()
     learner, splits = job.learner(Hardware(strategy, tf.float32, xla, "", gpu_memory=800_000))
     assert len(learner.prepare(splits[0], np.arange(32), 1e-3, 0)) > 2
-    assert_same_update(learner, splits, plain_update)
+    assert_same_update(learner, splits, reference_update)
 
 
 def train_compiled(encoder, precision):
-    job = Job(encoder, dropout=0.1)
+    job = ClassifierJob(encoder, dropout=0.1)
     learner, (data, validation) = job.learner(precision=precision, xla=True)
     before = job.task.validate(learner.outputs(validation), validation.targets)
     attempt = Attempt("compiled", Schedule(epochs=6, peak_rate=1e-2, patience=6))
-    train(learner, data, validation, attempt, TrainingSettings())
+    train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt, warmup=0.1)
     assert attempt.step == 42
     assert before["accuracy"] < 0.7 and attempt.best.validation["accuracy"] > 0.9
     assert {value.dtype for value in attempt.best.weights.values()} == {np.dtype(np.float32)}
@@ -128,7 +131,7 @@ def test_the_mixed_precision_xla_step_trains_with_few_compilations(encoder, tmp_
     assert type_name in steps[0].read_text()
 
 
-def test_adamw_follows_its_formula_clips_and_spares_biases():
+def test_adamw_matches_its_formula_with_clipping_and_no_decay_on_biases():
     start = {"kernel": np.array([[1.0, -2.0]]), "bias": np.array([3.0])}
     variables = {name: tf.Variable(value, dtype=tf.float32) for name, value in start.items()}
     optimizer = AdamW(variables, rate_factors={}, weight_decay=0.25, clip_norm=1.0, scale_loss=False)
@@ -139,7 +142,7 @@ def test_adamw_follows_its_formula_clips_and_spares_biases():
         )
         gradient = gradient / max(np.linalg.norm(gradient), 1)
         first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
-        # Eight steps' decay comes at once.
+        # The weight decay of eight steps is applied at once.
         expected = expected * ([0.8, 0.8, 1] if step == 8 else 1) - 0.1 * first / (1 - 0.9**step) / np.sqrt(
             second / (1 - 0.999**step)
         )
@@ -186,8 +189,8 @@ def test_precision_suits_the_oldest_gpu(capabilities, precision):
     ],
 )
 def test_the_default_schedule(job, width, rows, options, expected):
-    size = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
-    backbone, schedule = plan(size, job.task, 16, rows, TrainingSettings(**options))
+    architecture = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
+    backbone, schedule = plan_training(architecture, job.task, 16, rows, TrainingSettings(**options))
     assert (backbone.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
 
 
@@ -201,9 +204,9 @@ def test_the_default_schedule(job, width, rows, options, expected):
     ],
 )
 def test_the_default_schedule_for_pairs(job, pairs, width, options, expected):
-    size = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
+    architecture = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
     task = Classification(job.task.label_counts, {"pairs": pairs})
-    backbone, schedule = plan(size, task, 16, 3_000, TrainingSettings(**options))
+    backbone, schedule = plan_training(architecture, task, 16, 3_000, TrainingSettings(**options))
     assert (backbone.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
 
 
@@ -214,7 +217,7 @@ def test_the_rate_warms_up_and_decays():
 
 
 def test_fine_tuning_keeps_the_best_and_leaves_unseen_tokens_as_they_were(tmp_path):
-    job = Job(write_encoder(tmp_path, toy_weights(word_scale=0)))
+    job = ClassifierJob(write_encoder(tmp_path, toy_weights(word_scale=0)))
     frozen, tuned = job.fit(freeze_encoder=True), job.fit(learning_rate=1e-2)
     assert frozen.best.origin == "head on the frozen encoder" and tuned.best.origin.startswith("fine-tuning")
     assert tuned.best.validation["loss"] < frozen.best.validation["loss"]
@@ -250,43 +253,52 @@ def test_a_collapse_is_retried_at_a_lower_rate(job):
 def test_training_stops_when_validation_stops_improving(job):
     learner, (data, validation) = job.learner()
     attempt = Attempt("idle", Schedule(epochs=9, peak_rate=0.0, patience=2))
-    train(learner, data, validation, attempt, TrainingSettings())
+    train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt, warmup=0.1)
     assert (attempt.epochs, attempt.best_epoch) == (3, 1)
 
 
-class StoppingSnapshots(TrainingCheckpoints):
-    def offer(self, state):
-        self.save(state())
-        if state()[1][-1].step == 14:
+class InterruptedCheckpoints(TrainingCheckpoints):
+    def __init__(self, path, last_step):
+        super().__init__(path)
+        self.last_step = last_step
+
+    def save_if_due(self, get_state):
+        self.save(state := get_state())
+        if state.attempts[-1].step == self.last_step:
             raise KeyboardInterrupt
 
 
-def test_a_stopped_run_reaches_the_uninterrupted_weights_and_the_seed_matters(tmp_path):
+def test_a_resumed_run_matches_an_uninterrupted_one_and_the_seed_matters(tmp_path):
     encoder = write_encoder(tmp_path, toy_weights(word_scale=0))
-    job, options = Job(encoder, dropout=0.1), {"learning_rate": 2e-3, "epochs": 3}
-    with pytest.raises(KeyboardInterrupt):
-        job.fit(StoppingSnapshots(str(tmp_path / "state")), **options)
-    resumed, whole = job.fit(TrainingCheckpoints(str(tmp_path / "state"), 1e9), **options), job.fit(**options)
-    assert (resumed.summary["resumed_from_step"], whole.summary["resumed_from_step"]) == (14, 0)
-    assert whole.best.origin in ("fine-tuning, epoch 2", "fine-tuning, epoch 3")  # after the stop
-    for name, value in whole.best.weights.items():
+    job, options = ClassifierJob(encoder, dropout=0.1), {"learning_rate": 2e-3, "epochs": 3}
+    for last_step in (1, 14):  # within the first epoch, and at the end of the second
+        with pytest.raises(KeyboardInterrupt):
+            job.fit(InterruptedCheckpoints(str(tmp_path / "state"), last_step), **options)
+    resumed, uninterrupted = (
+        job.fit(TrainingCheckpoints(str(tmp_path / "state"), 1e9), **options),
+        job.fit(**options),
+    )
+    assert (resumed.summary["resumed_from_step"], uninterrupted.summary["resumed_from_step"]) == (14, 0)
+    assert uninterrupted.best.origin in ("fine-tuning, epoch 2", "fine-tuning, epoch 3")  # after the stop
+    for name, value in uninterrupted.best.weights.items():
         np.testing.assert_array_equal(resumed.best.weights[name], value)
-    assert job.fit(seed=1, **options).best.validation != whole.best.validation
+    assert resumed.summary["curves"] == uninterrupted.summary["curves"]
+    assert job.fit(seed=1, **options).best.validation != uninterrupted.best.validation
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_cached_layers_give_the_update_that_running_them_at_each_step_gives(job, two_devices, devices):
+def test_caching_the_frozen_layers_does_not_change_the_update(job, two_devices, devices):
     hardware = Hardware(two_devices, tf.float32, True, "2 CPUs") if devices == 2 else None
     backbone = dataclasses.replace(job.backbone, frozen_layers=1)
     inline, (data, _) = job.learner(backbone=backbone)
     settings = TrainingSettings()
     cache = LayerCache(backbone, inline.weights(), hardware or detect_hardware(settings, 32), settings)
     cached, _ = job.learner(hardware, cache.backbone)
-    assert_same_update(cached, [cache.fill(data)], after_uneven_batches(inline, data))
+    assert_same_update(cached, [cache.fill(data)], train_on_uneven_batches(inline, data))
 
 
 def test_the_cache_is_bounded(job):
     backbone = dataclasses.replace(job.backbone, frozen_layers=1)
-    assert LayerCache.suits(backbone, job.splits, tf.float32)
-    assert not LayerCache.suits(backbone, job.splits * 10_000, tf.float32)
-    assert not LayerCache.suits(job.backbone, job.splits, tf.float32)
+    assert LayerCache.can_hold(backbone, job.splits, tf.float32)
+    assert not LayerCache.can_hold(backbone, job.splits * 10_000, tf.float32)
+    assert not LayerCache.can_hold(job.backbone, job.splits, tf.float32)

@@ -1,4 +1,4 @@
-"""`bertline run` on two real processes that TF_CONFIG joins."""
+"""Tests of `bertline run` on two real processes that TF_CONFIG connects."""
 
 import json
 import time
@@ -16,8 +16,7 @@ from models.training.learner import Learner
 from models.training.loop import Schedule
 from models.training.recipe import compact
 from tests.cli import FORKS, Started, free_addresses, machine
-from tests.models.training.test_training import Job as ToyJob
-from tests.models.training.test_training import after_uneven_batches
+from tests.models.training.test_training import ClassifierJob, train_on_uneven_batches
 from tests.toys import messages, toy_weights, write_csv, write_encoder
 
 
@@ -39,28 +38,30 @@ def start(job):
 
 
 class ThreeSteps(Job):
-    def run(self, records, strategy=None):
-        weights, _, (data, _) = compact(self.body, self.encoder, self.splits, self.settings)
+    def run(self, folders, strategy=None):
+        weights, _, (data, _) = compact(self.backbone, self.pretrained, self.splits, self.settings)
         hardware = detect_hardware(self.settings, 32, strategy)
-        learner = Learner(self.body, self.body.task, weights, hardware, self.settings)
-        return hardware.devices, after_uneven_batches(learner, data)
+        learner = Learner(self.backbone, self.backbone.task, weights, hardware, self.settings)
+        return hardware.devices, train_on_uneven_batches(learner, data)
 
 
-def take_part(prepare, job, results):
+def run_machine(prepare, job, results):
     prepare()
     results.put(multi_worker.lead(job, JobFolders("unused", "unused")) if job else multi_worker.follow())
 
 
-def test_two_workers_give_one_worker_s_update_from_an_odd_number_of_rows(encoder):
-    toy = ToyJob(encoder)
-    job = ThreeSteps(toy.body, toy.weights, toy.splits, TrainingSettings(), Schedule(1, 1e-3, 1))
+def test_two_workers_give_the_same_update_as_one_on_uneven_batches(encoder):
+    toy = ClassifierJob(encoder)
+    job = ThreeSteps(toy.backbone, toy.weights, toy.splits, TrainingSettings(), Schedule(1, 1e-3, 1))
     cluster, results = {"worker": free_addresses(2)}, [FORKS.Queue(), FORKS.Queue()]
-    for index, own in enumerate((job, None)):
-        FORKS.Process(target=take_part, args=(machine(cluster, "worker", index), own, results[index])).start()
-    (devices, together), followed = (queue.get(timeout=180) for queue in results)
-    assert devices == "CPU on each of 2 machines" and followed
+    for index, machine_job in enumerate((job, None)):
+        FORKS.Process(
+            target=run_machine, args=(machine(cluster, "worker", index), machine_job, results[index])
+        ).start()
+    (devices, distributed), worker_trained = (queue.get(timeout=180) for queue in results)
+    assert devices == "CPU on each of 2 machines" and worker_trained
     for name, value in job.run(None)[1].items():
-        np.testing.assert_allclose(together[name], value, atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(distributed[name], value, atol=2e-5, err_msg=name)
 
 
 def test_two_workers_fail_together_and_resume(job):
@@ -74,11 +75,11 @@ def test_two_workers_fail_together_and_resume(job):
 
     chief, worker = (process.wait() for process in start(job))
     assert (chief.returncode, worker.returncode) == (0, 0), chief.stderr + worker.stderr
-    together = json.loads(chief.stdout)
-    assert together["training"]["resumed_from_step"] > 0 and "2 machines" in together["training"]["hardware"]
-    assert together["status"] == "pushed" and together["training"]["kept"].startswith("fine-tuning")
+    summary = json.loads(chief.stdout)
+    assert summary["training"]["resumed_from_step"] > 0 and "2 machines" in summary["training"]["hardware"]
+    assert summary["status"] == "pushed" and summary["training"]["kept"].startswith("fine-tuning")
     texts, labels = zip(*messages(60, seed=9), strict=True)
-    assert np.mean(predictor.predict(together["model"], {"text": texts})["label"] == labels) > 0.8
+    assert np.mean(predictor.predict(summary["model"], {"text": texts})["label"] == labels) > 0.8
 
     chief, worker = (process.wait() for process in start(job))
     assert json.loads(chief.stdout)["status"] == "unchanged"
