@@ -27,10 +27,10 @@ TASKS: dict[str, type[Task]] = {
 
 
 def task_named(name: str) -> type[Task]:
-    label_reader_for(name)  # refuses an unknown name
+    label_reader_for(name)  # raises InputError for an unknown name
     return TASKS[name]
 
 
 def task_for(profile: Mapping[str, Any]) -> Task:
-    """The task of a run's profile, or of a version's manifest."""
+    """Returns the task that a run's profile or a version's manifest describes."""
     return task_named(profile["task"])(profile["label_counts"], profile.get("task_options"))

@@ -1,7 +1,7 @@
-"""The seam between the pipeline and a kind of problem.
+"""The interface that every task implements.
 
-The head reads *units*: whole sequences, or the tokens that a task marks as wanted. Targets, outputs and
-losses all go by unit.
+Targets, head outputs and losses have one row for each *output position*. That is a whole sequence in tasks
+such as classification, and each token that the task selects in tagging, question answering and MLM.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from models.encoders.families import Architecture
 from models.encoders.pooling import EncodeTokens
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.head import head_outputs, new_head
+from models.tasks.head import HeadWeights, head_outputs, new_head
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch
 from preprocessing.features import LABEL, TEXTS
@@ -28,73 +28,45 @@ from preprocessing.labels.base import LabelReader, Rename, Rows
 from preprocessing.tokenization.sequences import Layout, Pieces
 from preprocessing.tokenization.tokenizer import Tokenizer
 
-# What a signature returns, as arrays with strings decoded. Rows are the first dimension.
+# The outputs of a SavedModel signature as arrays, with strings decoded. The first dimension is the batch.
 type Predictions = Mapping[str, np.ndarray]
-# Calls a signature of the model that is being judged.
+# Calls the named signature of the model that is being evaluated.
 type SignatureCaller = Callable[[Rows, str], Predictions]
 type Metrics = dict[str, Any]
 
+_TASK_SETTINGS = ("hidden_layers", "class_weights", "windows", "pairs", "next_sentence", "target_precision")
+
 
 class PredictionRecord(NamedTuple):
-    """One thing that a model said, or should have. A class is None where there is none on that side."""
+    """A true class and its prediction. A false positive may have no `true`, and a miss no `predicted`."""
 
     true: str | None
     predicted: str | None
     probability: float = 0.0
 
 
-_OPTIONAL_SETTINGS = (
-    "hidden_layers",
-    "class_weights",
-    "windows",
-    "pairs",
-    "next_sentence",
-    "target_precision",
-)
-
-
 class Task(abc.ABC):
-    """Built from the training split's label counts and a few options, which each manifest stores."""
+    """A kind of problem, built from the label counts and the options that each manifest stores."""
 
     label_reader: ClassVar[LabelReader]
-    # The metric that is the mean of `row_scores`, and the name of the model that ignores the text.
-    primary_metric: str
-    trivial_model: str
-    # The row score that a must-pass example needs.
-    pass_mark = 1.0
-    # Which of the optional settings apply.
-    settings: ClassVar[tuple[str, ...]] = ()
-    # The kind of head to keep from a checkpoint that has one.
-    pretrained_head: str | None = None
-
-    # Whether a later model is unfairly helped on the rows that this one was trained on.
-    learns_answers = True
-
-    # Whether a linear head can give a second opinion on each row's label.
-    doubts_labels = False
-
-    # The kind of model that transformers calls this, as in AutoModelForMaskedLM.
-    transformers_class = ""
-
-    # Whether it validates as well with the encoder's lowest layers frozen.
-    keeps_lowest_layers = False
-    reads_whole_texts = False
-    reads_pairs_together = False
-    reads_pairs_apart = False
-    scores_every_word = False
-    chunk_tokens = 8192
-    positive_class: str | None = None
+    supported_settings: ClassVar[tuple[str, ...]] = ()  # those of `_TASK_SETTINGS` that apply
+    reads_whole_texts = False  # a long text is split into windows instead of being truncated
+    reads_pairs_together = False  # a pair is one sequence, as in a cross-encoder
+    reads_pairs_apart = False  # each text of a pair is encoded separately, as in a bi-encoder
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         self.label_counts, self.options = dict(label_counts), dict(options or {})
         self.labels = sorted(label_counts)
 
     @classmethod
-    def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, texts: int) -> dict[str, Any]:
-        given = {name: getattr(settings, name) for name in _OPTIONAL_SETTINGS if getattr(settings, name)}
-        if odd := [name for name in given if name not in cls.settings]:
-            raise InputError(f"{odd[0]}: this setting does not apply to the task {settings.task}.")
-        return given
+    def choose_options(
+        cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int
+    ) -> dict[str, Any]:
+        """Returns the task's options. Raises InputError for a setting that does not apply to it."""
+        options = {name: getattr(settings, name) for name in _TASK_SETTINGS if getattr(settings, name)}
+        if unsupported := [name for name in options if name not in cls.supported_settings]:
+            raise InputError(f"{unsupported[0]}: this setting does not apply to the task {settings.task}.")
+        return options
 
     @classmethod
     def of(
@@ -103,122 +75,140 @@ class Task(abc.ABC):
         statistics: Mapping[str, Any],
         settings: ModelSettings,
         checkpoint: Checkpoint,
-        texts: int,
+        text_columns: int,
     ) -> Task:
-        """For a data set with `texts` text columns, and with the labelling's `statistics`."""
-        return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, texts)})
+        """Returns the task for a data set. The label reader's `statistics` become part of its options."""
+        return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, text_columns)})
 
     def pieces(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[Pieces]:
-        """What Transform gives for this task, without its graph."""
-        options = {"whole": self.reads_whole_texts, "offsets": self.label_reader.has_offsets}
-        return [tokenizer.pieces(column, **options) for column in columns]
+        """Returns each text column tokenized as Transform does it for this task, without its graph."""
+        offsets = self.label_reader.has_offsets
+        return [tokenizer.pieces(column, whole=self.reads_whole_texts, offsets=offsets) for column in columns]
 
-    def inputs(self, texts: int) -> Sequence[str]:
-        """What `serving_default` takes."""
-        return TEXTS[:texts]
+    # Training objective
 
-    # Training
+    pretrained_head: str | None = None  # the kind of head to load from a checkpoint that has one
+    keeps_lowest_layers = False  # whether it validates as well with the encoder's lowest layers frozen
+    scores_every_word = False  # whether the head has a logit for every token of the vocabulary
 
     @abc.abstractmethod
-    def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
-        """A split, from each text column's pieces and the stored labels."""
+    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+        """Returns the sequences and targets of a split, given its tokenized columns and stored labels."""
 
     @property
     def width(self) -> int:
-        """The number of values that the head gives for each unit."""
+        """The number of values that the head produces at each output position."""
         return len(self.labels)
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
-        """A vector for each unit."""
+        """Returns the head's input, a vector for each output position."""
         return encode_tokens(batch, output_positions=batch.output_positions)
 
-    def new_head(self, size: Architecture, data: Split, settings: TrainingSettings) -> dict[str, np.ndarray]:
-        return new_head(size.width, settings.hidden_layers, self.width, settings.seed)
+    def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
+        return new_head(architecture.width, settings.hidden_layers, self.width, settings.seed)
 
     def outputs(
-        self, size: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
+        self, architecture: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
     ) -> tf.Tensor:
         return head_outputs(weights, features, dropout)
 
     @abc.abstractmethod
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        """One loss for each unit. Filler units, whose targets are zero, must not affect the others."""
+        """Returns the loss at each output position. Padding has zero targets and must not affect the rest."""
 
     def weights(self, targets: np.ndarray) -> np.ndarray:
-        """How much each unit's loss counts."""
+        """Returns the weight of each output position in the loss."""
         return np.ones(len(targets), np.float32)
 
     def condense(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
-        """What `validate` needs of some units' outputs."""
-        return outputs.numpy()
+        """Returns a batch's outputs reduced to what `validate` needs, which saves memory."""
+        return np.asarray(outputs.numpy())
 
     @abc.abstractmethod
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
-        """Validation figures: `loss`, which picks the checkpoint, the headline, and what `serve` needs."""
+        """Returns `loss`, which selects the checkpoint, other metrics, and the values that `serve` needs."""
 
-    def describe(self, figures: Metrics) -> str:
-        return f"{self.primary_metric.replace('_', ' ')} {figures[self.primary_metric]:.1%}"
+    def describe(self, validation: Metrics) -> str:
+        """Returns the main validation metric as text for the log."""
+        return f"{self.primary_metric.replace('_', ' ')} {validation[self.primary_metric]:.1%}"
 
     def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
-        """Says how a model has stopped depending on its input, if it has."""
-        constant = len(outputs) > 10 and outputs.std(axis=0).max() < 1e-3
-        return "it gives every text the same answer" if constant else None
+        """Returns the symptom if the model's outputs no longer depend on its input, or else None."""
+        is_constant = len(outputs) > 10 and outputs.std(axis=0).max() < 1e-3
+        return "it makes the same prediction for every text" if is_constant else None
 
-    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, figures: Metrics) -> Metrics:
-        """More that `serve` needs, from the chosen model's validation outputs."""
+    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, validation: Metrics) -> Metrics:
+        """Returns further values that `serve` needs, fitted on the final model's validation outputs."""
         return {}
 
-    # Serving
+    # Serving head
+
+    chunk_tokens = 8192  # the most tokens that the exported encoder processes at once
+    transformers_class = ""  # the suffix of the model's class in transformers, such as ForMaskedLM
+
+    def inputs(self, text_columns: int) -> Sequence[str]:
+        """Returns the input names of `serving_default`."""
+        return TEXTS[:text_columns]
 
     @abc.abstractmethod
-    def serve(self, model: ServingGraph, texts: Texts) -> Results:
-        """The outputs of `serving_default`. Ragged ones are filled up with zeros or empty strings."""
+    def serve(self, graph: ServingGraph, texts: Texts) -> Results:
+        """Returns the outputs of `serving_default`. The export pads ragged ones with 0 or empty strings."""
+
+    def more_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
+        return {}
 
     def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
-        """The factor and shift that turn the head's outputs into calibrated logits or the label's units."""
+        """Returns the scale and shift that turn head outputs into calibrated logits or the label's units."""
         return 1 / validation.get("temperature", 1.0), 0.0
 
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
-        """What an export's config.json says of the outputs. Raises InputError if they have no counterpart."""
-        return {}
-
-    def more_signatures(self, model: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
+        """Returns the config.json entries on the outputs. Raises InputError if transformers has no match."""
         return {}
 
     @abc.abstractmethod
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
-        """One JSON object for each row, for a person to read."""
+        """Returns each row's prediction as the JSON object that `bertline predict` prints."""
 
     def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
-        """The columns that bulk scoring adds to a table."""
-        answers = self.answers(predictions)
-        return {
-            f"predicted_{key}": [one[key] for one in answers] for key in answers[0] if key != "probabilities"
-        }
+        """Returns the columns that bulk prediction adds to a table."""
+        rows = self.answers(predictions)
+        return {f"predicted_{key}": [row[key] for row in rows] for key in rows[0] if key != "probabilities"}
 
     def support(self, predictions: Predictions) -> np.ndarray:
-        """How strongly each row's outputs back the answer of the first row."""
+        """Returns how strongly each row supports the first row's prediction, for `--explain`."""
         raise InputError("--explain works for classification, multilabel and regression.")
 
     def importance(self, weight: float) -> float:
-        """What a word is ranked by, given the support that it lends."""
+        """Returns the key that ranks a word, given how much `support` falls when the word is removed."""
         return weight
 
-    # Judging
+    # Metrics and reporting
 
-    def predict(self, ask: SignatureCaller, rows: Rows) -> Predictions:
-        return ask({name: rows[name] for name in TEXTS if name in rows}, "serving_default")
+    primary_metric: str  # the name of the mean of `row_scores`
+    trivial_model: str  # how messages name the best model that ignores the text
+    pass_mark = 1.0  # the row score from which a prediction counts as correct, as for must-pass examples
+    positive_class: str | None = None
+    learns_answers = True  # whether a model that starts from this one has an unfair edge on its training rows
+    doubts_labels = False  # whether a linear head's out-of-fold predictions can find wrong labels
+
+    def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
+        """Returns the predictions that the methods below take."""
+        return call_signature({name: rows[name] for name in TEXTS if name in rows}, "serving_default")
 
     @abc.abstractmethod
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        """From 0 to 1 for each row, for predictions by any model, whatever labels it was trained on."""
+        """Returns a score from 0 to 1 for each row. The model may have been trained on other labels."""
+
+    @abc.abstractmethod
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        """Returns the `row_scores` of the best model that ignores the text."""
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        """How much each row counts against the trivial model."""
+        """Returns the weight of each row in the comparison with the trivial model."""
         return np.ones(len(rows[LABEL]))
 
-    def difficulty(self, rows: int) -> float:
-        """Grows with whatever makes scores fall while the model stays as good, on this many rows."""
+    def difficulty(self, row_count: int) -> float:
+        """Returns a number that rises when an equally good model would score lower on `row_count` rows."""
         return 1.0
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
@@ -226,10 +216,14 @@ class Task(abc.ABC):
         return predictions
 
     def with_positive_class(self, name: str | None) -> Task:
-        """Returns the task with the class that `f1` describes set, unless `name` is None."""
+        """Returns the task with `name` as the class that `f1` describes. None selects the default."""
         if name is not None:
             raise InputError("positive_class: this setting applies only to the task classification.")
         return self
+
+    @abc.abstractmethod
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        """Returns the metrics that are reported for the test split."""
 
     @abc.abstractmethod
     def metric_names(self) -> list[str]:
@@ -239,56 +233,51 @@ class Task(abc.ABC):
         """Returns a sentence on the setting that would add a metric, or the empty string."""
         return ""
 
-    @abc.abstractmethod
-    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        """`row_scores` of the best model that ignores the text."""
-
-    @abc.abstractmethod
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        """The figures reported for the test split."""
-
-    # Reporting
-
     def bounds(self, metric: str) -> tuple[float, float]:
-        """The values that a metric can take."""
+        """Returns the lowest and highest values that a metric can take."""
         return 0.0, 1.0
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
-        """Each row's answer in a few words, or nothing if the task's answers are not of that kind."""
+        """Returns each row's prediction as short text, or an empty list if the task has no such form."""
         return []
 
     def format_label(self, rows: Rows) -> list[str]:
-        """Each row's label in the same form."""
+        """Returns each row's label in the form of `format_prediction`."""
         return list(rows[LABEL])
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        """What mistakes are ranked by."""
-        return 1 - self.row_scores(predictions, rows)
+        """Returns the value by which the report ranks mistakes, highest first."""
+        return np.asarray(1 - self.row_scores(predictions, rows))
 
     def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
-        """They give the classes' figures, the confusions and the calibration."""
+        """Returns the records behind the per-class metrics, confusion matrix and calibration chart."""
         return []
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
-        """The data of pictures that suit this task alone."""
+        """Returns the data of the charts that only this task has."""
         return {}
 
 
-def numbered(labels: Sequence[str]) -> dict[str, Any]:
-    return {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
+def label_id_maps(labels: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
 
 
-def balance_empty_rows(empty: np.ndarray) -> np.ndarray:
-    """Row weights. Where most rows have nothing to find, finding nothing would beat a useful model."""
-    share = empty.mean()
-    return np.where(empty, 1 - share, share) if 0.5 < share < 1 else np.ones(len(empty))
+def balance_empty_rows(is_empty: np.ndarray) -> np.ndarray:
+    """Returns row weights that keep predicting nothing from beating a useful model on mostly empty labels."""
+    fraction = is_empty.mean()
+    return np.where(is_empty, 1 - fraction, fraction) if 0.5 < fraction < 1 else np.ones(len(is_empty))
 
 
 def rounded(values: np.ndarray) -> Any:
     return values.astype(np.float64).round(6).tolist()
 
 
-def f1(hits: Any, predicted: Any, true: Any) -> Any:
-    """From counts. With nothing to find and nothing found, it is perfect."""
+def as_records(fields: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    """Returns a dict for each row, given the values of each field."""
+    return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+
+
+def f1(true_positives: Any, predicted: Any, true: Any) -> Any:
+    """Returns F1 from counts, or arrays of counts. It is 1 where nothing is true and nothing is predicted."""
     total = np.add(predicted, true)
-    return np.where(total > 0, 2 * np.asarray(hits) / np.where(total > 0, total, 1), 1.0)
+    return np.where(total > 0, 2 * np.asarray(true_positives) / np.where(total > 0, total, 1), 1.0)

@@ -1,4 +1,4 @@
-"""What makes probabilities honest, and says when they are too low to act on."""
+"""Temperature scaling, calibration error, and the confidence below which a classifier abstains."""
 
 from __future__ import annotations
 
@@ -8,71 +8,74 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
-_TEMPERATURES = (0.2, 1000)
+_TEMPERATURE_BOUNDS = (0.2, 1000)
 _BINS = 15
-# Precision must reach its target with this many standard errors to spare, which is 90% confidence.
-_CAUTION = 1.28
+# Precision must exceed its target by this many standard errors, which gives 90% confidence.
+_Z_SCORE = 1.28
 
 
-def calibrate(
-    outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None
-) -> dict[str, float]:
-    """Log loss varies less than accuracy, and after calibration it does not punish mere over-confidence."""
+def calibrate(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None) -> dict[str, float]:
+    """Returns the best softmax temperature, and the log loss at that temperature.
+
+    This loss selects checkpoints: it is less noisy than accuracy, and does not punish mere overconfidence.
+    """
     rows = np.arange(len(targets))
-    # One imagined mistake keeps a small, perfect validation set from asking for certainty.
-    doubt = 1 / (len(targets) + 2)
+    # Label smoothing of 1/(n+2) keeps a small, perfect validation set from driving probabilities to 1.
+    smoothing = 1 / (len(targets) + 2)
 
-    def loss(log_temperature: float, doubt: float) -> float:
-        logs = scipy.special.log_softmax(outputs.astype(np.float64) / np.exp(log_temperature), axis=1)
-        return float(-(1 - doubt) * np.average(logs[rows, targets], weights=weights) - doubt * logs.mean())
+    def loss(log_temperature: float, smoothing: float) -> float:
+        log_probs = scipy.special.log_softmax(logits.astype(np.float64) / np.exp(log_temperature), axis=1)
+        log_likelihood = np.average(log_probs[rows, targets], weights=weights)
+        return float(-(1 - smoothing) * log_likelihood - smoothing * log_probs.mean())
 
-    best = _best_log_temperature(lambda log_temperature: loss(log_temperature, doubt))
+    best = _best_log_temperature(lambda log_temperature: loss(log_temperature, smoothing))
     return {"loss": loss(best, 0), "temperature": float(np.exp(best))}
 
 
 def binary_temperature(
-    log_chances: Callable[[float], tuple[np.ndarray, np.ndarray]], true: np.ndarray
+    log_probs: Callable[[float], tuple[np.ndarray, np.ndarray]], true: np.ndarray
 ) -> float:
-    """`log_chances` gives, for a temperature, the logs of the chances of yes and of no."""
-    doubt = 1 / (true.size + 2)
-    share = np.where(true, 1 - doubt, doubt)
+    """Returns the best temperature for binary labels. `log_probs` maps one to log P(yes) and log P(no)."""
+    smoothing = 1 / (true.size + 2)
+    soft_targets = np.where(true, 1 - smoothing, smoothing)
 
     def loss(log_temperature: float) -> float:
-        yes, no = log_chances(np.exp(log_temperature))
-        return float(-np.mean(share * yes + (1 - share) * no))
+        log_yes, log_no = log_probs(np.exp(log_temperature))
+        return float(-np.mean(soft_targets * log_yes + (1 - soft_targets) * log_no))
 
     return float(np.exp(_best_log_temperature(loss)))
 
 
 def _best_log_temperature(loss: Callable[[float], float]) -> float:
-    return scipy.optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x
+    return float(scipy.optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURE_BOUNDS), method="bounded").x)
 
 
-def reliability(confidence: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """For each band of confidence that has any: the count, the mean confidence and the share right."""
+def reliability(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """Returns a reliability diagram: the count, mean confidence and accuracy of each non-empty bin."""
     bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
-    counts, *sums = (np.bincount(bins, values) for values in (None, confidence, right))
+    counts, *totals = (np.bincount(bins, values) for values in (None, confidence, correct))
     used = counts > 0
-    return np.column_stack([counts[used], *(one[used] / counts[used] for one in sums)])
+    return np.column_stack([counts[used], *(total[used] / counts[used] for total in totals)])
 
 
-def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
-    counts, claimed, found = reliability(confidence, right).T
-    return float(np.average(np.abs(claimed - found), weights=counts))
+def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
+    """Returns the expected calibration error (ECE)."""
+    counts, mean_confidence, accuracy = reliability(confidence, correct).T
+    return float(np.average(np.abs(mean_confidence - accuracy), weights=counts))
 
 
-def precision_curve(confidence: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each different confidence from the highest, the rows that reach it, and the share of those right."""
+def precision_curve(confidence: np.ndarray, correct: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the distinct confidences, highest first, how many rows reach each, and their precision."""
     order = np.argsort(-confidence)
-    lasts = np.flatnonzero(np.diff(confidence[order], append=-1))
-    return confidence[order][lasts], lasts + 1, np.cumsum(right[order])[lasts] / (lasts + 1)
+    last_rows = np.flatnonzero(np.diff(confidence[order], append=-1))
+    return confidence[order][last_rows], last_rows + 1, np.cumsum(correct[order])[last_rows] / (last_rows + 1)
 
 
-def abstention_threshold(confidence: np.ndarray, right: np.ndarray, target: float) -> float:
-    """The lowest confidence from which answers are surely as precise as `target`, or else one over 1."""
-    levels, rows, precision = precision_curve(confidence, right)
-    sure = np.flatnonzero(precision - target >= _CAUTION * np.sqrt(target * (1 - target) / rows))
-    if not len(sure):
+def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, target: float) -> float:
+    """Returns the lowest threshold that reliably gives `target` precision, or 2 (abstain always) if none."""
+    thresholds, counts, precision = precision_curve(confidence, correct)
+    passing = np.flatnonzero(precision - target >= _Z_SCORE * np.sqrt(target * (1 - target) / counts))
+    if not len(passing):
         return 2.0
-    # Halfway to the next row, since training and the export round differently.
-    return float(np.mean(levels[sure[-1] : sure[-1] + 2]))
+    # The threshold lies halfway to the next confidence, since training and the export round differently.
+    return float(np.mean(thresholds[passing[-1] : passing[-1] + 2]))

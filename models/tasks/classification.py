@@ -1,4 +1,4 @@
-"""One class for each text, or for each pair of texts."""
+"""Classification: one class for each text or pair of texts."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import scipy.special
 import tensorflow as tf
 
 from common.errors import InputError
-from models.tasks.base import Metrics, PredictionRecord, Predictions, Rows, f1, rounded
+from models.tasks.base import Metrics, PredictionRecord, Predictions, as_records, f1, rounded
 from models.tasks.calibration import abstention_threshold, calibrate, calibration_error, precision_curve
 from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledTask
 from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import Rename
+from preprocessing.labels.base import Rename, Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.rows import listed
 
@@ -33,21 +33,22 @@ class Classification(PooledTask):
     primary_metric = "accuracy"
     trivial_model = "the majority class"
     keeps_lowest_layers = True
-    settings: ClassVar = (*PooledTask.settings, "class_weights", "target_precision")
+    supported_settings: ClassVar = (*PooledTask.supported_settings, "class_weights", "target_precision")
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
-        self._spellings = {label_key(name): name for name in self.labels}
-        given = self.options.get("class_weights") or {}
-        if given == "balanced":
-            given = {name: 1 / count for name, count in label_counts.items()}
-        self._weights = {
-            label_key(self._class(name, "class_weights")): weight for name, weight in given.items()
+        self._class_by_key = {label_key(name): name for name in self.labels}
+        class_weights = self.options.get("class_weights") or {}
+        if class_weights == "balanced":
+            class_weights = {name: 1 / count for name, count in label_counts.items()}
+        self._weight_by_key = {
+            label_key(self._find_class(name, "class_weights")): weight
+            for name, weight in class_weights.items()
         }
         if name := self.options.get("positive_class"):
-            self.positive_class = self._class(name, "positive_class")
+            self.positive_class = self._find_class(name, "positive_class")
         elif len(self.labels) == 2:
-            # Of two equally large classes, the one that sorts last is the positive one in 0/1 and no/yes.
+            # The rarer class is positive. In a tie it is the one that sorts last, as in 0/1 or no/yes.
             self.positive_class = min(sorted(self.labels, key=label_key)[::-1], key=label_counts.__getitem__)
         self._class_weights = self.row_weights({LABEL: self.labels}).astype(np.float32)
 
@@ -59,36 +60,25 @@ class Classification(PooledTask):
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, outputs)
 
     def weights(self, targets: np.ndarray) -> np.ndarray:
-        return self._class_weights[targets]
+        return np.asarray(self._class_weights[targets])
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         accuracy = float(np.mean(outputs.argmax(axis=1) == targets))
         return calibrate(outputs, targets, self.weights(targets)) | {"accuracy": accuracy}
 
     def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
-        # On lopsided data a sound model may also name one class only, but its probabilities still inform.
-        chosen = np.unique(outputs.argmax(axis=1))
-        shares = np.bincount(targets, self.weights(targets))
-        ignorance = scipy.special.entr(shares / shares.sum()).sum()
-        if len(chosen) > 1 or not ignorance or self.validate(outputs, targets)["loss"] < 0.97 * ignorance:
+        # On imbalanced data a sound model may predict one class too, but its loss beats the labels' entropy.
+        predicted = np.unique(outputs.argmax(axis=1))
+        class_totals = np.bincount(targets, self.weights(targets))
+        entropy = scipy.special.entr(class_totals / class_totals.sum()).sum()
+        if len(predicted) > 1 or not entropy or self.validate(outputs, targets)["loss"] < 0.97 * entropy:
             return None
-        return f"it predicts {self.labels[chosen[0]]!r} for every text"
+        return f"it predicts {self.labels[predicted[0]]!r} for every text"
 
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        # Class weights shift the logits towards the heavier classes.
-        logits = outputs - np.log(self._class_weights)
-        shares = np.bincount(targets)[targets] / len(targets)
-
-        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
-            losses = self.losses((logits / temperature).astype(np.float32), targets)
-            return np.exp(-losses.numpy().astype(float)), shares
-
-        return likelihoods
-
-    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, figures: Metrics) -> Metrics:
+    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, validation: Metrics) -> Metrics:
         if not (target := self.options.get("target_precision")):
             return {}
-        scores = self.predictions(outputs, figures)["score"]
+        scores = self.predictions(outputs, validation)["score"]
         return {"abstain_below": abstention_threshold(scores, outputs.argmax(1) == targets, target)}
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
@@ -103,41 +93,32 @@ class Classification(PooledTask):
         }
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
-        fields = self._fields(predictions)
-        fields["probabilities"] = [
-            dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])
-        ]
-        return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        by_class = [dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])]
+        return as_records(self._fields(predictions) | {"probabilities": by_class})
 
     def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
         return {f"predicted_{name}": values for name, values in self._fields(predictions).items()}
 
-    def _fields(self, predictions: Predictions) -> dict[str, list[Any]]:
-        fields = {
-            name: predictions[name].tolist() for name in ("label", "score", "abstain") if name in predictions
-        }
-        return fields | {"score": rounded(predictions["score"])}
-
     def support(self, predictions: Predictions) -> np.ndarray:
-        """Log odds, since a probability near 1 hardly moves."""
-        chances = np.maximum(predictions["probabilities"].astype(float), 1e-30)
-        own = chances[0].argmax()
-        return np.log(chances[:, own] / np.delete(chances, own, 1).sum(1))
+        """Returns the log odds of the first row's class, since a probability near 1 hardly moves."""
+        probabilities = np.maximum(predictions["probabilities"].astype(float), 1e-30)
+        predicted = probabilities[0].argmax()
+        return np.asarray(np.log(probabilities[:, predicted] / np.delete(probabilities, predicted, 1).sum(1)))
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        # An earlier version may have learnt the same class in another letter case.
+        # An earlier version may have been trained on the same class in another letter case.
         pairs = zip(predictions["label"], rows[LABEL], strict=True)
         return np.array([label_key(predicted) == label_key(label) for predicted, label in pairs], float)
-
-    def row_weights(self, rows: Rows) -> np.ndarray:
-        return np.array([self._weights.get(label_key(label), 1.0) for label in rows[LABEL]])
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         totals: dict[str, float] = collections.defaultdict(float)
         for label, weight in zip(rows[LABEL], self.row_weights(rows), strict=True):
             totals[label_key(label)] += weight
-        best = max(totals, key=totals.__getitem__)
-        return np.array([label_key(label) == best for label in rows[LABEL]], float)
+        majority = max(totals, key=totals.__getitem__)
+        return np.array([label_key(label) == majority for label in rows[LABEL]], float)
+
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        return np.array([self._weight_by_key.get(label_key(label), 1.0) for label in rows[LABEL]])
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
         names = [rename(name) for name in predictions["labels"][0]]
@@ -162,6 +143,27 @@ class Classification(PooledTask):
     def with_positive_class(self, name: str | None) -> Classification:
         return Classification(self.label_counts, self.options | {"positive_class": name})
 
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        correct, count = self.row_scores(predictions, rows), len(rows[LABEL])
+        keys, ids = np.unique([*map(label_key, (*predictions["label"], *rows[LABEL]))], return_inverse=True)
+        # These give each class's true positives, predictions and true rows.
+        tallies = ((ids[:count], correct), (ids[:count], None), (ids[count:], None))
+        counts = np.array([np.bincount(class_ids, weights, len(keys)) for class_ids, weights in tallies])
+        metrics = {
+            "accuracy": float(correct.mean()),
+            "macro_f1": float(f1(*counts).mean()),
+            "ece": calibration_error(predictions["score"], correct),
+        }
+        if self.positive_class:
+            hits, predicted, true = counts[:, keys == label_key(self.positive_class)].sum(axis=1).tolist()
+            values = (2 * hits / max(predicted + true, 1), hits / max(predicted, 1), hits / max(true, 1))
+            metrics |= zip(_POSITIVE_METRICS, values, strict=True)
+        if "abstain" in predictions:
+            covered = ~predictions["abstain"]
+            metrics["coverage"] = float(covered.mean())
+            metrics["precision"] = float(correct[covered].sum() / max(covered.sum(), 1))
+        return metrics
+
     def metric_names(self) -> list[str]:
         return [
             *("accuracy", "macro_f1", "ece"),
@@ -174,33 +176,8 @@ class Classification(PooledTask):
             return f" With more than two classes, {name} needs positive_class."
         return f" {name} needs target_precision." if name in _ABSTENTION_METRICS else ""
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        right, count = self.row_scores(predictions, rows), len(rows[LABEL])
-        keys, codes = np.unique([*map(label_key, (*predictions["label"], *rows[LABEL]))], return_inverse=True)
-        sides = ((codes[:count], right), (codes[:count], None), (codes[count:], None))
-        counts = np.array([np.bincount(own, weights, len(keys)) for own, weights in sides])
-        metrics = {
-            "accuracy": float(right.mean()),
-            "macro_f1": float(f1(*counts).mean()),
-            "ece": calibration_error(predictions["score"], right),
-        }
-        if self.positive_class:
-            hits, predicted, true = counts[:, keys == label_key(self.positive_class)].sum(axis=1).tolist()
-            values = (2 * hits / max(predicted + true, 1), hits / max(predicted, 1), hits / max(true, 1))
-            metrics |= zip(_POSITIVE_METRICS, values, strict=True)
-        if "abstain" in predictions:
-            answered = ~predictions["abstain"]
-            metrics["coverage"] = float(answered.mean())
-            metrics["precision"] = float(right[answered].sum() / max(answered.sum(), 1))
-        return metrics
-
-    def _class(self, name: str, setting: str) -> str:
-        if label_key(name) not in self._spellings:
-            raise InputError(f"{setting}: there is no class {name!r}. There are {listed(self.labels)}.")
-        return self._spellings[label_key(name)]
-
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
-        return predictions["label"].tolist()
+        return list(predictions["label"].tolist())
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["score"]
@@ -209,6 +186,26 @@ class Classification(PooledTask):
         return list(map(PredictionRecord, rows[LABEL], predictions["label"], predictions["score"].tolist()))
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
-        _, answered, precision = precision_curve(predictions["score"], self.row_scores(predictions, rows))
-        shown = np.unique(np.linspace(0, len(answered) - 1, _CURVE_POINTS).astype(int))
-        return {"coverage": rounded(np.column_stack([answered / answered[-1], precision])[shown])}
+        _, covered, precision = precision_curve(predictions["score"], self.row_scores(predictions, rows))
+        sampled = np.unique(np.linspace(0, len(covered) - 1, _CURVE_POINTS).astype(int))
+        return {"coverage": rounded(np.column_stack([covered / covered[-1], precision])[sampled])}
+
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        # Training with class weights shifted the logits towards the heavier classes, which this undoes.
+        logits = outputs - np.log(self._class_weights)
+        class_frequencies = np.bincount(targets)[targets] / len(targets)
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            losses = self.losses((logits / temperature).astype(np.float32), targets)
+            return np.exp(-losses.numpy().astype(float)), class_frequencies
+
+        return likelihoods
+
+    def _fields(self, predictions: Predictions) -> dict[str, list[Any]]:
+        fields = {"label": predictions["label"].tolist(), "score": rounded(predictions["score"])}
+        return fields | ({"abstain": predictions["abstain"].tolist()} if "abstain" in predictions else {})
+
+    def _find_class(self, name: str, setting: str) -> str:
+        if label_key(name) not in self._class_by_key:
+            raise InputError(f"{setting}: there is no class {name!r}. The classes are {listed(self.labels)}.")
+        return self._class_by_key[label_key(name)]

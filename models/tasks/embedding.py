@@ -1,4 +1,4 @@
-"""Unit vectors under which a text lies near its partner: a dual encoder, with in-batch negatives."""
+"""Embedding: a bi-encoder, trained with in-batch negatives to place each text near its partner."""
 
 from __future__ import annotations
 
@@ -15,52 +15,52 @@ from models.encoders.families import Architecture
 from models.encoders.pooling import EncodeTokens, pool_apart
 from models.settings import TrainingSettings
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, Rows, SignatureCaller, Task, rounded
+from models.tasks.base import Metrics, Predictions, SignatureCaller, Task, rounded
+from models.tasks.head import HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch, TokenRows
 from preprocessing.features import TEXTS
 from preprocessing.hashing import normalise
+from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.tokenization.sequences import Layout, Pieces
 
-_SHARPNESS = 20.0
-# A text is ranked against the partners of at most this many rows, so that time stays in line with the rows.
-_MOST_CANDIDATES = 2000
+_SIMILARITY_SCALE = 20.0  # turns cosine similarities into logits
+# A text is ranked against the partners of at most this many rows, so that the time taken is linear.
+_MAX_CANDIDATES = 2000
 
 
 class Embedding(Task):
-    """A target numbers a row's two texts from 1, so that a repeat is never taken for a negative."""
+    """A target holds an id for each of a row's two texts, so a duplicate is never used as a negative."""
 
     label_reader = label_reader_for("embedding")
     primary_metric = "recall"
-    trivial_model = "always choosing the commonest partner"
+    trivial_model = "always choosing the most common partner"
     reads_pairs_apart = True
 
-    def inputs(self, texts: int) -> Sequence[str]:
-        return TEXTS[:1]
-
-    def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
-        columns = [np.split(part.ids.values.numpy(), part.ids.row_splits.numpy()[1:-1]) for part in parts]
-        targets = np.column_stack([_numbered([ids.tobytes() for ids in column]) for column in columns])
-        return Split(TokenRows.of(layout.apart(parts)), targets)
+    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+        sides = [np.split(side.ids.values.numpy(), side.ids.row_splits.numpy()[1:-1]) for side in columns]
+        targets = np.column_stack([_distinct_ids([ids.tobytes() for ids in side]) for side in sides])
+        return Split(TokenRows.of(layout.apart(columns)), targets)
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
         return tf.concat(pool_apart(pooling, batch, encode_tokens), 1)
 
-    def new_head(self, size: Architecture, data: Split, settings: TrainingSettings) -> dict[str, np.ndarray]:
+    def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
         return {}
 
     def outputs(
-        self, size: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
+        self, architecture: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
     ) -> tf.Tensor:
         return features
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        first, second = tf.split(outputs, 2, 1)
-        scores, rows = _SHARPNESS * tf.matmul(first, second, transpose_b=True), tf.shape(outputs)[0]
+        texts, partners = tf.split(outputs, 2, 1)
+        logits, rows = _SIMILARITY_SCALE * tf.matmul(texts, partners, transpose_b=True), tf.shape(outputs)[0]
+        # Another row's partner is a negative unless that row shares a text with this one or is padding.
         negative = tf.reduce_all(tf.not_equal(targets[:, None], targets[None]), 2) & (targets[None, :, 0] > 0)
-        scores = tf.where(negative | tf.eye(rows, dtype=tf.bool), scores, -1e9)
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(rows), scores)
+        logits = tf.where(negative | tf.eye(rows, dtype=tf.bool), logits, -1e9)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.range(rows), logits)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         losses = [self.losses(outputs[block], targets[block]) for block in _blocks(len(targets))]
@@ -68,31 +68,31 @@ class Embedding(Task):
         ranks = _ranks(texts, partners, targets)
         return {"loss": float(np.concatenate(losses).mean()), "recall": float(np.mean(ranks == 1))}
 
-    def serve(self, model: ServingGraph, texts: Texts) -> Results:
-        return model.embed(texts)
+    def inputs(self, text_columns: int) -> Sequence[str]:
+        return TEXTS[:1]
+
+    def serve(self, graph: ServingGraph, texts: Texts) -> Results:
+        return graph.embed(texts)
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"embedding": vector} for vector in rounded(predictions["embedding"])]
 
-    def predict(self, ask: SignatureCaller, rows: Rows) -> Predictions:
-        vectors = (ask({"text": rows[name]}, "serving_default")["embedding"] for name in TEXTS)
-        numbers = np.column_stack([_numbered(list(map(normalise, rows[name]))) for name in TEXTS])
-        return {"rank": _ranks(next(vectors), next(vectors), numbers)}
+    def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
+        vectors = (call_signature({"text": rows[name]}, "serving_default")["embedding"] for name in TEXTS)
+        text_ids = np.column_stack([_distinct_ids(list(map(normalise, rows[name]))) for name in TEXTS])
+        return {"rank": _ranks(next(vectors), next(vectors), text_ids)}
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return (predictions["rank"] == 1).astype(float)
+        return np.array(predictions["rank"] == 1, float)
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         partners = list(map(normalise, rows["text_pair"]))
-        return (np.array(partners, object) == collections.Counter(partners).most_common(1)[0][0]).astype(
-            float
-        )
+        [(most_common, _)] = collections.Counter(partners).most_common(1)
+        return np.array([partner == most_common for partner in partners], float)
 
-    def difficulty(self, rows: int) -> float:
-        return len(_blocks(rows)[0])
-
-    def metric_names(self) -> list[str]:
-        return ["recall", "recall_at_10", "mrr"]
+    def difficulty(self, row_count: int) -> float:
+        """Returns the number of candidates that each text is ranked against."""
+        return len(_blocks(row_count)[0])
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         ranks = predictions["rank"]
@@ -101,6 +101,9 @@ class Embedding(Task):
             "recall_at_10": float(np.mean(ranks <= 10)),
             "mrr": float(np.mean(1 / ranks)),
         }
+
+    def metric_names(self) -> list[str]:
+        return ["recall", "recall_at_10", "mrr"]
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [f"rank {rank}" for rank in predictions["rank"]]
@@ -115,26 +118,27 @@ class Embedding(Task):
         return {"ranks": [[rank, float(np.mean(predictions["rank"] <= rank))] for rank in range(1, 21)]}
 
 
-def _numbered(values: Sequence[Any]) -> np.ndarray:
-    numbers: dict[Any, int] = {}
-    return np.array([numbers.setdefault(value, len(numbers) + 1) for value in values], np.int32)
+def _distinct_ids(values: Sequence[str | bytes]) -> np.ndarray:
+    """Returns an id for each value, the same for equal values. Ids start at 1, since 0 marks padding."""
+    ids: dict[str | bytes, int] = {}
+    return np.array([ids.setdefault(value, len(ids) + 1) for value in values], np.int32)
 
 
-def _blocks(rows: int) -> list[np.ndarray]:
-    """Every so-manyth row, since neighbours in a sorted file are alike."""
-    count = math.ceil(rows / _MOST_CANDIDATES)
-    return [np.arange(start, rows, count) for start in range(count)]
+def _blocks(row_count: int) -> list[np.ndarray]:
+    """Returns groups of rows to rank together. Each takes every nth row, as sorted neighbours are similar."""
+    count = math.ceil(row_count / _MAX_CANDIDATES)
+    return [np.arange(start, row_count, count) for start in range(count)]
 
 
-def _ranks(texts: np.ndarray, partners: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Each partner's place, from 1, among the different partners of other texts. A tie counts against it."""
+def _ranks(texts: np.ndarray, partners: np.ndarray, text_ids: np.ndarray) -> np.ndarray:
+    """Returns each partner's rank, from 1, among other texts' distinct partners. Ties count against it."""
     ranks = np.zeros(len(texts), int)
     for block in _blocks(len(texts)):
-        _, text = np.unique(numbers[block, 0], return_inverse=True)
-        _, firsts, partner = np.unique(numbers[block, 1], return_index=True, return_inverse=True)
-        right = np.zeros((text.max() + 1, len(firsts)), bool)
-        right[text, partner] = True
-        scores = texts[block] @ partners[block[firsts]].T
-        own = scores[np.arange(len(block)), partner]
-        ranks[block] = 1 + ((scores >= own[:, None]) & ~right[text]).sum(1)
+        _, text = np.unique(text_ids[block, 0], return_inverse=True)
+        _, first_rows, partner = np.unique(text_ids[block, 1], return_index=True, return_inverse=True)
+        is_partner = np.zeros((text.max() + 1, len(first_rows)), bool)
+        is_partner[text, partner] = True
+        scores = texts[block] @ partners[block[first_rows]].T
+        partner_scores = scores[np.arange(len(block)), partner]
+        ranks[block] = 1 + ((scores >= partner_scores[:, None]) & ~is_partner[text]).sum(1)
     return ranks

@@ -1,9 +1,9 @@
-"""Estimates which labels are wrong, from the outputs of models that have not learnt them.
+"""Estimates which labels are wrong, from out-of-fold predictions.
 
-A model disagrees with many labels that are right, simply because it is weak. So the labels are modelled as a
-mixture: right ones follow the model's probabilities, and a share is drawn from all labels whatever the text.
-That share and the model's temperature are fitted by maximum likelihood, and Bayes' rule then gives each row
-its probability. Wrong labels are as rare as their class, so a rare class's hard rows do not pass for noise.
+A weak model disagrees with many correct labels, so disagreement alone proves little. The labels are modelled
+as a mixture: correct ones follow the model's probabilities, and a fraction (the noise rate) is drawn whatever
+the text. The noise rate and the model's temperature are fitted by maximum likelihood, and Bayes' rule gives
+each row's probability. Noise follows the class frequencies, so a rare class's hard rows do not pass for it.
 """
 
 from __future__ import annotations
@@ -17,22 +17,23 @@ _TEMPERATURES = np.geomspace(0.1, 4, 25)
 # The noise rate is taken at the low end of its 95% profile-likelihood interval, so that a few hard rows in a
 # small set are not mistaken for noise.
 _LOG_LIKELIHOOD_DROP = 1.92
-# A label counts as wrong from this probability. It is above one half, since it is itself an estimate.
+# A label counts as wrong above this probability. It exceeds one half because the probability is an estimate.
 LIKELY_WRONG = 0.6
 
-# Given a temperature, returns the likelihood of each row's label if it is right, and if it is wrong.
+# Given a temperature, returns the likelihood of each row's label if it is correct, and if it is wrong.
 type Likelihoods = Callable[[float], tuple[np.ndarray, np.ndarray]]
 
 
 def probability_wrong(likelihoods: Likelihoods) -> np.ndarray:
+    """Returns the posterior probability that each row's label is wrong."""
     by_temperature = [likelihoods(temperature) for temperature in _TEMPERATURES]
-    fits = np.array(
+    log_likelihood = np.array(
         [[np.log(sum(_joint(rate, *pair))).sum() for pair in by_temperature] for rate in _NOISE_RATES]
     )
-    lowest = int(np.argmax(fits.max(axis=1) >= fits.max() - _LOG_LIKELIHOOD_DROP))
-    right, wrong = _joint(_NOISE_RATES[lowest], *by_temperature[fits[lowest].argmax()])
-    return wrong / (right + wrong)
+    lowest_rate = int(np.argmax(log_likelihood.max(axis=1) >= log_likelihood.max() - _LOG_LIKELIHOOD_DROP))
+    correct, wrong = _joint(_NOISE_RATES[lowest_rate], *by_temperature[log_likelihood[lowest_rate].argmax()])
+    return np.asarray(wrong / (correct + wrong))
 
 
-def _joint(rate: float, if_right: np.ndarray, if_wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return (1 - rate) * if_right + 1e-300, rate * if_wrong
+def _joint(rate: float, if_correct: np.ndarray, if_wrong: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return (1 - rate) * if_correct + 1e-300, rate * if_wrong

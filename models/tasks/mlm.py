@@ -1,4 +1,4 @@
-"""Continued pretraining on unlabelled text: guessing masked tokens, and optionally what follows what."""
+"""Continued pretraining on unlabelled text: masked-token and, optionally, next-sentence prediction."""
 
 from __future__ import annotations
 
@@ -16,26 +16,28 @@ from models.encoders.families import Architecture
 from models.encoders.forward import ACTIVATIONS
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, Rows, SignatureCaller, Task, rounded
+from models.tasks.base import Metrics, Predictions, SignatureCaller, Task, as_records, rounded
+from models.tasks.head import INITIAL_STDDEV, HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.masking import NEXT, WORD, draw_masks
 from preprocessing.batching.packing import TokenRows
+from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.tokenization.sequences import Layout, Pieces, of_pieces
 from preprocessing.tokenization.subwords import spellings
 
-_GUESSES = 5
-# The gate hides every seventh token, from a place that depends on the text alone.
-_GATE_STRIDE = 7
+_TOP_K = 5
+# The `score` signature masks every seventh token, from an offset that depends only on the text.
+_SCORE_STRIDE = 7
 
 
 class MaskedLanguageModeling(Task):
-    """A target is what to guess, and its kind. With `next_sentence`, the last two outputs answer that."""
+    """A target is a class and its kind, WORD or NEXT. `next_sentence` appends two logits for NEXT."""
 
     label_reader = label_reader_for("mlm")
     primary_metric = "accuracy"
-    trivial_model = "always guessing the commonest token"
-    settings: ClassVar = ("next_sentence",)
+    trivial_model = "always predicting the most common token"
+    supported_settings: ClassVar = ("next_sentence",)
     pretrained_head = "words"
     learns_answers = False
     transformers_class = "ForMaskedLM"
@@ -44,149 +46,134 @@ class MaskedLanguageModeling(Task):
     chunk_tokens = 2048
 
     @classmethod
-    def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, texts: int) -> dict[str, Any]:
+    def choose_options(
+        cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int
+    ) -> dict[str, Any]:
         if checkpoint.vocabulary.mask_id is None:
-            raise InputError(f"The vocabulary of the encoder {checkpoint.name} has no [MASK].")
-        return super().choose_options(settings, checkpoint, texts)
+            raise InputError(f"The vocabulary of the encoder {checkpoint.name} has no [MASK] token.")
+        return super().choose_options(settings, checkpoint, text_columns)
 
-    def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
         paired = self.options.get("next_sentence", False)
-        shorter = Layout(layout.vocabulary, layout.max_length - paired * layout.vocabulary.separators)
-        windows = TokenRows.of(shorter.windows(parts, overlap=0))
-        draw = functools.partial(_drawn, layout, windows, paired)
+        window_layout = Layout(layout.vocabulary, layout.max_length - paired * layout.vocabulary.separators)
+        windows = TokenRows.of(window_layout.windows(columns, overlap=0))
+        draw = functools.partial(_masked_split, layout, windows, paired)
         return draw(np.random.default_rng(0))._replace(redraw=draw)
 
-    def new_head(self, size: Architecture, data: Split, settings: TrainingSettings) -> dict[str, np.ndarray]:
-        """For a checkpoint that has lost its own: it begins by guessing each token as often as it occurs."""
-        random, narrow = np.random.default_rng(settings.seed), size.embedding_width or size.width
-        counts = np.bincount(data.rows.token_ids, minlength=size.vocabulary_size) + 0.1
+    def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
+        """Returns a head for a checkpoint that lacks one. Its bias is each token's log frequency."""
+        rng = np.random.default_rng(settings.seed)
+        embedding_width = architecture.embedding_width or architecture.width
+        counts = np.bincount(train.rows.token_ids, minlength=architecture.vocabulary_size) + 0.1
         head = {
-            "head/transform/kernel": np.eye(size.width, narrow),
-            "head/transform/bias": np.zeros(narrow),
-            "head/norm/scale": np.ones(narrow),
-            "head/norm/bias": np.zeros(narrow),
+            "head/transform/kernel": np.eye(architecture.width, embedding_width),
+            "head/transform/bias": np.zeros(embedding_width),
+            "head/norm/scale": np.ones(embedding_width),
+            "head/norm/bias": np.zeros(embedding_width),
             "head/words/bias": np.log(counts / counts.sum()),
         }
         if self.options.get("next_sentence"):
-            for name, width in (("pooler", size.width), ("next", 2)):
-                head[f"head/{name}/kernel"] = random.normal(0, 0.02, (size.width, width))
+            for name, width in (("pooler", architecture.width), ("next", 2)):
+                head[f"head/{name}/kernel"] = rng.normal(0, INITIAL_STDDEV, (architecture.width, width))
                 head[f"head/{name}/bias"] = np.zeros(width)
         return {name: value.astype(np.float32) for name, value in head.items()}
 
     def outputs(
-        self, size: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
+        self, architecture: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
     ) -> tf.Tensor:
-        hidden = ACTIVATIONS[size.activation](dense(weights, "head/transform", features))
-        hidden = layer_norm(weights, "head/norm", hidden, size.norm_epsilon)
-        words = tf.nn.bias_add(
-            tf.matmul(hidden, weights["words"], transpose_b=True), weights["head/words/bias"]
-        )
+        hidden = ACTIVATIONS[architecture.activation](dense(weights, "head/transform", features))
+        hidden = layer_norm(weights, "head/norm", hidden, architecture.norm_epsilon)
+        logits = tf.matmul(hidden, weights["words"], transpose_b=True)
+        logits = tf.nn.bias_add(logits, weights["head/words/bias"])
         if not self.options.get("next_sentence"):
-            return words
-        return tf.concat(
-            [words, dense(weights, "head/next", tf.tanh(dense(weights, "head/pooler", features)))], 1
-        )
+            return logits
+        pooled = tf.tanh(dense(weights, "head/pooler", features))
+        return tf.concat([logits, dense(weights, "head/next", pooled)], 1)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        answers, is_next = targets[:, 0], tf.equal(targets[:, 1], NEXT)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(answers, self._words(outputs))
+        classes, is_next = targets[:, 0], tf.equal(targets[:, 1], NEXT)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(classes, self._token_logits(outputs))
         if not self.options.get("next_sentence"):
             return losses
-        follows = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.minimum(answers, 1), outputs[:, -2:])
-        return tf.where(is_next, follows, losses)
+        next_losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.minimum(classes, 1), outputs[:, -2:])
+        return tf.where(is_next, next_losses, losses)
 
     def condense(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
-        guesses = np.where(
-            targets[:, 1] == NEXT, np.argmax(outputs[:, -2:], 1), np.argmax(self._words(outputs), 1)
-        )
-        return np.column_stack([self.losses(outputs, targets), guesses == targets[:, 0]])
+        """Returns each position's loss and whether it is correct, in place of a logit for every token."""
+        next_sentence, token = np.argmax(outputs[:, -2:], 1), np.argmax(self._token_logits(outputs), 1)
+        predicted = np.where(targets[:, 1] == NEXT, next_sentence, token)
+        return np.column_stack([self.losses(outputs, targets), predicted == targets[:, 0]])
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
-        words = targets[:, 1] == WORD
-        loss, accuracy = outputs[words].mean(axis=0).tolist()
-        commonest = int(np.bincount(targets[words, 0]).argmax())
-        figures = {
-            "commonest_token": commonest,
-            "loss": loss,
-            "perplexity": float(np.exp(loss)),
-            "accuracy": accuracy,
-        }
-        return (
-            figures if words.all() else figures | {"next_sentence_accuracy": float(outputs[~words, 1].mean())}
-        )
+        is_token = targets[:, 1] == WORD
+        loss, accuracy = outputs[is_token].mean(axis=0).tolist()
+        metrics = {"commonest_token": int(np.bincount(targets[is_token, 0]).argmax()), "loss": loss}
+        metrics |= {"perplexity": float(np.exp(loss)), "accuracy": accuracy}
+        if not is_token.all():
+            metrics["next_sentence_accuracy"] = float(outputs[~is_token, 1].mean())
+        return metrics
 
-    def describe(self, figures: Metrics) -> str:
-        return f"perplexity {figures['perplexity']:,.1f}"
+    def describe(self, validation: Metrics) -> str:
+        return f"perplexity {validation['perplexity']:,.1f}"
 
-    def serve(self, model: ServingGraph, texts: Texts) -> Results:
-        vocabulary = model.layout.vocabulary
+    def serve(self, graph: ServingGraph, texts: Texts) -> Results:
+        vocabulary = graph.layout.vocabulary
 
-        def best(outputs: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            chances, ids = tf.math.top_k(tf.nn.softmax(outputs), _GUESSES)
-            return tf.reshape(tf.stack([chances, tf.cast(ids, tf.float32)], 1), [-1, 2, _GUESSES])
+        def top_k(logits: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            probabilities, ids = tf.math.top_k(tf.nn.softmax(logits), _TOP_K)
+            return tf.reshape(tf.stack([probabilities, tf.cast(ids, tf.float32)], 1), [-1, 2, _TOP_K])
 
-        def chunk(own: Texts) -> Results:
-            # The stretches between masks are tokenized apart. A mask takes in the space before it.
-            stretches = tf.strings.split(
-                tf.strings.regex_replace(own["text"], r"\s*(\[MASK\]|<mask>)", "[MASK]"), "[MASK]"
-            )
-            between = tf.cast(model.pieces({"text": stretches.values})[0].ids, tf.int32)
-            mask = tf.fill([between.nrows(), 1], vocabulary.mask_id)
-            ids = stretches.with_values(tf.concat([mask, between], 1)).merge_dims(1, 2)[:, 1:]
-            guesses = self._guess(model, ids, tf.equal(ids.values, vocabulary.mask_id), best)
+        def serve_chunk(chunk: Texts) -> Results:
+            # The fragments between masks are tokenized separately. A mask absorbs the space before it.
+            text = tf.strings.regex_replace(chunk["text"], r"\s*(\[MASK\]|<mask>)", "[MASK]")
+            fragments = tf.strings.split(text, "[MASK]")
+            fragment_ids = tf.cast(graph.pieces({"text": fragments.values})[0].ids, tf.int32)
+            mask = tf.fill([fragment_ids.nrows(), 1], vocabulary.mask_id)
+            ids = fragments.with_values(tf.concat([mask, fragment_ids], 1)).merge_dims(1, 2)[:, 1:]
+            top = self._predict_masked(graph, ids, tf.equal(ids.values, vocabulary.mask_id), top_k)
             counts = tf.reduce_sum(tf.cast(tf.equal(ids, vocabulary.mask_id), tf.int64), 1)
-            return {"guesses": tf.RaggedTensor.from_row_lengths(guesses, counts, validate=False)}
+            return {"top": tf.RaggedTensor.from_row_lengths(top, counts, validate=False)}
 
-        guesses = model.in_chunks(chunk, texts)["guesses"]
-        tokens = tf.gather(spellings(vocabulary), tf.cast(guesses.values[:, 1], tf.int32))
+        top = graph.in_chunks(serve_chunk, texts)["top"]
+        tokens = tf.gather(spellings(vocabulary), tf.cast(top.values[:, 1], tf.int32))
         return {
-            "tokens": guesses.with_values(tokens),
-            "scores": guesses.with_values(guesses.values[:, 0]),
-            "count": guesses.row_lengths(),
+            "tokens": top.with_values(tokens),
+            "scores": top.with_values(top.values[:, 0]),
+            "count": top.row_lengths(),
         }
 
-    def more_signatures(self, model: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
-        def chunk(own: Texts) -> Results:
-            ids = tf.cast(model.pieces(own)[0].ids, tf.int32)
+    def more_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
+        def score_chunk(chunk: Texts) -> Results:
+            ids = tf.cast(graph.pieces(chunk)[0].ids, tf.int32)
             rows, lengths = ids.value_rowids(), ids.row_lengths()
-            stride = tf.gather(tf.minimum(lengths, _GATE_STRIDE), rows)
-            phase = tf.gather(tf.strings.to_hash_bucket_fast(own["text"], 2**31), rows)
-            hidden = tf.equal((tf.ragged.range(lengths).values + phase) % stride, 0)
+            stride = tf.gather(tf.minimum(lengths, _SCORE_STRIDE), rows)
+            offset = tf.gather(tf.strings.to_hash_bucket_fast(chunk["text"], 2**31), rows)
+            is_masked = tf.equal((tf.ragged.range(lengths).values + offset) % stride, 0)
 
-            def judged(logits: tf.Tensor, pieces: tf.Tensor) -> tf.Tensor:
-                true = tf.gather(ids.values, pieces)
-                right = tf.cast(tf.equal(tf.argmax(logits, 1, tf.int32), true), tf.float32)
+            def score_tokens(logits: tf.Tensor, token_indices: tf.Tensor) -> tf.Tensor:
+                true = tf.gather(ids.values, token_indices)
+                correct = tf.cast(tf.equal(tf.argmax(logits, 1, tf.int32), true), tf.float32)
                 losses = tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
-                common = tf.cast(tf.equal(true, model.validation["commonest_token"]), tf.float32)
-                return tf.stack([tf.ones_like(right), right, common, losses], 1)
+                is_most_common = tf.cast(tf.equal(true, graph.validation["commonest_token"]), tf.float32)
+                return tf.stack([tf.ones_like(correct), correct, is_most_common, losses], 1)
 
-            results = self._guess(model, ids, hidden, judged)
-            totals = tf.math.unsorted_segment_sum(results, tf.boolean_mask(rows, hidden), ids.nrows())
-            return dict(
-                zip(("masked", "correct", "commonest", "loss"), tf.unstack(totals, 4, 1), strict=True)
-            )
+            results = self._predict_masked(graph, ids, is_masked, score_tokens)
+            totals = tf.math.unsorted_segment_sum(results, tf.boolean_mask(rows, is_masked), ids.nrows())
+            names = ("masked", "correct", "commonest", "loss")
+            return dict(zip(names, tf.unstack(totals, 4, 1), strict=True))
 
-        return {"score": functools.partial(model.in_chunks, chunk)}
+        return {"score": functools.partial(graph.in_chunks, score_chunk)}
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
-        rows = zip(
-            predictions["tokens"].tolist(), rounded(predictions["scores"]), predictions["count"], strict=True
-        )
-        return [
-            {
-                "masks": [
-                    [
-                        {"token": token, "score": score}
-                        for token, score in zip(tokens[one], scores[one], strict=True)
-                    ]
-                    for one in range(count)
-                ]
-            }
-            for tokens, scores, count in rows
-        ]
+        answers = []
+        for row, count in enumerate(predictions["count"]):
+            tokens, scores = predictions["tokens"][row].tolist(), rounded(predictions["scores"][row])
+            masks = [as_records({"token": tokens[mask], "score": scores[mask]}) for mask in range(count)]
+            answers.append({"masks": masks})
+        return answers
 
-    def predict(self, ask: SignatureCaller, rows: Rows) -> Predictions:
-        return ask({"text": rows["text"]}, "score")
+    def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
+        return call_signature({"text": rows["text"]}, "score")
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["correct"] / np.maximum(predictions["masked"], 1)
@@ -194,37 +181,32 @@ class MaskedLanguageModeling(Task):
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["commonest"] / np.maximum(predictions["masked"], 1)
 
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        perplexity = np.exp(predictions["loss"].sum(dtype=float) / max(predictions["masked"].sum(), 1))
+        return {"perplexity": float(perplexity), "accuracy": float(self.row_scores(predictions, rows).mean())}
+
     def metric_names(self) -> list[str]:
         return ["perplexity", "accuracy"]
-
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        return {
-            "perplexity": float(
-                np.exp(predictions["loss"].sum(dtype=float) / max(predictions["masked"].sum(), 1))
-            ),
-            "accuracy": float(self.row_scores(predictions, rows).mean()),
-        }
 
     def bounds(self, metric: str) -> tuple[float, float]:
         return (1.0, np.inf) if metric == "perplexity" else super().bounds(metric)
 
-    def _words(self, outputs: tf.Tensor) -> tf.Tensor:
+    def _token_logits(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs[:, :-2] if self.options.get("next_sentence") else outputs
 
-    def _guess(
-        self, model: ServingGraph, ids: tf.RaggedTensor, hidden: tf.Tensor, reduce: Callable[..., Any]
+    def _predict_masked(
+        self, graph: ServingGraph, ids: tf.RaggedTensor, is_masked: tf.Tensor, reduce: Callable[..., Any]
     ) -> tf.Tensor:
-        """What `reduce` makes of the outputs at the hidden pieces, given those pieces' places."""
-        size = len(model.layout.vocabulary.tokens)
-        masked = ids.with_values(tf.where(hidden, model.layout.vocabulary.mask_id, ids.values))
-        sequences = model.layout.windows([Pieces(masked)])
-        sequences = sequences._replace(
-            output_positions=sequences.central & of_pieces(hidden, sequences.pieces)
-        )
-        return model.window_outputs(
-            sequences, lambda outputs, tokens: reduce(outputs[:, :size], tf.gather(sequences.pieces, tokens))
+        """Masks tokens of `ids`, and returns `reduce(their logits, their indices in ids.values)`."""
+        vocabulary_size = len(graph.layout.vocabulary.tokens)
+        masked_ids = ids.with_values(tf.where(is_masked, graph.layout.vocabulary.mask_id, ids.values))
+        sequences = graph.layout.windows([Pieces(masked_ids)])
+        output_positions = sequences.central & of_pieces(is_masked, sequences.pieces)
+        return graph.window_outputs(
+            sequences._replace(output_positions=output_positions),
+            lambda logits, indices: reduce(logits[:, :vocabulary_size], tf.gather(sequences.pieces, indices)),
         )
 
 
-def _drawn(layout: Layout, windows: TokenRows, paired: bool, random: np.random.Generator) -> Split:
-    return Split(*draw_masks(layout, windows, paired, random))
+def _masked_split(layout: Layout, windows: TokenRows, paired: bool, rng: np.random.Generator) -> Split:
+    return Split(*draw_masks(layout, windows, paired, rng))

@@ -1,4 +1,4 @@
-"""Any number of labels for each text, each with its own threshold."""
+"""Multi-label classification: any number of labels for each text, with a threshold for each label."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
-from models.tasks.base import Metrics, PredictionRecord, Predictions, Rows, balance_empty_rows, f1, rounded
+from models.tasks.base import Metrics, PredictionRecord, Predictions, balance_empty_rows, f1, rounded
 from models.tasks.calibration import binary_temperature
 from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledTask
 from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import Rename
+from preprocessing.labels.base import Rename, Rows
 from preprocessing.labels.by_task import label_reader_for
 
-_CUTS = np.linspace(-3.5, 3, 27)  # as logits
-# An output near a cut counts as partly on each side, so that no threshold hangs on one row.
+_LOGIT_THRESHOLDS = np.linspace(-3.5, 3, 27)
+# A logit about this near to a threshold counts partly on each side, so that no single row decides the choice.
 _SOFTNESS = 0.3
-# A label with fewer validation rows than this takes the threshold that suits all labels together.
-_FEWEST_ROWS = 5
-_MOST_LABEL_SETS = 200
+# A label with fewer positive validation rows than this takes the threshold with the best micro F1.
+_MIN_POSITIVE_ROWS = 5
+_MAX_LABEL_SETS = 200
 
 
 class Multilabel(PooledTask):
@@ -37,49 +37,32 @@ class Multilabel(PooledTask):
     keeps_lowest_layers = True
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
-        return self._matrix(map(self.label_reader.names, labels), self.labels)
+        return self._multi_hot(map(self.label_reader.names, labels), self.labels)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(
-            tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs), 1
-        )
+        by_label = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs)
+        return tf.reduce_sum(by_label, 1)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
-        chosen = (scipy.special.expit((outputs - cut) / _SOFTNESS) for cut in _CUTS)
-        hits, predicted = np.stack([[(one * targets).sum(0), one.sum(0)] for one in chosen], axis=1)
+        selections = (scipy.special.expit((outputs - logit) / _SOFTNESS) for logit in _LOGIT_THRESHOLDS)
+        hits, predicted = np.stack([[(soft * targets).sum(0), soft.sum(0)] for soft in selections], axis=1)
         true = targets.sum(0)
-        shared = (
-            f1(hits.sum(1), predicted.sum(1), true.sum()).argmax() if true.any() else _CUTS.searchsorted(0)
-        )
-        cuts = _CUTS[np.where(true >= _FEWEST_ROWS, f1(hits, predicted, true).argmax(0), shared)]
-        temperature = binary_temperature(
-            lambda temperature: (
-                scipy.special.log_expit(outputs / temperature),
-                scipy.special.log_expit(-outputs / temperature),
-            ),
-            targets,
-        )
+        micro_f1, label_f1 = f1(hits.sum(1), predicted.sum(1), true.sum()), f1(hits, predicted, true)
+        shared = micro_f1.argmax() if true.any() else _LOGIT_THRESHOLDS.searchsorted(0)
+        thresholds = _LOGIT_THRESHOLDS[np.where(true >= _MIN_POSITIVE_ROWS, label_f1.argmax(0), shared)]
+
+        def log_probs(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            logits = outputs / temperature
+            return scipy.special.log_expit(logits), scipy.special.log_expit(-logits)
+
+        temperature = binary_temperature(log_probs, targets)
         return {
             "temperature": temperature,
             "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
-            **_figures(outputs >= cuts, targets),
-            # Not rounded: under a low temperature the lowest cuts would become 0, and select every text.
-            "thresholds": scipy.special.expit(cuts / temperature).tolist(),
+            **_f1_metrics(outputs >= thresholds, targets),
+            # At a low temperature, rounding would make the lowest thresholds 0, which selects every text.
+            "thresholds": scipy.special.expit(thresholds / temperature).tolist(),
         }
-
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        """Labels are not independent, so a row's set competes with the sets that other rows commonly have."""
-        sets, own, counts = np.unique(targets, axis=0, return_inverse=True, return_counts=True)
-        common, own = np.argsort(-counts)[:_MOST_LABEL_SETS], own.ravel()
-        logits = outputs.astype(float)
-        rivals = np.where(own[:, None] == common, -np.inf, logits @ sets[common].T)
-        logits = np.column_stack([(logits * targets).sum(1), rivals])
-
-        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
-            right = scipy.special.softmax(logits / temperature, axis=1)[:, 0]
-            return right, (1 - right) * counts[own] / len(own)
-
-        return likelihoods
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         probabilities = tf.sigmoid(outputs * self.scaling(validation)[0])
@@ -95,94 +78,110 @@ class Multilabel(PooledTask):
         }
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
-        return [
-            {"labels": chosen, "probabilities": dict(zip(self.labels, row, strict=True))}
-            for chosen, row in zip(_chosen(predictions), rounded(predictions["probabilities"]), strict=True)
-        ]
+        by_label = [dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])]
+        rows = zip(_selected(predictions), by_label, strict=True)
+        return [{"labels": labels, "probabilities": probabilities} for labels, probabilities in rows]
+
+    def support(self, predictions: Predictions) -> np.ndarray:
+        """Returns the summed log odds of the first row's labels, or of its likeliest if none is selected."""
+        probabilities, selected = predictions["probabilities"].astype(float), predictions["selected"][0]
+        columns = selected if selected.any() else [probabilities[0].argmax()]
+        return np.asarray(scipy.special.logit(np.clip(probabilities[:, columns], 1e-30, 1 - 1e-7)).sum(1))
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return _row_f1(*self._both(_chosen(predictions), rows))
+        return _row_f1(*self._matrices(_selected(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         counts = collections.Counter(name for label in rows[LABEL] for name in self.label_reader.names(label))
-        commonest = [name for name, _ in counts.most_common()]
-        constants = (_row_f1(*self._both([commonest[:count]] * len(rows[LABEL]), rows)) for count in range(4))
-        return max(constants, key=self.row_weights(rows).dot)
+        by_frequency = [name for name, _ in counts.most_common()]
+        constants = ([by_frequency[:count]] * len(rows[LABEL]) for count in range(4))
+        scores = (_row_f1(*self._matrices(constant, rows)) for constant in constants)
+        return max(scores, key=self.row_weights(rows).dot)
+
+    def row_weights(self, rows: Rows) -> np.ndarray:
+        return balance_empty_rows(np.array([not self.label_reader.names(label) for label in rows[LABEL]]))
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
         names = np.array([rename(name) or "" for name in predictions["labels"][0]], object)
         selected = predictions["selected"] & (names != "")
         return {**predictions, "labels": np.broadcast_to(names, selected.shape), "selected": selected}
 
-    def row_weights(self, rows: Rows) -> np.ndarray:
-        return balance_empty_rows(np.array([not self.label_reader.names(label) for label in rows[LABEL]]))
+    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        return _f1_metrics(*self._matrices(_selected(predictions), rows))
 
     def metric_names(self) -> list[str]:
         return ["macro_f1", "micro_f1", "row_f1"]
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        return _figures(*self._both(_chosen(predictions), rows))
-
-    def support(self, predictions: Predictions) -> np.ndarray:
-        """The log odds of the chosen labels together, or of the likeliest if none is chosen."""
-        chances = predictions["probabilities"].astype(float)
-        chosen = predictions["selected"][0] if predictions["selected"][0].any() else [chances[0].argmax()]
-        return scipy.special.logit(np.clip(chances[:, chosen], 1e-30, 1 - 1e-7)).sum(1)
-
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
-        return [" | ".join(sorted(chosen)) for chosen in _chosen(predictions)]
+        return [" | ".join(sorted(selected)) for selected in _selected(predictions)]
 
     def format_label(self, rows: Rows) -> list[str]:
         return [" | ".join(sorted(self.label_reader.names(label))) for label in rows[LABEL]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        true = self._matrix(map(self.label_reader.names, rows[LABEL]), predictions["labels"][0])
-        return (np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)).max(1)
+        true = self._multi_hot(map(self.label_reader.names, rows[LABEL]), predictions["labels"][0])
+        errors = np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)
+        return np.asarray(errors.max(1))
 
     def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
-        """A wrong label and a missed one in the same row make one confusion."""
-        calls = []
-        for names, chosen, chances, label in zip(
+        """Returns records in which a row's false positives are paired with its misses, as confusions."""
+        records = []
+        for names, selected, probabilities, label in zip(
             *(predictions[name] for name in ("labels", "selected", "probabilities")), rows[LABEL], strict=True
         ):
             missed = {label_key(name): name for name in self.label_reader.names(label)}
-            found, wrong = set(), []
-            for column in sorted(np.flatnonzero(chosen), key=lambda column: -chances[column]):
-                key, answer = label_key(names[column]), (names[column], float(chances[column]))
+            seen, wrong = set(), []
+            for column in sorted(np.flatnonzero(selected), key=lambda column: -probabilities[column]):
+                key, prediction = label_key(names[column]), (names[column], float(probabilities[column]))
                 if key in missed:
-                    calls.append(PredictionRecord(missed.pop(key), *answer))
-                elif key not in found:
-                    wrong.append(answer)
-                found.add(key)
+                    records.append(PredictionRecord(missed.pop(key), *prediction))
+                elif key not in seen:
+                    wrong.append(prediction)
+                seen.add(key)
             pairs = itertools.zip_longest(missed.values(), wrong)
-            calls += [PredictionRecord(true, *(answer or (None, 0.0))) for true, answer in pairs]
-        return calls
+            records += [PredictionRecord(true, *(predicted or (None, 0.0))) for true, predicted in pairs]
+        return records
 
-    def _both(self, chosen: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Labels are not independent, so a row's label set competes with the most common label sets."""
+        label_sets, row_sets, counts = np.unique(targets, axis=0, return_inverse=True, return_counts=True)
+        common, row_sets = np.argsort(-counts)[:_MAX_LABEL_SETS], row_sets.ravel()
+        logits = outputs.astype(float)
+        alternatives = np.where(row_sets[:, None] == common, -np.inf, logits @ label_sets[common].T)
+        set_logits = np.column_stack([(logits * targets).sum(1), alternatives])
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            if_correct = scipy.special.softmax(set_logits / temperature, axis=1)[:, 0]
+            return if_correct, (1 - if_correct) * counts[row_sets] / len(row_sets)
+
+        return likelihoods
+
+    def _matrices(self, selected: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the predicted and the true labels as multi-hot matrices with the same columns."""
         true = [self.label_reader.names(label) for label in rows[LABEL]]
-        names = sorted({label_key(name) for row in (*chosen, *true) for name in row})
-        return self._matrix(chosen, names), self._matrix(true, names)
+        names = sorted({label_key(name) for row in (*selected, *true) for name in row})
+        return self._multi_hot(selected, names), self._multi_hot(true, names)
 
     @staticmethod
-    def _matrix(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:
-        index, listed = {label_key(name): number for number, name in enumerate(names)}, list(rows)
-        matrix = np.zeros((len(listed), len(names)), bool)
-        for row, own in enumerate(listed):
-            matrix[row, [index[key] for key in map(label_key, own) if key in index]] = True
+    def _multi_hot(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:
+        column_of, label_sets = {label_key(name): column for column, name in enumerate(names)}, list(rows)
+        matrix = np.zeros((len(label_sets), len(names)), bool)
+        for row, labels in enumerate(label_sets):
+            matrix[row, [column_of[key] for key in map(label_key, labels) if key in column_of]] = True
         return matrix
 
 
-def _chosen(predictions: Predictions) -> list[list[str]]:
-    """Each row's labels, the likeliest first."""
+def _selected(predictions: Predictions) -> list[list[str]]:
+    """Returns each row's selected labels, the likeliest first."""
     rows = zip(*(predictions[name] for name in ("labels", "selected", "probabilities")), strict=True)
-    return [labels[selected][np.argsort(-chances[selected])].tolist() for labels, selected, chances in rows]
+    return [labels[selected][np.argsort(-scores[selected])].tolist() for labels, selected, scores in rows]
 
 
 def _row_f1(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:
-    return f1((predicted & true).sum(1), predicted.sum(1), true.sum(1))
+    return np.asarray(f1((predicted & true).sum(1), predicted.sum(1), true.sum(1)))
 
 
-def _figures(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+def _f1_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     counts = np.array([(predicted & true).sum(0), predicted.sum(0), true.sum(0)])
     present = counts[:, counts.any(0)]
     return {

@@ -1,4 +1,4 @@
-"""The answer to a question, as a span of its context."""
+"""Extractive question answering: the answer is a span of the context."""
 
 from __future__ import annotations
 
@@ -13,25 +13,26 @@ import numpy as np
 import tensorflow as tf
 
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, Rows, Task, f1, rounded
+from models.tasks.base import Metrics, Predictions, Task, as_records, f1, rounded
 from models.tasks.calibration import binary_temperature, reliability
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import TokenRows
 from preprocessing.features import LABEL
+from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.tokenization.sequences import Layout, Pieces, Sequences, of_pieces
 from preprocessing.tokenization.words import excerpts
 
-# The columns of a unit's target.
+# A target's columns mark the answer's start, its end, a window's first token, and what is not padding.
 _IS_START, _IS_END, _IS_FIRST, _IS_REAL = range(4)
-# In pieces. The limit is longer where the validation split's answers are.
-_LONGEST_ANSWER = 30
-_NEVER = -1e9
+_MAX_ANSWER_TOKENS = 30  # raised if needed to cover 99% of the validation split's answers
+_IMPOSSIBLE = -1e9  # as a logit
+_NO_TOKEN = -2  # matches nothing in `Sequences.pieces`, where tokens outside the context have -1
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 class QuestionAnswering(Task):
-    """A window's units are its first token, which stands for "not here", and the pieces of its context."""
+    """A window's output positions are its first token, which means "no answer here", and its context."""
 
     label_reader = label_reader_for("qa")
     primary_metric = "f1"
@@ -41,60 +42,60 @@ class QuestionAnswering(Task):
     reads_whole_texts = True
     reads_pairs_together = True
 
+    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+        sequences, context = _sequences(layout, columns), columns[1]
+        starts, ends, splits = context.starts.numpy(), context.ends.numpy(), context.ids.row_splits.numpy()
+        # The first and last token of each row's first answer, as indices into all the context tokens.
+        answers = np.full((len(labels), 2), _NO_TOKEN)
+        for row, label in enumerate(labels):
+            for start, text in json.loads(label)[:1]:
+                tokens = slice(splits[row], splits[row + 1])
+                inside = np.flatnonzero((ends[tokens] > start) & (starts[tokens] < start + len(text)))
+                answers[row] = splits[row] + inside[[0, -1]] if len(inside) else _NO_TOKEN
+
+        token_indices = sequences.pieces.numpy()[sequences.output_positions.numpy()]
+        is_first = token_indices < 0
+        window = np.cumsum(is_first) - 1
+        is_boundary = token_indices[:, None] == answers[sequences.example_index.numpy()[window]]
+        has_answer = np.bincount(window, is_boundary.sum(1))[window] == 2
+        is_boundary = np.where(has_answer[:, None], is_boundary, is_first[:, None])
+        targets = np.column_stack([is_boundary, is_first, np.ones_like(is_first)])
+        return Split(TokenRows.of(sequences), targets)
+
     @property
     def width(self) -> int:
         return 2
 
-    def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
-        sequences, context = _sequences(layout, parts), parts[1]
-        starts, ends, splits = context.starts.numpy(), context.ends.numpy(), context.ids.row_splits.numpy()
-        answers = np.full((len(labels), 2), -2)
-        for row, label in enumerate(labels):
-            for start, text in json.loads(label)[:1]:
-                own = slice(splits[row], splits[row + 1])
-                inside = np.flatnonzero((ends[own] > start) & (starts[own] < start + len(text)))
-                answers[row] = splits[row] + inside[[0, -1]] if len(inside) else -2
-
-        pieces = sequences.pieces.numpy()[sequences.output_positions.numpy()]
-        firsts = pieces < 0
-        window = np.cumsum(firsts) - 1
-        marked = pieces[:, None] == answers[sequences.example_index.numpy()[window]]
-        whole = np.bincount(window, marked.sum(1))[window] == 2
-        marked = np.where(whole[:, None], marked, firsts[:, None])
-        targets = np.column_stack([marked, firsts, np.ones_like(firsts)])
-        return Split(TokenRows.of(sequences), targets)
-
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        """Each window's loss lies on its first unit."""
+        """Returns each window's loss at all of its positions. `weights` counts only the first of them."""
         targets = tf.cast(targets, tf.float32)
         window = tf.maximum(tf.cumsum(tf.cast(targets[:, _IS_FIRST], tf.int32)) - 1, 0)
-        logs = _log_softmax(outputs + _NEVER * (1 - targets[:, _IS_REAL, None]), window)
-        totals = tf.math.unsorted_segment_sum(
-            tf.reduce_mean(logs * targets[:, :2], 1), window, tf.size(window)
-        )
-        return -tf.gather(totals, window)
+        log_probs = _log_softmax(outputs + _IMPOSSIBLE * (1 - targets[:, _IS_REAL, None]), window)
+        log_likelihoods = tf.reduce_mean(log_probs * targets[:, :2], 1)
+        return -tf.gather(tf.math.unsorted_segment_sum(log_likelihoods, window, tf.size(window)), window)
 
     def weights(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, _IS_FIRST].astype(np.float32)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
-        firsts = np.flatnonzero(targets[:, _IS_FIRST])
-        marked = [np.flatnonzero(targets[:, side]) for side in (_IS_START, _IS_END)]
-        right = [
-            outputs[marked[side], side] >= np.maximum.reduceat(outputs[:, side], firsts) for side in (0, 1)
-        ]
+        window_starts = np.flatnonzero(targets[:, _IS_FIRST])
+        starts, ends = (np.flatnonzero(targets[:, column]) for column in (_IS_START, _IS_END))
+        best = np.maximum.reduceat(outputs, window_starts)
+        correct = (outputs[starts, 0] >= best[:, 0]) & (outputs[ends, 1] >= best[:, 1])
         return {
-            "loss": float(self.losses(tf.constant(outputs), targets).numpy()[firsts].mean()),
-            "exact_windows": float(np.mean(right[0] & right[1])),
-            "longest_answer": max(int(np.quantile(marked[1] - marked[0], 0.99)) + 1, _LONGEST_ANSWER),
+            "loss": float(self.losses(tf.constant(outputs), targets).numpy()[window_starts].mean()),
+            "exact_windows": float(np.mean(correct)),
+            "longest_answer": max(int(np.quantile(ends - starts, 0.99)) + 1, _MAX_ANSWER_TOKENS),
         }
 
-    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, figures: Metrics) -> Metrics:
-        """A power for the answer's score, which unlike a temperature on the logits changes no answer."""
-        firsts = np.flatnonzero(targets[:, _IS_FIRST])
-        logs = _log_softmax(tf.constant(outputs), np.cumsum(targets[:, _IS_FIRST]) - 1).numpy()
-        best = np.maximum.reduceat(logs, firsts)
-        true = np.column_stack([logs[targets[:, side] > 0, side] for side in (_IS_START, _IS_END)])
+    def describe(self, validation: Metrics) -> str:
+        return f"exact match by window {validation['exact_windows']:.1%}"
+
+    def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, validation: Metrics) -> Metrics:
+        """Returns an exponent that calibrates the score. Unlike a temperature, it changes no answer."""
+        log_probs = _log_softmax(tf.constant(outputs), np.cumsum(targets[:, _IS_FIRST]) - 1).numpy()
+        best = np.maximum.reduceat(log_probs, np.flatnonzero(targets[:, _IS_FIRST]))
+        true = np.column_stack([log_probs[targets[:, side] > 0, side] for side in (_IS_START, _IS_END)])
         scores = np.minimum(best.sum(1, dtype=float), -1e-9)
         temperature = binary_temperature(
             lambda temperature: (scores / temperature, np.log(-np.expm1(scores / temperature))),
@@ -102,76 +103,62 @@ class QuestionAnswering(Task):
         )
         return {"score_power": 1 / temperature}
 
-    def describe(self, figures: Metrics) -> str:
-        return f"windows answered exactly {figures['exact_windows']:.1%}"
+    def serve(self, graph: ServingGraph, texts: Texts) -> Results:
+        def serve_chunk(chunk: Texts) -> Results:
+            columns = graph.pieces(chunk)
+            sequences, context = _sequences(graph.layout, columns), columns[1]
+            outputs = graph.window_outputs(sequences)
+            token_indices = tf.boolean_mask(sequences.pieces, sequences.output_positions)
+            window = tf.cumsum(tf.cast(token_indices < 0, tf.int32)) - 1
+            log_probs, rows = _log_softmax(outputs, window), tf.gather(sequences.example_index, window)
 
-    def serve(self, model: ServingGraph, texts: Texts) -> Results:
-        def chunk(own: Texts) -> Results:
-            parts = model.pieces(own)
-            sequences = _sequences(model.layout, parts)
-            outputs = model.window_outputs(sequences)
-            pieces = tf.boolean_mask(sequences.pieces, sequences.output_positions)
-            window = tf.cumsum(tf.cast(pieces < 0, tf.int32)) - 1
-            logs, rows = _log_softmax(outputs, window), tf.gather(sequences.example_index, window)
-
-            # For each unit as a start, the best end that follows closely in the same window.
-            units = tf.range(tf.size(window))
-            ends = tf.minimum(
-                units[:, None] + tf.range(model.validation["longest_answer"]), tf.size(units) - 1
-            )
-            allowed = tf.equal(tf.gather(window, ends), window[:, None]) & (pieces[:, None] >= 0)
-            scores = tf.where(allowed, logs[:, :1] + tf.gather(logs[:, 1], ends), _NEVER)
+            # Each position is tried as the start, with the best end that follows closely in the same window.
+            starts, last = tf.range(tf.size(window)), tf.size(window) - 1
+            ends = tf.minimum(starts[:, None] + tf.range(graph.validation["longest_answer"]), last)
+            allowed = tf.equal(tf.gather(window, ends), window[:, None]) & (token_indices[:, None] >= 0)
+            scores = tf.where(allowed, log_probs[:, :1] + tf.gather(log_probs[:, 1], ends), _IMPOSSIBLE)
             ends, scores = tf.gather(ends, tf.argmax(scores, 1), batch_dims=1), tf.reduce_max(scores, 1)
-            best = tf.math.segment_max(scores, rows)
-            first = tf.math.segment_min(
-                tf.where(scores >= tf.gather(best, rows), units, tf.size(units) - 1), rows
-            )
+            best_score = tf.math.segment_max(scores, rows)
+            best = tf.math.segment_min(tf.where(scores >= tf.gather(best_score, rows), starts, last), rows)
 
-            # There is no answer only if even the most hopeful window says so.
-            nothing = tf.math.segment_min(tf.where(pieces < 0, tf.reduce_sum(logs, 1), 0.0), rows)
-            answered = best > (nothing if self.options["may_abstain"] else _NEVER)
+            # The best span competes with the lowest "no answer" score among the row's windows.
+            null_scores = tf.where(token_indices < 0, tf.reduce_sum(log_probs, 1), 0.0)
+            null_score = tf.math.segment_min(null_scores, rows)
+            answered = best_score > (null_score if self.options["may_abstain"] else _IMPOSSIBLE)
             start, end = (
-                tf.where(answered, of_pieces(offsets, tf.gather(pieces, unit)), 0)
-                for offsets, unit in ((parts[1].starts, first), (parts[1].ends, tf.gather(ends, first)))
+                tf.where(answered, of_pieces(offsets, tf.gather(token_indices, position)), 0)
+                for offsets, position in ((context.starts, best), (context.ends, tf.gather(ends, best)))
             )
-            results = {
-                "start": start,
-                "end": tf.maximum(start, end),
-                "score": tf.exp(tf.where(answered, best, nothing) * model.validation.get("score_power", 1.0)),
-            }
+            log_score = tf.where(answered, best_score, null_score) * graph.validation.get("score_power", 1.0)
+            results = {"start": start, "end": tf.maximum(start, end), "score": tf.exp(log_score)}
             return {name: tf.reshape(values, [-1]) for name, values in results.items()}
 
-        found = model.in_chunks(chunk, texts)
-        rows = tf.range(tf.size(found["start"], tf.int64))
-        return found | {"answer": excerpts(texts["text_pair"], rows, found["start"], found["end"])}
+        spans = graph.in_chunks(serve_chunk, texts)
+        rows = tf.range(tf.size(spans["start"], tf.int64))
+        return spans | {"answer": excerpts(texts["text_pair"], rows, spans["start"], spans["end"])}
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         fields = {name: predictions[name].tolist() for name in ("answer", "start", "end")}
-        fields["score"] = rounded(predictions["score"])
-        return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        return as_records(fields | {"score": rounded(predictions["score"])})
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        def overlap(found: list[str], true: list[str]) -> float:
-            return f1((collections.Counter(found) & collections.Counter(true)).total(), len(found), len(true))
-
-        return np.array(
-            [max(overlap(found, one) for one in true) for found, true in _both(predictions, rows)]
-        )
+        pairs = _normalized_answers(predictions, rows)
+        return np.array([max(_word_f1(answer, true) for true in accepted) for answer, accepted in pairs])
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return self.row_scores({"answer": np.full(len(rows[LABEL]), "", object)}, rows)
 
-    def metric_names(self) -> list[str]:
-        return ["exact_match", "f1"]
-
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return {
-            "exact_match": float(np.mean([found in true for found, true in _both(predictions, rows)])),
+            "exact_match": float(_exact_matches(predictions, rows).mean()),
             "f1": float(self.row_scores(predictions, rows).mean()),
         }
 
+    def metric_names(self) -> list[str]:
+        return ["exact_match", "f1"]
+
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
-        return predictions["answer"].tolist()
+        return list(predictions["answer"].tolist())
 
     def format_label(self, rows: Rows) -> list[str]:
         return [" | ".join(dict.fromkeys(text for _, text in json.loads(label))) for label in rows[LABEL]]
@@ -180,30 +167,35 @@ class QuestionAnswering(Task):
         return predictions["score"]
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
-        right = np.array([found in true for found, true in _both(predictions, rows)], float)
-        return {"calibration": rounded(reliability(predictions["score"], right))}
+        return {"calibration": rounded(reliability(predictions["score"], _exact_matches(predictions, rows)))}
 
 
-def _sequences(layout: Layout, parts: Sequence[Pieces]) -> Sequences:
-    sequences = layout.windows(parts)
-    token_ids = sequences.token_ids
-    firsts = tf.equal(tf.ragged.range(token_ids.row_lengths()).values, 0)
-    return sequences._replace(output_positions=firsts | (sequences.pieces >= 0))
+def _sequences(layout: Layout, columns: Sequence[Pieces]) -> Sequences:
+    sequences = layout.windows(columns)
+    is_first = tf.equal(tf.ragged.range(sequences.token_ids.row_lengths()).values, 0)
+    return sequences._replace(output_positions=is_first | (sequences.pieces >= 0))
 
 
-def _log_softmax(outputs: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
-    """Over the units of each window."""
-    most = tf.size(window)
-    shifted = outputs - tf.gather(
-        tf.math.unsorted_segment_max(tf.stop_gradient(outputs), window, most), window
-    )
-    return shifted - tf.math.log(
-        tf.gather(tf.math.unsorted_segment_sum(tf.exp(shifted), window, most), window)
-    )
+def _log_softmax(logits: tf.Tensor, window: tf.Tensor) -> tf.Tensor:
+    """Returns the log softmax over the positions of each window. `window` is each position's window."""
+    max_windows = tf.size(window)
+    maxima = tf.math.unsorted_segment_max(tf.stop_gradient(logits), window, max_windows)
+    shifted = logits - tf.gather(maxima, window)
+    totals = tf.math.unsorted_segment_sum(tf.exp(shifted), window, max_windows)
+    return shifted - tf.math.log(tf.gather(totals, window))
 
 
-def _both(predictions: Predictions, rows: Rows) -> list[tuple[list[str], list[list[str]]]]:
-    """Each row's answer and its accepted ones, as the words that SQuAD's metrics compare."""
+def _word_f1(predicted: list[str], true: list[str]) -> float:
+    overlap = (collections.Counter(predicted) & collections.Counter(true)).total()
+    return float(f1(overlap, len(predicted), len(true)))
+
+
+def _exact_matches(predictions: Predictions, rows: Rows) -> np.ndarray:
+    return np.array([answer in true for answer, true in _normalized_answers(predictions, rows)], float)
+
+
+def _normalized_answers(predictions: Predictions, rows: Rows) -> list[tuple[list[str], list[list[str]]]]:
+    """Returns each row's predicted answer and accepted answers, as the words that SQuAD's metrics compare."""
 
     def words(answer: str) -> list[str]:
         return re.sub(r"\b(an?|the)\b", " ", answer.lower().translate(_PUNCTUATION)).split()

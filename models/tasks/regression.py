@@ -1,4 +1,4 @@
-"""A number for each text or pair of texts, in the label's own units."""
+"""Regression: a number for each text or pair of texts, in the units of the label."""
 
 from __future__ import annotations
 
@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from models.tasks.base import Metrics, Predictions, Rows, rounded
+from models.tasks.base import Metrics, Predictions, rounded
 from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledTask
 from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
+from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
 
-# Closeness falls in a line from 1, with no error, to 0 at this many standard deviations of the labels.
+# Closeness falls linearly from 1, at no error, to 0 at this many standard deviations of the labels.
 _WORST_ERROR = 2.0
-# Beyond this many, an error counts in a line and not squared, so that one wild label cannot spoil a model.
-_WILD_ERROR = 3.0
-_MOST_POINTS = 600
+# Beyond this many standard deviations the loss is linear (Huber), so that one outlier cannot ruin a model.
+_OUTLIER_ERROR = 3.0
+_MAX_CHART_POINTS = 600
 
 
 class Regression(PooledTask):
@@ -28,40 +29,46 @@ class Regression(PooledTask):
     primary_metric = "closeness"
     trivial_model = "the best constant answer"
     pass_mark = 1 - 0.25 / _WORST_ERROR
-    suits_embeddings = True
+    prefers_bi_encoder = True
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        return np.array((np.array(labels, float) - self.options["mean"]) / self.options["spread"], np.float32)
 
     @property
     def width(self) -> int:
         return 1
 
-    def targets(self, labels: Sequence[str]) -> np.ndarray:
-        return ((np.array(labels, float) - self.options["mean"]) / self.options["spread"]).astype(np.float32)
-
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         errors = tf.abs(outputs[:, 0] - targets)
-        tame = tf.minimum(errors, _WILD_ERROR)
-        return tame * (2 * errors - tame)
+        clipped = tf.minimum(errors, _OUTLIER_ERROR)
+        return clipped * (2 * errors - clipped)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         errors = outputs[:, 0] - targets
         return {
             "loss": float(np.mean(self.losses(outputs.astype(np.float32), targets))),
             "closeness": float(_closeness(errors).mean()),
-            "pearson": _correlation(outputs[:, 0], targets),
+            "pearson": _pearson(outputs[:, 0], targets),
         }
 
-    def describe(self, figures: Metrics) -> str:
-        return f"Pearson {figures['pearson']:.3f}"
-
-    def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
-        return self.options["spread"], self.options["mean"]
+    def describe(self, validation: Metrics) -> str:
+        return f"Pearson {validation['pearson']:.3f}"
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         scale, shift = self.scaling(validation)
         return {"value": outputs[:, 0] * scale + shift}
 
+    def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
+        return self.options["spread"], self.options["mean"]
+
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"value": float(f"{value:.7g}")} for value in predictions["value"]]
+
+    def support(self, predictions: Predictions) -> np.ndarray:
+        return predictions["value"].astype(float)
+
+    def importance(self, weight: float) -> float:
+        return abs(weight)
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return _closeness((predictions["value"] - np.array(rows[LABEL], float)) / self.options["spread"])
@@ -70,44 +77,23 @@ class Regression(PooledTask):
         constants = np.quantile(np.array(rows[LABEL], float), np.linspace(0, 1, 21))
         return max((self.row_scores({"value": constant}, rows) for constant in constants), key=np.sum)
 
-    def difficulty(self, rows: int) -> float:
-        return 1 / self.options["spread"]
-
-    def metric_names(self) -> list[str]:
-        return ["pearson", "spearman", "mae", "rmse", "closeness"]
+    def difficulty(self, row_count: int) -> float:
+        return float(1 / self.options["spread"])
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         from scipy.stats import rankdata
 
         predicted, true = predictions["value"].astype(float), np.array(rows[LABEL], float)
         return {
-            "pearson": _correlation(predicted, true),
-            "spearman": _correlation(rankdata(predicted), rankdata(true)),
+            "pearson": _pearson(predicted, true),
+            "spearman": _pearson(rankdata(predicted), rankdata(true)),
             "mae": float(np.abs(predicted - true).mean()),
             "rmse": float(np.sqrt(np.square(predicted - true).mean())),
             "closeness": float(self.row_scores(predictions, rows).mean()),
         }
 
-    def support(self, predictions: Predictions) -> np.ndarray:
-        return predictions["value"].astype(float)
-
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        """Errors have a Laplace distribution, and wrong labels a Cauchy one, which allows for wild ones."""
-        errors = np.abs(outputs[:, 0].astype(float) - targets)
-        usual = max(float(np.median(errors)), 1e-6)
-
-        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
-            scale = usual * temperature
-            return np.exp(-errors / scale) / (2 * scale), 1 / (np.pi * (1 + np.square(targets, dtype=float)))
-
-        return likelihoods
-
-    def disputes(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
-        usual = np.sqrt(validation["loss"]) * self.options["spread"]
-        return self.confidence(predictions, rows) > _WILD_ERROR * usual
-
-    def importance(self, weight: float) -> float:
-        return abs(weight)
+    def metric_names(self) -> list[str]:
+        return ["pearson", "spearman", "mae", "rmse", "closeness"]
 
     def bounds(self, metric: str) -> tuple[float, float]:
         return (0.0, np.inf) if metric in ("mae", "rmse") else (-1.0, 1.0)
@@ -116,16 +102,31 @@ class Regression(PooledTask):
         return [f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}" for value in predictions["value"]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return np.abs(predictions["value"] - np.array(rows[LABEL], float))
+        return np.asarray(np.abs(predictions["value"] - np.array(rows[LABEL], float)))
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         points = np.column_stack([np.array(rows[LABEL], float), predictions["value"]])
-        return {"values": rounded(np.random.default_rng(0).permutation(points)[:_MOST_POINTS])}
+        return {"values": rounded(np.random.default_rng(0).permutation(points)[:_MAX_CHART_POINTS])}
+
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Errors follow a Laplace distribution. Wrong labels follow a Cauchy one, which allows outliers."""
+        errors = np.abs(outputs[:, 0].astype(float) - targets)
+        median_error = max(float(np.median(errors)), 1e-6)
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            scale = median_error * temperature
+            return np.exp(-errors / scale) / (2 * scale), 1 / (np.pi * (1 + np.square(targets, dtype=float)))
+
+        return likelihoods
+
+    def disputes(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
+        typical_error = np.sqrt(validation["loss"]) * self.options["spread"]
+        return np.asarray(self.confidence(predictions, rows) > _OUTLIER_ERROR * typical_error)
 
 
 def _closeness(errors: np.ndarray) -> np.ndarray:
     return np.maximum(1 - np.abs(errors) / _WORST_ERROR, 0)
 
 
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:
+def _pearson(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0

@@ -1,4 +1,4 @@
-"""Entities in a text. The first piece of each word gets a tag: O, or B or I and a type."""
+"""Tagging of entities: the first token of each word gets a BIO tag."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from models.tasks.base import (
     Metrics,
     PredictionRecord,
     Predictions,
-    Rows,
     Task,
+    as_records,
     balance_empty_rows,
     f1,
-    numbered,
+    label_id_maps,
     rounded,
 )
 from models.tasks.calibration import calibrate
@@ -28,16 +28,19 @@ from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import TokenRows
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import Rename
+from preprocessing.labels.base import Rename, Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.labels.spans import Span, is_in_words, spans_in
 from preprocessing.tokenization.sequences import Layout, Pieces, Sequences, of_pieces
 from preprocessing.tokenization.words import excerpts
 
+# Maps the fields of a printed entity to the outputs of the signature.
 _FIELDS = {"text": "entities", "type": "types", "start": "starts", "end": "ends"}
 
 
 class _Entities(NamedTuple):
+    """Each entity's first and last word as indices, its type index, and its words' mean probability."""
+
     first_words: tf.Tensor
     last_words: tf.Tensor
     types: tf.Tensor
@@ -45,69 +48,66 @@ class _Entities(NamedTuple):
 
 
 class Tagging(Task):
-    """Tag 0 is O, and type t has the tags 2t + 1 and 2t + 2. A target is a tag and whether a text begins."""
+    """Tag 0 is O. Type t has B = 2t + 1 and I = 2t + 2. A target is a tag and whether it starts a text."""
 
     label_reader = label_reader_for("tagging")
     primary_metric = "row_f1"
     trivial_model = "finding nothing"
-    settings: ClassVar = ("hidden_layers",)
+    supported_settings: ClassVar = ("hidden_layers",)
     transformers_class = "ForTokenClassification"
     reads_whole_texts = True
+
+    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+        rows, starts, ends = (values.numpy() for values in _words(columns[0]))
+        row_splits = np.searchsorted(rows, np.arange(len(labels) + 1))
+        b_tags = {entity_type: 2 * index + 1 for index, entity_type in enumerate(self.labels)}
+        tags = np.zeros(len(rows), np.int32)
+        for label, row_start, row_end in zip(labels, row_splits[:-1], row_splits[1:], strict=True):
+            for start, end, entity_type in spans_in(label):
+                first = row_start + np.searchsorted(ends[row_start:row_end], start, "right")
+                stop = row_start + np.searchsorted(starts[row_start:row_end], end)
+                if entity_type in b_tags and first < stop:
+                    tags[first], tags[first + 1 : stop] = b_tags[entity_type], b_tags[entity_type] + 1
+        targets = np.stack([tags, np.diff(rows, prepend=-1) > 0], axis=1).astype(np.int32)
+        return Split(TokenRows.of(_sequences(layout, columns)), targets)
 
     @property
     def width(self) -> int:
         return 1 + 2 * len(self.labels)
 
-    def examples(self, layout: Layout, parts: Sequence[Pieces], labels: Sequence[str]) -> Split:
-        rows, starts, ends = (values.numpy() for values in _words(parts[0]))
-        splits, types = (
-            np.searchsorted(rows, np.arange(len(labels) + 1)),
-            {n: t for t, n in enumerate(self.labels)},
-        )
-        tags = np.zeros(len(rows), np.int32)
-        for label, begin, stop in zip(labels, splits[:-1], splits[1:], strict=True):
-            for start, end, kind in spans_in(label):
-                first = begin + np.searchsorted(ends[begin:stop], start, "right")
-                after = begin + np.searchsorted(starts[begin:stop], end)
-                if kind in types and first < after:
-                    tags[first], tags[first + 1 : after] = 2 * types[kind] + 1, 2 * types[kind] + 2
-        targets = np.stack([tags, np.diff(rows, prepend=-1) > 0], axis=1).astype(np.int32)
-        return Split(TokenRows.of(_sequences(layout, parts)), targets)
-
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets[:, 0], outputs)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
-        figures, firsts = calibrate(outputs, targets[:, 0]), targets[:, 1] > 0
-        found = [
-            set(zip(*(field.numpy().tolist() for field in _entities(chances, firsts)[:3]), strict=True))
-            for chances in (
-                tf.nn.softmax(outputs / figures["temperature"]),
-                tf.one_hot(targets[:, 0], self.width),
-            )
-        ]
-        return figures | {"f1": float(f1(len(found[0] & found[1]), *map(len, found)))}
+        def spans(probabilities: tf.Tensor) -> set[tuple[int, ...]]:
+            fields = _decode_entities(probabilities, targets[:, 1] > 0)[:3]
+            return set(zip(*(field.numpy().tolist() for field in fields), strict=True))
 
-    def describe(self, figures: Metrics) -> str:
-        return f"entity F1 {figures['f1']:.1%}"
+        metrics = calibrate(outputs, targets[:, 0])
+        predicted = spans(tf.nn.softmax(outputs / metrics["temperature"]))
+        true = spans(tf.one_hot(targets[:, 0], self.width))
+        return metrics | {"f1": float(f1(len(predicted & true), len(predicted), len(true)))}
 
-    def serve(self, model: ServingGraph, texts: Texts) -> Results:
-        def chunk(own: Texts) -> Results:
-            parts = model.pieces(own)
-            outputs = model.window_outputs(_sequences(model.layout, parts))
-            rows, starts, ends = _words(parts[0])
-            firsts = tf.not_equal(rows, _before(rows, -1))
-            found = _entities(tf.nn.softmax(outputs / model.validation["temperature"]), firsts)
+    def describe(self, validation: Metrics) -> str:
+        return f"entity F1 {validation['f1']:.1%}"
+
+    def serve(self, graph: ServingGraph, texts: Texts) -> Results:
+        def serve_chunk(chunk: Texts) -> Results:
+            columns = graph.pieces(chunk)
+            outputs = graph.window_outputs(_sequences(graph.layout, columns))
+            rows, starts, ends = _words(columns[0])
+            starts_text = tf.not_equal(rows, _shifted_right(rows))
+            found = _decode_entities(tf.nn.softmax(outputs / graph.validation["temperature"]), starts_text)
             rows, starts = tf.gather(rows, found.first_words), tf.gather(starts, found.first_words)
             ends = tf.gather(ends, found.last_words)
             fields = {"types": found.types, "starts": starts, "ends": ends, "scores": found.scores}
-            count = tf.size(own["text"], tf.int64)
+            count = tf.size(chunk["text"], tf.int64)
             return {
                 name: tf.RaggedTensor.from_value_rowids(tf.reshape(values, [-1]), rows, count, validate=False)
                 for name, values in fields.items()
             }
 
-        results = model.in_chunks(chunk, texts)
+        results = graph.in_chunks(serve_chunk, texts)
         starts, ends = results["starts"], results["ends"]
         entities = excerpts(texts["text"], starts.value_rowids(), starts.values, ends.values)
         return results | {
@@ -117,33 +117,19 @@ class Tagging(Task):
         }
 
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
-        return numbered(["O", *(f"{place}-{kind}" for kind in self.labels for place in "BI")])
+        return label_id_maps(["O", *(f"{prefix}-{name}" for name in self.labels for prefix in "BI")])
 
     def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
         answers = []
         for row, count in enumerate(predictions["count"]):
             fields = {key: predictions[name][row][:count].tolist() for key, name in _FIELDS.items()}
             fields["score"] = rounded(predictions["scores"][row][:count])
-            entities = [
-                dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)
-            ]
-            answers.append({"entities": entities})
+            answers.append({"entities": as_records(fields)})
         return answers
 
-    def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
-        columns = {
-            name: np.empty(len(predictions["count"]), object) for name in (*_FIELDS.values(), "scores")
-        }
-        for row, count in enumerate(predictions["count"]):
-            types = np.array([rename(kind) or "" for kind in predictions["types"][row][:count]], object)
-            for name, column in columns.items():
-                column[row] = (types if name == "types" else predictions[name][row][:count])[types != ""]
-        return columns | {"count": np.array([len(types) for types in columns["types"]])}
-
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return np.array(
-            [f1(len(found & true), len(found), len(true)) for found, true in _both(predictions, rows)]
-        )
+        pairs = _span_sets(predictions, rows)
+        return np.array([f1(len(predicted & true), len(predicted), len(true)) for predicted, true in pairs])
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return np.array([not spans_in(label) for label in rows[LABEL]], float)
@@ -151,120 +137,125 @@ class Tagging(Task):
     def row_weights(self, rows: Rows) -> np.ndarray:
         return balance_empty_rows(self.trivial_scores({}, rows) > 0)
 
-    def metric_names(self) -> list[str]:
-        return ["f1", "precision", "recall", "macro_f1", "row_f1"]
+    def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
+        row_count = len(predictions["count"])
+        columns = {name: np.empty(row_count, object) for name in (*_FIELDS.values(), "scores")}
+        for row, count in enumerate(predictions["count"]):
+            types = np.array([rename(name) or "" for name in predictions["types"][row][:count]], object)
+            for name, column in columns.items():
+                column[row] = (types if name == "types" else predictions[name][row][:count])[types != ""]
+        return columns | {"count": np.array([len(types) for types in columns["types"]])}
 
     def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         counts: Mapping[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
-        for found, true in _both(predictions, rows):
-            for place, spans in enumerate((found & true, found, true)):
-                for _, _, kind in spans:
-                    counts[kind][place] += 1
-        hits, predicted, output_positions = np.reshape(list(counts.values()), (-1, 3)).T
+        for predicted_spans, true_spans in _span_sets(predictions, rows):
+            for column, spans in enumerate((predicted_spans & true_spans, predicted_spans, true_spans)):
+                for _, _, entity_type in spans:
+                    counts[entity_type][column] += 1
+        hits, predicted, true = np.reshape(list(counts.values()), (-1, 3)).T
         return {
-            "f1": float(f1(hits.sum(), predicted.sum(), output_positions.sum())),
+            "f1": float(f1(hits.sum(), predicted.sum(), true.sum())),
             "precision": float(hits.sum() / max(predicted.sum(), 1)),
-            "recall": float(hits.sum() / max(output_positions.sum(), 1)),
-            "macro_f1": float(f1(hits, predicted, output_positions).mean()) if counts else 1.0,
+            "recall": float(hits.sum() / max(true.sum(), 1)),
+            "macro_f1": float(f1(hits, predicted, true).mean()) if counts else 1.0,
             "row_f1": float(self.row_scores(predictions, rows).mean()),
         }
 
+    def metric_names(self) -> list[str]:
+        return ["f1", "precision", "recall", "macro_f1", "row_f1"]
+
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
-        return [_listed(text, _spans(predictions, row)) for row, text in enumerate(rows["text"])]
+        return [_format(text, _spans(predictions, row)) for row, text in enumerate(rows["text"])]
 
     def format_label(self, rows: Rows) -> list[str]:
-        return [_listed(text, spans_in(label)) for text, label in zip(rows["text"], rows[LABEL], strict=True)]
+        return [_format(text, spans_in(label)) for text, label in zip(rows["text"], rows[LABEL], strict=True)]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        """That of the surest entity that is wrong, or none if entities were only missed."""
-        calls = (self._calls(predictions, rows, row) for row in range(len(rows[LABEL])))
-        return np.array(
-            [max((one.probability for one in own if one.true != one.predicted), default=0) for own in calls]
-        )
+        """Returns the probability of each row's most confident wrong entity, or 0 if it has only misses."""
+        confidence = []
+        for row in range(len(rows[LABEL])):
+            wrong = (record for record in _records(predictions, rows, row) if record.true != record.predicted)
+            confidence.append(max((record.probability for record in wrong), default=0))
+        return np.array(confidence)
 
     def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
-        return [call for row in range(len(rows[LABEL])) for call in self._calls(predictions, rows, row)]
-
-    def _calls(self, predictions: Predictions, rows: Rows, row: int) -> list[PredictionRecord]:
-        text, label, calls = rows["text"][row], rows[LABEL][row], []
-        true = {(start, end): kind for start, end, kind in spans_in(label)}
-        for span, score in zip(_spans(predictions, row), predictions["scores"][row].tolist(), strict=False):
-            for start, end, kind in _on_words(text, [span]) if is_in_words(label) else [span]:
-                calls.append(PredictionRecord(true.pop((start, end), None), kind, score))
-        return calls + [PredictionRecord(kind, None) for kind in true.values()]
+        return [record for row in range(len(rows[LABEL])) for record in _records(predictions, rows, row)]
 
 
-def _listed(text: str, spans: Sequence[Span]) -> str:
-    return "; ".join(f"{text[start:end]} ({kind})" for start, end, kind in spans)
+def _records(predictions: Predictions, rows: Rows, row: int) -> list[PredictionRecord]:
+    text, label, records = rows["text"][row], rows[LABEL][row], []
+    true = {(start, end): entity_type for start, end, entity_type in spans_in(label)}
+    for span, score in zip(_spans(predictions, row), predictions["scores"][row].tolist(), strict=False):
+        for start, end, entity_type in _snap_to_words(text, [span]) if is_in_words(label) else [span]:
+            records.append(PredictionRecord(true.pop((start, end), None), entity_type, score))
+    return records + [PredictionRecord(entity_type, None) for entity_type in true.values()]
+
+
+def _format(text: str, spans: Sequence[Span]) -> str:
+    return "; ".join(f"{text[start:end]} ({entity_type})" for start, end, entity_type in spans)
 
 
 def _spans(predictions: Predictions, row: int) -> list[Span]:
-    fields = (
-        predictions[name][row][: predictions["count"][row]].tolist() for name in ("starts", "ends", "types")
-    )
+    count = predictions["count"][row]
+    fields = (predictions[name][row][:count].tolist() for name in ("starts", "ends", "types"))
     return list(zip(*fields, strict=True))
 
 
-def _sequences(layout: Layout, parts: Sequence[Pieces]) -> Sequences:
-    """Each word is wanted in just one window, so the units are a text's words in order."""
-    sequences = layout.windows(parts)
-    return sequences._replace(
-        output_positions=sequences.central & of_pieces(parts[0].opens, sequences.pieces)
-    )
+def _sequences(layout: Layout, columns: Sequence[Pieces]) -> Sequences:
+    """Returns windows whose output positions are a text's words in order, each in exactly one window."""
+    sequences = layout.windows(columns)
+    starts_word = of_pieces(columns[0].opens, sequences.pieces)
+    return sequences._replace(output_positions=sequences.central & starts_word)
 
 
-def _words(pieces: Pieces) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Each word's row, start and end."""
-    firsts = tf.where(pieces.opens)[:, 0]
-    lasts = tf.concat([firsts, [tf.size(pieces.opens, tf.int64)]], 0)[1:] - 1
-    return (
-        tf.gather(pieces.ids.value_rowids(), firsts),
-        tf.gather(pieces.starts, firsts),
-        tf.gather(pieces.ends, lasts),
-    )
+def _words(tokens: Pieces) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns each word's row, and its start and end as character offsets."""
+    first_tokens = tf.where(tokens.opens)[:, 0]
+    last_tokens = tf.concat([first_tokens, [tf.size(tokens.opens, tf.int64)]], 0)[1:] - 1
+    rows = tf.gather(tokens.ids.value_rowids(), first_tokens)
+    return rows, tf.gather(tokens.starts, first_tokens), tf.gather(tokens.ends, last_tokens)
 
 
-def _before(values: tf.Tensor, first: Any) -> tf.Tensor:
-    return tf.concat([tf.constant([first], values.dtype), values], 0)[:-1]
+def _shifted_right(values: tf.Tensor) -> tf.Tensor:
+    return tf.concat([tf.constant([-1], values.dtype), values], 0)[:-1]
 
 
-def _entities(chances: tf.Tensor, firsts: tf.Tensor) -> _Entities:
-    """A word's type is decided by its B and I together. As in conlleval, an I may open an entity."""
-    begins, continues = chances[:, 1::2], chances[:, 2::2]
-    by_type = tf.concat([chances[:, :1], begins + continues], 1)
+def _decode_entities(probabilities: tf.Tensor, starts_text: tf.Tensor) -> _Entities:
+    """Returns entities, typing words by P(B) + P(I). As in conlleval, an I tag may start an entity."""
+    b_tags, i_tags = probabilities[:, 1::2], probabilities[:, 2::2]
+    by_type = tf.concat([probabilities[:, :1], b_tags + i_tags], 1)
     types = tf.argmax(by_type, 1, tf.int32) - 1
-    own = tf.one_hot(types, begins.shape[1])
-    fresh = tf.reduce_sum(own * (begins - continues), 1) > 0
-    inside = types >= 0
-    opens = inside & (fresh | firsts | tf.not_equal(types, _before(types, -1)))
-    words = tf.where(inside)[:, 0]
-    entity = tf.gather(tf.cumsum(tf.cast(opens, tf.int32)) - 1, words)
-    first_words = tf.where(opens)[:, 0]
-    return _Entities(
-        first_words,
-        tf.math.segment_max(words, entity),
-        tf.gather(types, first_words),
-        tf.math.segment_mean(tf.gather(tf.reduce_max(by_type, 1), words), entity),
-    )
+    is_b_tag = tf.reduce_sum(tf.one_hot(types, b_tags.shape[1]) * (b_tags - i_tags), 1) > 0
+    in_entity = types >= 0
+    starts_entity = in_entity & (is_b_tag | starts_text | tf.not_equal(types, _shifted_right(types)))
+    words = tf.where(in_entity)[:, 0]
+    entity_index = tf.gather(tf.cumsum(tf.cast(starts_entity, tf.int32)) - 1, words)
+    first_words = tf.where(starts_entity)[:, 0]
+    last_words = tf.math.segment_max(words, entity_index)
+    scores = tf.math.segment_mean(tf.gather(tf.reduce_max(by_type, 1), words), entity_index)
+    return _Entities(first_words, last_words, tf.gather(types, first_words), scores)
 
 
-def _both(predictions: Predictions, rows: Rows) -> list[tuple[set[Span], set[Span]]]:
-    """Each row's predicted and true entities."""
+def _span_sets(predictions: Predictions, rows: Rows) -> list[tuple[set[Span], set[Span]]]:
+    """Returns each row's predicted and true entities, in a form that can be compared."""
     pairs = []
     for row, (text, label) in enumerate(zip(rows["text"], rows[LABEL], strict=True)):
-        found = _spans(predictions, row)
-        both = (_on_words(text, found) if is_in_words(label) else found, spans_in(label))
-        predicted, true = ({(start, end, label_key(kind)) for start, end, kind in spans} for spans in both)
+        served = _spans(predictions, row)
+        both = (_snap_to_words(text, served) if is_in_words(label) else served, spans_in(label))
+        predicted, true = ({(start, end, label_key(name)) for start, end, name in spans} for spans in both)
         pairs.append((predicted, true))
     return pairs
 
 
-def _on_words(text: str, spans: Sequence[Span]) -> list[Span]:
-    """Where the data gives the words, each has the tag of its first piece, and its other pieces have none."""
+def _snap_to_words(text: str, spans: Sequence[Span]) -> list[Span]:
+    """Returns the spans aligned to space-separated words, for data that has one tag for each word.
+
+    A word takes the tag of its first token. In "bo's", a span on "bo" is widened and one on "s" is dropped.
+    """
     words = [match.span() for match in re.finditer("[^ ]+", text)]
-    starts = [start for start, _ in words]
-    covered = (
-        (bisect.bisect_left(starts, start), bisect.bisect_left(starts, end), kind)
-        for start, end, kind in spans
-    )
-    return [(words[first][0], words[after - 1][1], kind) for first, after, kind in covered if first < after]
+    word_starts, snapped = [start for start, _ in words], []
+    for start, end, entity_type in spans:
+        first, stop = bisect.bisect_left(word_starts, start), bisect.bisect_left(word_starts, end)
+        if first < stop:
+            snapped.append((words[first][0], words[stop - 1][1], entity_type))
+    return snapped

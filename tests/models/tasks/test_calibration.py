@@ -7,48 +7,48 @@ from models.tasks.classification import Classification
 from models.tasks.multilabel import Multilabel
 
 
-def overconfident(random, rows, classes=5):
-    logits = 3 * random.normal(size=(rows, classes))
-    return (4 * logits).astype(np.float32), np.argmax(logits + random.gumbel(size=logits.shape), 1)
+def overconfident(rng, rows, classes=5):
+    logits = 3 * rng.normal(size=(rows, classes))
+    return (4 * logits).astype(np.float32), np.argmax(logits + rng.gumbel(size=logits.shape), 1)
 
 
 def test_a_temperature_from_validation_holds_on_other_rows():
-    random, task = np.random.default_rng(0), Classification(dict.fromkeys("abcde", 1))
-    figures, (outputs, targets) = task.validate(*overconfident(random, 2000)), overconfident(random, 20_000)
-    raw, calibrated = (task.predictions(outputs, one)["score"] for one in ({"temperature": 1}, figures))
-    right = outputs.argmax(1) == targets
-    assert calibration_error(raw, right) > 0.15 and calibration_error(calibrated, right) < 0.02
+    rng, task = np.random.default_rng(0), Classification(dict.fromkeys("abcde", 1))
+    validation, (outputs, targets) = task.validate(*overconfident(rng, 2000)), overconfident(rng, 20_000)
+    raw, calibrated = (task.predictions(outputs, fit)["score"] for fit in ({"temperature": 1}, validation))
+    correct = outputs.argmax(1) == targets
+    assert calibration_error(raw, correct) > 0.15 and calibration_error(calibrated, correct) < 0.02
 
 
-def test_several_labels_are_calibrated_too_and_keep_their_thresholds():
-    random, task = np.random.default_rng(0), Multilabel(dict.fromkeys("abc", 1))
-    logits = 2 * random.normal(size=(5000, 3))
+def test_multilabel_is_calibrated_and_its_thresholds_select_the_same_labels():
+    rng, task = np.random.default_rng(0), Multilabel(dict.fromkeys("abc", 1))
+    logits = 2 * rng.normal(size=(5000, 3))
     outputs, targets = (
         (2 * logits).astype(np.float32),
-        random.random(logits.shape) < scipy.special.expit(logits),
+        rng.random(logits.shape) < scipy.special.expit(logits),
     )
-    figures = task.validate(outputs, targets)
-    found = task.predictions(outputs, figures)
-    assert figures["temperature"] == pytest.approx(2, rel=0.1)
-    hits = 2 * (found["selected"] & targets).sum() / (found["selected"].sum() + targets.sum())
-    assert hits == pytest.approx(figures["micro_f1"], abs=1e-3)
+    validation = task.validate(outputs, targets)
+    predictions = task.predictions(outputs, validation)
+    assert validation["temperature"] == pytest.approx(2, rel=0.1)
+    micro_f1 = 2 * (predictions["selected"] & targets).sum() / (predictions["selected"].sum() + targets.sum())
+    assert micro_f1 == pytest.approx(validation["micro_f1"], abs=1e-3)
 
 
-def test_a_low_cut_under_a_low_temperature_does_not_select_every_text():
+def test_a_low_threshold_at_a_low_temperature_does_not_select_every_text():
     task, targets = Multilabel(dict.fromkeys("abcdefgh", 1)), np.tile(np.arange(400)[:, None] % 2 == 0, 8)
     targets[10:, 0] = False
     outputs = np.where(targets, 0.5, -0.5).astype(np.float32)
     outputs[:, 0] = np.where(targets[:, 0], -2, -7)
-    figures = task.validate(outputs, targets)
-    assert 0 < figures["thresholds"][0] < 5e-7
-    np.testing.assert_array_equal(task.predictions(outputs, figures)["selected"], targets)
+    validation = task.validate(outputs, targets)
+    assert 0 < validation["thresholds"][0] < 5e-7
+    np.testing.assert_array_equal(task.predictions(outputs, validation)["selected"], targets)
 
 
-def test_a_threshold_keeps_its_promise_most_of_the_time_and_does_not_waste_rows():
-    random, precisions = np.random.default_rng(0), []
+def test_the_abstention_threshold_usually_reaches_the_target_without_overshooting():
+    rng, precisions = np.random.default_rng(0), []
     for _ in range(200):
-        confidence = random.uniform(0.8, 1, 2000)
-        threshold = abstention_threshold(confidence, random.random(2000) < confidence, 0.95)
+        confidence = rng.uniform(0.8, 1, 2000)
+        threshold = abstention_threshold(confidence, rng.random(2000) < confidence, 0.95)
         precisions.append((1 + min(threshold, 1)) / 2)
     assert np.mean(np.array(precisions) >= 0.95) > 0.85 and np.median(precisions) < 0.965
 

@@ -1,8 +1,9 @@
-"""What every task must do, through the real pipeline and the command line."""
+"""The contract that every task must meet, tested through the real pipeline and the command line."""
 
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -60,67 +61,71 @@ def test_it_learns_and_passes_the_gate(job):
     assert json.loads(command("check", job.folder / "job.yaml", "--json"))["rows"] == job.summary["rows"]
 
 
-def test_its_report_opens_in_a_browser_and_has_what_suits_the_task(job, browser):
-    page = opened(browser, job.summary["report"])
-    assert page.inner_text("h1") == "Pushed"
-    titles = {image.get_attribute("alt") for image in page.query_selector_all("img")}
-    assert titles == {"Tokens in a row", "Learning curves", "Time by step", *job.case.pictures}
-    task = task_for(job.manifest)
-    assert ("TF-IDF" in page.inner_text("body")) == task.doubts_labels
-    assert Path(job.summary["report"]).with_name("suspect-labels.csv").exists() == task.doubts_labels
+def test_its_report_opens_in_a_browser(job, browser):
+    assert opened(browser, job.summary["report"]).inner_text("h1") == "Pushed"
+
+
+def test_its_report_and_model_card_have_the_parts_that_suit_the_task(job):
+    report, task = Path(job.summary["report"]), task_for(job.manifest)
+    titles = set(re.findall(r'<img[^>]* alt="([^"]*)"', report.read_text()))
+    assert titles == {"Tokens in a row", "Learning curves", "Time by step", *job.case.charts}
+    assert ("TF-IDF" in report.read_text()) == task.doubts_labels
+    assert report.with_name("suspect-labels.csv").exists() == task.doubts_labels
     assert f"| {task.primary_metric} |" in Path(job.model, "MODEL_CARD.md").read_text()
 
 
-def test_it_explains_itself_or_says_that_it_cannot(job):
+def test_explain_finds_a_key_word_or_is_refused(job):
     finished = Started("predict", job.model, "--explain", *job.case.texts).wait()
-    if not job.case.telling:
+    if not job.case.key_words:
         assert finished.returncode == 2 and "--explain works for" in finished.stderr
         return
     strongest = json.loads(finished.stdout)["explanation"][0]
     assert strongest["text"] == job.case.texts[0][strongest["start"] : strongest["end"]]
-    assert strongest["text"] in job.case.telling
+    assert strongest["text"] in job.case.key_words
 
 
-def test_evaluate_gives_the_run_s_metrics_on_the_rows_that_it_has_not_learnt(job):
-    found = json.loads(command("evaluate", job.model, "--data", job.data, "--against", job.model, "--json"))
-    assert found["rows"]["trained_on"] == job.summary["rows"]["train"] + job.summary["rows"]["validation"]
-    assert found["metrics"] == found["against"]["metrics"] == pytest.approx(job.summary["metrics"], rel=1e-4)
-    assert "<h1>Evaluation</h1>" in Path(found["report"]).read_text()
+def test_evaluate_gives_the_run_s_metrics_on_the_rows_it_was_not_trained_on(job):
+    result = json.loads(command("evaluate", job.model, "--data", job.data, "--against", job.model, "--json"))
+    assert result["rows"]["trained_on"] == job.summary["rows"]["train"] + job.summary["rows"]["validation"]
+    assert (
+        result["metrics"] == result["against"]["metrics"] == pytest.approx(job.summary["metrics"], rel=1e-4)
+    )
+    assert "<h1>Evaluation</h1>" in Path(result["report"]).read_text()
 
 
-def test_it_answers_for_a_person(job):
+def test_predict_prints_the_expected_json(job):
     job.case.check(json.loads(command("predict", job.folder / "out", *job.case.texts)))
 
 
-def test_it_scores_its_own_kind_of_file(job):
+def test_predict_scores_a_file_in_the_training_format(job):
     command("predict", job.model, "--input", job.data, "--output", job.folder / "scored.csv")
     rows = list(csv.DictReader((job.folder / "scored.csv").open(newline="")))
     assert len(rows) == job.summary["rows"]["read"] and list(rows[0])[-1].startswith("predicted_")
 
 
-def test_any_text_gets_an_answer_whatever_its_neighbours(job):
+def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
     inputs, task = job.manifest["inputs"], task_for(job.manifest)
-    odd = [
-        b"",
-        b" ",
-        b"\xff\xfe late [MASK] \xc3",
-        b"refund [MASK] " * 1000,
-        job.case.texts[-1],
-        *[b"my crash"] * 40,
-    ]
-    together = predictor.predict(job.model, dict.fromkeys(inputs, odd))
-    alone = predictor.stacked(predictor.predict(job.model, {name: [text] for name in inputs}) for text in odd)
-    for name, values in predictor.stacked([together]).items():
-        assert len(values) == len(odd)
-        for row, expected in zip(map(np.asarray, values), alone[name], strict=True):
+    texts = [b"", b" ", b"\xff\xfe late [MASK] \xc3", b"refund [MASK] " * 1000]
+    texts += [job.case.texts[-1], *[b"my crash"] * 40]
+    batched = predictor.predict(job.model, dict.fromkeys(inputs, texts))
+    alone = predictor.stacked(
+        predictor.predict(job.model, {name: [text] for name in inputs}) for text in texts
+    )
+    assert batched.keys() == alone.keys()
+    for name, values in predictor.stacked([batched]).items():
+        assert len(values) == len(texts)
+        for row, expected in zip(map(np.asarray, values), map(np.asarray, alone[name]), strict=True):
+            assert row.shape == expected.shape, name
             if row.dtype.kind == "f":
-                np.testing.assert_allclose(row, expected, atol=1e-4, rtol=1e-4, equal_nan=False)
-    assert len(json.loads(json.dumps(task.answers(together), allow_nan=False))) == len(odd)
-    nothing = predictor.predict(job.model, {name: [] for name in inputs})
-    assert {len(values) for values in nothing.values()} == {0}
+                np.testing.assert_allclose(row, expected, atol=1e-4, rtol=1e-4, equal_nan=False, err_msg=name)
+            else:
+                np.testing.assert_array_equal(row, expected, err_msg=name)
+    assert len(json.loads(json.dumps(task.answers(batched), allow_nan=False))) == len(texts)
+    empty = predictor.predict(job.model, {name: [] for name in inputs})
+    assert {len(values) for values in empty.values()} == {0}
 
 
-def test_the_other_signatures(job):
+def test_the_embed_examples_and_tokenize_signatures(job):
     signatures, inputs = predictor.load(job.model).signatures, job.manifest["inputs"]
     vectors = signatures["embed"](text=tf.constant(["refund", ""]))["embedding"]
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), [1, 1], atol=1e-5)
@@ -134,7 +139,7 @@ def test_the_other_signatures(job):
     assert signatures["tokenize"](**texts)["length"][0] <= job.manifest["tokens"]["max_length"]
 
 
-def test_its_version_can_be_an_encoder(job):
+def test_a_pushed_version_can_be_used_as_an_encoder(job):
     version, original = (open_checkpoint(str(job.folder / name)) for name in ("out", "encoder"))
     assert (version.vocabulary, version.architecture) == (original.vocabulary, original.architecture)
     assert version.digest() == open_checkpoint(job.model).digest() != original.digest()
@@ -143,11 +148,11 @@ def test_its_version_can_be_an_encoder(job):
         np.testing.assert_array_equal(exported_weights(job.model)[name], variable)
 
 
-@pytest.mark.parametrize("kind", ["huggingface", pytest.param("onnx-int8", marks=pytest.mark.long)])
-def test_its_export_answers_the_same(job, kind):
-    output = job.folder / kind
+@pytest.mark.parametrize("export_format", ["huggingface", pytest.param("onnx-int8", marks=pytest.mark.long)])
+def test_an_export_has_the_metrics_of_the_saved_model(job, export_format):
+    output = job.folder / export_format
     finished = Started(
-        "export", job.model, "--format", kind, "--output", output, "--json", "--max-loss", 0.15
+        "export", job.model, "--format", export_format, "--output", output, "--json", "--max-loss", 0.15
     ).wait()
     if "windows" in job.case.settings:
         assert finished.returncode == 2 and "only its SavedModel" in finished.stderr and not output.exists()
@@ -162,13 +167,13 @@ def test_its_export_answers_the_same(job, kind):
 def test_a_worse_candidate_is_rejected_against_the_live_model(job):
     (job.folder / "more").mkdir()
     must_pass = job.case.write(job.folder / "more", random.Random(1))
-    # An encoder to which all words look alike, and which is given no chance to learn otherwise.
+    # This encoder has the same embedding for every token, and it is frozen so that it cannot recover.
     blind = shutil.copytree(job.folder / "encoder", job.folder / "blind")
     weights = safetensors.numpy.load_file(blind / "model.safetensors")
     weights["embeddings.word_embeddings.weight"] *= 0
     safetensors.numpy.save_file(weights, blind / "model.safetensors")
-    ruined = ["--encoder", blind, "--freeze-encoder", f"--set=must_pass={must_pass}"]
-    summary = run(job.folder / "job.yaml", *ruined, expect=3)
+    overrides = ["--encoder", blind, "--freeze-encoder", f"--set=must_pass={must_pass}"]
+    summary = run(job.folder / "job.yaml", *overrides, expect=3)
     assert summary["model"] == job.model and any("must-pass" in reason for reason in summary["reasons"])
     assert any("It is worse than the live model" in reason for reason in summary["reasons"])
     assert "Live model" in Path(summary["report"]).read_text()
