@@ -32,6 +32,11 @@ def pins(group: str) -> list[str]:
     return (CODE / "requirements" / f"{group}.txt").read_text().split()
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("BERTLINE_CACHE") or home / "bertline").absolute()
+
+
 def groups_for_this_machine(cuda: bool = False) -> list[str]:
     """Includes CUDA on request, and wherever there is an NVIDIA driver whose GPUs are not switched off."""
     switched_off = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -42,7 +47,7 @@ def groups_for_this_machine(cuda: bool = False) -> list[str]:
 class Runtime:
     def __init__(self, folder: Path) -> None:
         self.folder, self.python = folder, folder / "bin" / "python"
-        # A part's marker is written when the part is whole, so what a kill interrupts is done again.
+        # A part's marker is written once it is installed, so what a kill interrupts is done again.
         self._markers = folder / "complete"
         # Downloads outlast only a failed build, so that deleting the runtime frees all of its space.
         self._downloads = folder / "downloads"
@@ -50,9 +55,7 @@ class Runtime:
     @classmethod
     def in_cache(cls) -> Runtime:
         """Returns the private runtime, which all installs with the same pins share."""
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        cache = Path(os.environ.get("BERTLINE_CACHE") or home / "bertline").absolute()
-        return cls(cache / f"runtime-{_digest([PYTHON, *pins('pipeline'), *pins('cuda')])}")
+        return cls(cache_folder() / f"runtime-{_digest([PYTHON, *pins('pipeline'), *pins('cuda')])}")
 
     def has(self, groups: Iterable[str]) -> bool:
         return self._has_python() and all(self._marker(group).exists() for group in groups)
@@ -117,7 +120,7 @@ class Runtime:
             yield lock.fileno()
 
     def _install(self, lock: int, *requirements: str) -> None:
-        # Without bytecode, importing TFX takes twice as long. `--reinstall` mends half-installed packages.
+        # Without bytecode, importing TFX takes twice as long. `--reinstall` repairs half-installed packages.
         options = ["--no-deps", "--reinstall", "--compile-bytecode", "--python", str(self.python)]
         self._uv(lock, "pip", "install", *options, *requirements)
         shutil.rmtree(self._downloads, ignore_errors=True)

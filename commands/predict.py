@@ -29,10 +29,23 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
             count = score_file(version, manifest, arguments)
             console.say(f"Scored {count:,} rows into {arguments.output}")
+        elif arguments.json_requests:
+            _serve_requests(str(stored_version), version, manifest, console)
         else:
             rows = _input_rows(arguments.texts, len(manifest["inputs"]))
             _print_predictions(version, manifest, rows, arguments.explain, console)
     return 0
+
+
+def _serve_requests(name: str, version: Path, manifest: Manifest, console: Console) -> None:
+    """Serves `bertline.load`: describes the model, and then prints predictions for each line of JSON."""
+    from models.inference.predictor import load
+
+    load(str(version))
+    console.result(json.dumps({"version": name, "inputs": manifest["inputs"]}))
+    for request in map(json.loads, sys.stdin):
+        rows = ([text.encode(errors="replace") for text in row] for row in request["rows"])
+        _print_predictions(version, manifest, rows, request["explain"], console)
 
 
 def _input_rows(texts: list[str], row_size: int) -> Iterator[list[bytes]]:

@@ -32,6 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--output", metavar="FILE", help="a .csv, .tsv or .jsonl file to write")
     predict.add_argument("--text", metavar="COLUMN", action="append", default=[], help=_TEXT_HELP)
     predict.add_argument("--explain", action="store_true", help="list the words behind each prediction")
+    predict.add_argument("--json-requests", action="store_true", help=argparse.SUPPRESS)
     _add_set(predict)
 
     evaluate = command("evaluate", "score a version on a labelled file, and write a report")

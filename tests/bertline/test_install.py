@@ -165,6 +165,10 @@ def test_the_main_job_runs_beside_the_user_s_own_modules(installed, encoder, sou
     assert (user.work / "told").read_text() == "user"
     answer = user.call(commands[source], "predict", source, input="refund my invoice\n").stdout
     assert json.loads(answer)["label"] == "billing"
+    program = f"import bertline; print(bertline.load({source!r}).predict(['refund my invoice']))"
+    assert (
+        user.call(commands[source].with_name("python"), "-c", program).stdout == f"{[json.loads(answer)]}\n"
+    )
 
 
 @pytest.mark.long
