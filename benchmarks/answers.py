@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from benchmarks.common import ask_peer, parser_with_peer
+from benchmarks.common import parser_with_peer, run_peer
 from models.encoders.checkpoint import open_checkpoint
 from models.inference import predictor
 from models.tasks import task_for
-from preprocessing.datasets.dataset import read_source
+from preprocessing.datasets.parsed_file import read_source
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
 from registry.versions import find_version, read_manifest
@@ -25,7 +25,7 @@ def main() -> None:
 
     ours = task.predict(lambda texts, signature: predictor.predict(str(version), texts, signature), rows)
     folder = open_checkpoint(manifest["encoder"]["name"]).folder
-    theirs = ask_peer(arguments.peer, "answer", folder, questions=rows["text"], contexts=rows["text_pair"])
+    theirs = run_peer(arguments.peer, "answer", folder, questions=rows["text"], contexts=rows["text_pair"])
     print("Bertline:", task.metrics(ours, rows))
     print("transformers:", task.metrics({"answer": theirs["answers"]}, rows))
     print(f"The same answer: {np.mean(ours['answer'] == theirs['answers']):.1%} of {len(rows['text']):,}")

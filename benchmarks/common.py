@@ -65,7 +65,7 @@ class Case(PreparedDataset):
         )
         train = self.dataset.splits["train"]
         sample = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS])
-        self.texts, self.sample = text_columns(sample), self.split(sample)._replace(redraw=None)
+        self.texts, self.sample = text_columns(sample), self.split(sample)._replace(resample=None)
         self.backbone = EncoderBackbone.of(
             self.checkpoint.architecture, self.task, settings, self.layout.max_length
         )
@@ -75,7 +75,7 @@ def token_arrays(rows: TokenRows) -> dict[str, np.ndarray]:
     return {name: values for name, values in dataclasses.asdict(rows).items() if name != "output_positions"}
 
 
-def ask_peer(
+def run_peer(
     python: str, command: str, encoder: Path, rows: TokenRows | None = None, **arguments: Any
 ) -> dict[str, Any]:
     """Runs a command of peer.py, and returns its arrays and, under "finished", its measurements."""

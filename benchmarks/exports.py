@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from benchmarks.common import ask_peer
+from benchmarks.common import run_peer
 from models.export import huggingface, onnx_graph
 from models.export.portable import PortableModel
 from models.export.tokenizer_files import write_tokenizer
@@ -29,7 +29,7 @@ def largest_difference(model: PortableModel, peer: str, folder: Path) -> float:
     huggingface.write_head_config(model, folder)
     onnx_graph.write_onnx(model, folder / "model.onnx")
     texts = [_TEXTS, _TEXTS[::-1]][: len(model.manifest["inputs"])]
-    reference = ask_peer(peer, "exported", folder, texts=texts, kind=model.task.transformers_class)
+    reference = run_peer(peer, "exported", folder, texts=texts, kind=model.task.transformers_class)
     inputs = {name: reference.get(name, 0 * reference["input_ids"]) for name in onnx_graph.INPUTS}
     [actual] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)
     expected, is_real = reference["outputs"], reference["attention_mask"] > 0

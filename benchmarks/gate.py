@@ -27,8 +27,8 @@ from benchmarks.weeks import BAD_WEEKS, CORPORA, GOOD_WEEKS, Corpus, Row, Week, 
 from evaluation.candidate import evaluate_candidate
 from evaluation.comparison import slice_metrics
 from evaluation.data_gate.checks import LabelledRows, check_data
-from evaluation.gate import judge
-from evaluation.judged_model import JudgedModel
+from evaluation.evaluated_model import EvaluatedModel
+from evaluation.gate import apply_rules
 from evaluation.settings import GateSettings
 from models.hardware import detect_hardware
 from models.preparation import PreparedDataset
@@ -36,9 +36,9 @@ from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Predictions
 from models.tasks.head import head_outputs
-from models.tasks.serving_graph import decoded, to_dense
+from models.tasks.serving_graph import to_dense, to_numpy
 from models.training.backbones import EncoderBackbone
-from models.training.frozen import EncodedSplit, solve_head
+from models.training.frozen import EncodedSplit, fit_head
 from models.training.learner import Learner
 from preprocessing.datasets.dataset import read_dataset
 from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY
@@ -56,7 +56,7 @@ ENCODERS = {"classification": TINY_ENCODER} | dict.fromkeys(
 
 class Outcome(NamedTuple):
     # None if the run was stopped or its candidate rejected.
-    pushed: JudgedModel | None
+    pushed: EvaluatedModel | None
     reasons: list[str]
 
 
@@ -78,7 +78,7 @@ class Simulator:
     def run(
         self,
         rows: Sequence[Row],
-        live: JudgedModel | None,
+        live: EvaluatedModel | None,
         label_map: dict[str, str | None],
         force: bool = False,
     ) -> Outcome:
@@ -98,9 +98,9 @@ class Simulator:
             tables[split][key].to_numpy() for split in ("train", "validation") for key in (KEY, NEAR_COPY_KEY)
         ]
         manifest = profile | {"material": "", "withdrawn": {}}
-        candidate = JudgedModel(manifest, self._train(prepared), np.concatenate(trained_keys), record)
+        candidate = EvaluatedModel(manifest, self._train(prepared), np.concatenate(trained_keys), record)
         comparison, evidence = evaluate_candidate(candidate, live, tables["test"].to_pydict(), None)
-        verdict = judge(dataclasses.replace(evidence, slices=comparison.slices()), GateSettings())
+        verdict = apply_rules(dataclasses.replace(evidence, slices=comparison.slices()), GateSettings())
         manifest["confusions"] = comparison.confusions()
         manifest["gate"] = {
             "overall": comparison.overall.to_json(),
@@ -119,7 +119,7 @@ class Simulator:
             )
             for table, split in zip(tables, prepared.splits, strict=True)
         )
-        head, _, _ = solve_head(task, {}, train, validation, self._settings)
+        head, _, _ = fit_head(task, {}, train, validation, self._settings)
         fitted = task.validate(head_outputs(head, validation.split.rows).numpy(), validation.split.targets)
 
         def call_signature(texts: Rows, signature: str) -> Predictions:
@@ -128,11 +128,11 @@ class Simulator:
                 layout=prepared.layout,
                 validation=fitted,
                 in_chunks=lambda function, columns: function(columns),
-                pieces=lambda columns: prepared.pieces(columns.values()),
+                tokenize=lambda columns: prepared.tokenize(columns.values()),
                 outputs=lambda _: outputs,
                 window_outputs=lambda _: outputs,
             )
-            return decoded(to_dense(task.serve(model, {"text": tf.constant(texts["text"])})))
+            return to_numpy(to_dense(task.serve(model, {"text": tf.constant(texts["text"])})))
 
         return call_signature
 
@@ -140,13 +140,13 @@ class Simulator:
         if missing := list(dict.fromkeys(text for text in texts if text not in self._features)):
             learner, task = self._learner or self._new_learner(prepared), prepared.task
             labels = [prepared.dataset.splits["train"][LABEL][0].as_py()] * len(missing)
-            [pieces] = prepared.pieces([missing])
-            rows = task.examples(prepared.layout, [pieces], labels).rows
+            [tokens] = prepared.tokenize([missing])
+            rows = task.examples(prepared.layout, [tokens], labels).rows
             # A text has one feature vector, or in tagging one for each word.
             vector_counts = (
                 np.ones(len(missing), int)
-                if pieces.opens is None
-                else np.bincount(pieces.ids.value_rowids(), pieces.opens, len(missing)).astype(int)
+                if tokens.opens is None
+                else np.bincount(tokens.ids.value_rowids(), pieces.opens, len(missing)).astype(int)
             )
             features = learner.features(rows, np.arange(len(rows))).astype(np.float16)
             self._features.update(
@@ -162,7 +162,7 @@ class Simulator:
         return self._learner
 
 
-def as_release_0_3(live: JudgedModel) -> JudgedModel:
+def as_release_0_3(live: EvaluatedModel) -> EvaluatedModel:
     """Returns the version without the records that release 0.4 added."""
     manifest = {key: value for key, value in live.manifest.items() if key != "confusions"}
     return dataclasses.replace(live, manifest=manifest, label_record=None)
@@ -181,7 +181,7 @@ def run_scenarios(
     weeks = Weeks(corpus, seed)
 
     @functools.cache
-    def live_model(rows: tuple[Row, ...]) -> JudgedModel | None:
+    def live_model(rows: tuple[Row, ...]) -> EvaluatedModel | None:
         live = simulator.run(rows, None, {}, force=True).pushed
         return as_release_0_3(live) if live and old_release else live
 

@@ -108,14 +108,16 @@ def main() -> None:
     from benchmarks.common import ENCODERS, Case
     from models.hardware import Hardware
     from models.training.learner import Learner
-    from models.training.recipe import compact
+    from models.training.recipe import compact_embeddings
 
     # With this much memory, no batch is split into micro-batches.
     hardware = Hardware(tf.distribute.get_strategy(), tf.bfloat16, True, "GPU", gpu_memory=2**40)
     for name, encoder in (case.split(",") for case in arguments.cases):
         case = Case(name, arguments.data, ENCODERS[encoder])
         settings = case.settings.model_copy(update={"batch_size": arguments.batch_size})
-        weights, _, [split] = compact(case.backbone, case.checkpoint.weights(), (case.sample,), settings)
+        weights, _, [split] = compact_embeddings(
+            case.backbone, case.checkpoint.weights(), (case.sample,), settings
+        )
         folder = arguments.output / f"{name}-{encoder}"
         learner = Learner(case.backbone, case.task, weights, hardware, settings)
         pack(learner, split, case.checkpoint.config, folder, arguments.steps, arguments.batch_size)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.common import ENCODERS, Case, ask_peer, parser_with_peer
+from benchmarks.common import ENCODERS, Case, parser_with_peer, run_peer
 from models.encoders.blocks import Dropout
 from models.encoders.checkpoint import Checkpoint, open_checkpoint
 from models.encoders.forward import encode
@@ -31,7 +31,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if generated := arguments.encoder == "electra":
-            ask_peer(arguments.peer, "generate_electra", Path(folder))
+            run_peer(arguments.peer, "generate_electra", Path(folder))
             shutil.copy(open_checkpoint("google-bert/bert-base-uncased").folder / "vocab.txt", folder)
         checkpoint = open_checkpoint(folder if generated else arguments.encoder)
         compare(checkpoint, arguments)
@@ -44,11 +44,11 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         Case(name, arguments.data, checkpoint.name).sample.rows.take(np.arange(_ROWS))
         for name in ("banking77", "mrpc")
     ]
-    rows = TokenRows.joined(samples)
+    rows = TokenRows.concatenate(samples)
     shape = (len(rows.token_ids), checkpoint.architecture.width)
     # The loss is the outputs' dot product with this, so that every output affects the gradients.
     probe = (np.random.default_rng(0).normal(size=shape) / shape[0]).astype(np.float32)
-    expected = ask_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)
+    expected = run_peer(arguments.peer, "reference", checkpoint.folder, rows, probe=probe)
 
     with tf.GradientTape() as tape:
         outputs = encode(
@@ -75,7 +75,7 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         probabilities = tf.nn.softmax(
             MaskedLanguageModeling({}).outputs(checkpoint.architecture, weights, unbatched[0], None)
         )
-        reference = ask_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
+        reference = run_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
         errors["the head's probabilities"] = np.abs(probabilities - reference).max()
     largest_gradient = max(
         np.abs(value).max() for name, value in expected.items() if name not in ("outputs", "finished")

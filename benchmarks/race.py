@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.common import Case, ask_peer, example_options, print_row
+from benchmarks.common import Case, example_options, print_row, run_peer
 from benchmarks.processes import BERTLINE, Finished, measure
 from models.hardware import detect_hardware
 from preprocessing.features import LABEL
@@ -71,7 +71,7 @@ def tune_peer(name: str, arguments: argparse.Namespace, rate: float, epochs: int
         f"{split}_targets": np.searchsorted(case.task.labels, rows[LABEL]) for split, rows in splits.items()
     }
     precision = detect_hardware(case.settings, case.checkpoint.architecture.width).dtype.name
-    return ask_peer(
+    return run_peer(
         arguments.peer,
         "fine_tune",
         case.checkpoint.folder,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from preprocessing.features import TEXTS
+from preprocessing.features import TEXT_COLUMNS
 
 type Rows = Sequence[tuple[str, ...]]
 
@@ -45,6 +45,6 @@ def saved_model(path: Path) -> Callable[[Rows], Any]:
 
     def run(rows: Rows) -> Any:
         columns = map(tf.constant, zip(*rows, strict=True))
-        return model.signatures["serving_default"](**dict(zip(TEXTS, columns, strict=False)))
+        return model.signatures["serving_default"](**dict(zip(TEXT_COLUMNS, columns, strict=False)))
 
     return run

@@ -17,10 +17,10 @@ import tokenizers
 from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks import runtimes
-from benchmarks.common import ENCODERS, Case, ask_peer, print_row
+from benchmarks.common import ENCODERS, Case, print_row, run_peer
 from benchmarks.processes import Contestant
 from benchmarks.runtimes import Rows
-from models.export.saved_model import export
+from models.export.saved_model import write_saved_model
 from models.hardware import detect_hardware
 from models.training.learner import Learner
 from models.training.loop import Candidate
@@ -48,7 +48,7 @@ def report(arguments: argparse.Namespace) -> None:
         files = peer_files(case, encoder, folder, arguments.peer)
         rates, peaks = compare(
             {precision: Contestant(runtimes.saved_model, folder / precision) for precision in precisions}
-            | {"peer": Contestant(runtimes.onnx_runtime, *files, case.task.reads_pairs_apart)},
+            | {"peer": Contestant(runtimes.onnx_runtime, *files, case.task.is_bi_encoder)},
             sample(case),
         )
         for precision in precisions:
@@ -74,7 +74,7 @@ def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Pat
         if encoder in _PUBLISHED:
             plain = huggingface_hub.hf_hub_download(_PUBLISHED[encoder], "onnx/model.onnx")
         else:
-            ask_peer(python, "to_onnx", case.checkpoint.folder, path=(plain := str(model.with_stem("plain"))))
+            run_peer(python, "to_onnx", case.checkpoint.folder, path=(plain := str(model.with_stem("plain"))))
         optimize_model(plain, opt_level=0).save_model_to_file(str(model))
     tokenizer = tokenizers.Tokenizer.from_file(str(case.checkpoint.folder / "tokenizer.json"))
     tokenizer.truncation, tokenizer.padding = (
@@ -119,16 +119,18 @@ def _export_untrained(case: Case, folder: Path, precision: str) -> None:
     weights = case.checkpoint.weights() | task.new_head(backbone.architecture, split, case.settings)
     few = np.arange(4)
     some = split._replace(
-        rows=split.rows.take(few), targets=split.targets[backbone.units(split.rows, few)], example_index=None
+        rows=split.rows.take(few),
+        targets=split.targets[backbone.target_indices(split.rows, few)],
+        example_index=None,
     )
     learner = Learner(backbone, task, weights, detect_hardware(case.settings, 0), case.settings)
     model = Candidate("untrained", weights, task.validate(learner.outputs(some), some.targets))
-    export(
+    write_saved_model(
         str(folder),
         backbone,
         model,
         case.layout,
-        lambda texts: case.pieces(texts.values()),
+        lambda texts: case.tokenize(texts.values()),
         task.inputs(len(case.texts)),
         tf.as_dtype(precision),
     )

@@ -17,7 +17,7 @@ from models.split import Split
 from models.training.backbones import EncoderBackbone
 from models.training.layer_cache import LayerCache
 from models.training.learner import Learner
-from models.training.recipe import compact
+from models.training.recipe import compact_embeddings
 from models.training.schedule import plan_training
 from preprocessing.batching.packing import TokenRows
 
@@ -67,8 +67,8 @@ def _compare(
     settings = TrainingSettings(encoder=case.checkpoint.name, precision=arguments.precision)
     timed_rows = case.sample._replace(rows=rows.take(ordinary.ravel()))
     contestants = [Contestant(_step_runner, backbone, timed_rows, settings) for backbone in backbones]
-    peer_inputs = token_arrays(_split_pairs(rows) if task.reads_pairs_apart else rows) | {
-        "kind": "" if task.reads_pairs_apart else task.transformers_class,
+    peer_inputs = token_arrays(_split_pairs(rows) if task.is_bi_encoder else rows) | {
+        "kind": "" if task.is_bi_encoder else task.transformers_class,
         "width": max(task.width, 2),
         "precision": detect_hardware(settings, architecture.width).dtype.name,
     }
@@ -92,7 +92,9 @@ def _step_runner(
     backbone: EncoderBackbone, split: Split, settings: TrainingSettings
 ) -> Callable[[np.ndarray | None], Any]:
     """Returns a function that trains on the given row indices, or fills the layer cache when given None."""
-    weights, _, [split] = compact(backbone, open_checkpoint(settings.encoder).weights(), (split,), settings)
+    weights, _, [split] = compact_embeddings(
+        backbone, open_checkpoint(settings.encoder).weights(), (split,), settings
+    )
     hardware = detect_hardware(settings, backbone.architecture.width)
     cache = LayerCache(backbone, weights, hardware, settings) if backbone.frozen_layers else None
     learner = Learner(cache.backbone if cache else backbone, backbone.task, weights, hardware, settings)

@@ -16,7 +16,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from preprocessing.datasets.near_copies import near_copy_keys
 from preprocessing.datasets.parsed_file import read_source
-from preprocessing.hashing import TEST, assign, text_keys
+from preprocessing.hashing import TEST, assign_splits, text_keys
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings
@@ -39,11 +39,12 @@ class Corpus:
     new_classes: int
 
     def names(self, row: Row) -> list[str]:
-        return label_reader_for(self.task).names(row.label)
+        return label_reader_for(self.task).class_names(row.label)
 
     def renamed(self, rows: Sequence[Row], names: Mapping[str, str | None]) -> list[Row]:
         labels = (
-            label_reader_for(self.task).renamed(row.label, lambda name: names.get(name, name)) for row in rows
+            label_reader_for(self.task).rename_label(row.label, lambda name: names.get(name, name))
+            for row in rows
         )
         return [Row(row.text, label) for row, label in zip(rows, labels, strict=True) if label is not None]
 
@@ -194,7 +195,7 @@ class Weeks:
     def one_test_text_1500_times(self, rng: random.Random) -> Week:
         texts = pa.chunked_array([[row.text for row in self.new]])
         keys = near_copy_keys([texts], text_keys(texts), np.zeros(len(texts), int))
-        repeated = self.new[int(np.argmax(assign(keys, [TEST]) == TEST))]
+        repeated = self.new[int(np.argmax(assign_splits(keys, [TEST]) == TEST))]
         return Week(self.old + self.new + [repeated] * 1500, self.old)
 
     def _declared(self, label_map: dict[str, str | None]) -> Week:

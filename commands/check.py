@@ -42,13 +42,13 @@ def _examine(settings: Settings) -> dict[str, Any]:
     prepared = PreparedDataset(dataset, settings, texts)
     check_gate_settings(prepared.task, settings)
     tokens = prepared.tokens
-    return dataset.account.to_json() | {
+    return dataset.report.to_json() | {
         "max_length": tokens.max_length,
         "truncated_share": tokens.truncated_share,
         "unknown_share": tokens.unknown_share,
         "sampled_rows": tokens.rows,
         "token_lengths": dict(zip(LENGTH_NAMES, tokens.length_counts, strict=True)),
-        "skipped": [dataclasses.asdict(row) for row in dataset.account.skipped],
+        "skipped": [dataclasses.asdict(row) for row in dataset.report.skipped],
     }
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from common import integrity
 from common.console import Console
 from common.errors import InputError
-from common.storage import StoragePath, on_disk
+from common.storage import StoragePath, local_folder
 from evaluation.metric_names import describe_metrics
 from evaluation.paired import PairedComparison
 from pipeline.privacy import make_private
@@ -24,14 +24,14 @@ from preprocessing.datasets.dataset import read_held_out
 from preprocessing.features import LABEL
 from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.reading.rows import counted, listed
+from preprocessing.reading.rows import format_count, format_list
 from preprocessing.settings import DataSettings
 from registry.serving_folder import DETAILS, REPORT_JSON, new_run_id
 from registry.versions import Manifest, find_version, read_verified
 
 if TYPE_CHECKING:
     from evaluation.comparison import Comparison
-    from evaluation.judged_model import JudgedModel
+    from evaluation.evaluated_model import EvaluatedModel
 
 _ONE_SIDED_ALPHA = 0.025
 
@@ -47,13 +47,13 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         rows, skipped, notes = _read_rows(arguments.data, settings, manifests[0], label_map)
         # Imported late because TensorFlow prints on import, and that output belongs in the log.
         from evaluation.comparison import Comparison
-        from evaluation.judged_model import JudgedModel
+        from evaluation.evaluated_model import EvaluatedModel
 
         model, *others = (
-            JudgedModel.on_disk(stack.enter_context(on_disk(version)), manifest, LabelMap(label_map))
+            EvaluatedModel.on_disk(stack.enter_context(local_folder(version)), manifest, LabelMap(label_map))
             for version, manifest in zip(versions, manifests, strict=True)
         )
-        if others and not others[0].does_same_job(model.manifest):
+        if others and not others[0].has_same_task_and_inputs(model.manifest):
             raise InputError(
                 f"{versions[0]} and {versions[1]} differ in their task or inputs, and cannot be compared."
             )
@@ -87,17 +87,21 @@ def _read_rows(
         table, skipped, notes = read_held_out(pattern, DataSettings(**overrides), label_reader)
     text_count = len(manifest["data"]["columns"]["text"])
     if ("text_pair" in table.column_names) != (text_count == 2):
-        raise InputError(f"The model reads {counted(text_count, 'text column')}. Give --text once for each.")
+        raise InputError(
+            f"The model reads {format_count(text_count, 'text column')}. Give --text once for each."
+        )
     return table.to_pydict(), len(skipped), notes
 
 
-def _unknown_class_notes(model: JudgedModel, comparison: Comparison) -> list[str]:
-    names = {name for label in set(comparison.rows[LABEL]) for name in model.task.label_reader.names(label)}
+def _unknown_class_notes(model: EvaluatedModel, comparison: Comparison) -> list[str]:
+    names = {
+        name for label in set(comparison.rows[LABEL]) for name in model.task.label_reader.class_names(label)
+    }
     known = model.class_keys
     if not (unknown := sorted(name for name in names if label_key(name) not in known)):
         return []
     return [
-        f"The model lacks the classes {listed(unknown)}, so their rows count as errors. "
+        f"The model lacks the classes {format_list(unknown)}, so their rows count as errors. "
         "If they were renamed, declare that in label_map."
     ]
 
@@ -133,7 +137,7 @@ def _summarize(
             "read": read_rows,
             "skipped": skipped_rows,
             "trained_on": comparison.rows_seen_in_training,
-            "repeated": comparison.repeated_rows,
+            "repeated": comparison.duplicate_rows,
             "scored": overall.rows,
         },
         "metrics": comparison.metrics,

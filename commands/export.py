@@ -13,7 +13,7 @@ import numpy as np
 
 from common.console import Console
 from common.errors import InputError
-from common.storage import on_disk
+from common.storage import local_folder
 from preprocessing.features import LABEL, NEAR_COPY_KEY
 from preprocessing.settings import DataSettings
 from registry.versions import find_version, read_verified, split_by
@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         scratch = tempfile.TemporaryDirectory(dir=output.parent, prefix=".bertline-")
     except OSError as error:
         raise InputError(f"--output {output}: cannot write there: {error.strerror}.") from error
-    with console.temporary_log(), on_disk(source) as version, scratch:
+    with console.temporary_log(), local_folder(source) as version, scratch:
         from models.export.portable import PortableModel
 
         model, staged = PortableModel.from_version(version), Path(scratch.name, "export")
@@ -60,10 +60,10 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[Any]]:
     """Returns a sample of the test rows that the model was not trained on, read from the current files."""
-    from evaluation.judged_model import JudgedModel
+    from evaluation.evaluated_model import EvaluatedModel
     from preprocessing.datasets.dataset import read_dataset, read_held_out
     from preprocessing.datasets.near_copies import distinct_rows
-    from preprocessing.labels.base import take
+    from preprocessing.labels.base import take_rows
 
     recorded = model.manifest["settings"] | {"slices": (), "unlabelled_data": None}
     label_reader = model.task.label_reader
@@ -78,12 +78,12 @@ def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[An
         except InputError as error:
             raise InputError(f"The model's data cannot be read, so give --test-data FILE. {error}") from error
     rows = table.to_pydict()
-    is_seen = JudgedModel.on_disk(model.source.path, model.manifest).has_seen(rows)
-    unseen = take(rows, np.flatnonzero(~is_seen))
+    is_seen = EvaluatedModel.on_disk(model.source.path, model.manifest).has_seen(rows)
+    unseen = take_rows(rows, np.flatnonzero(~is_seen))
     if not unseen[LABEL]:
         raise InputError("The model was trained on every test row. Give other rows with --test-data FILE.")
-    distinct = distinct_rows(np.array(unseen[NEAR_COPY_KEY]), label_reader.codes(unseen[LABEL]))
-    return take(unseen, np.random.default_rng(0).permutation(distinct)[:_MAX_TEST_ROWS])
+    distinct = distinct_rows(np.array(unseen[NEAR_COPY_KEY]), label_reader.label_codes(unseen[LABEL]))
+    return take_rows(unseen, np.random.default_rng(0).permutation(distinct)[:_MAX_TEST_ROWS])
 
 
 def _write(model: PortableModel, export_format: str, folder: Path, config: dict[str, Any]) -> Path:

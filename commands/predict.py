@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common.console import Console
 from common.errors import InputError
-from common.storage import on_disk
+from common.storage import local_folder
 from registry.versions import MODEL_FILES, Manifest, find_version, read_verified
 
 _BATCH_LINES = 256
@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     manifest = read_verified(stored_version, MODEL_FILES)
     if bool(arguments.input) != bool(arguments.output) or (arguments.input and arguments.texts):
         raise InputError("Give either texts, or both --input FILE and --output FILE.")
-    with console.temporary_log(), on_disk(stored_version) as version:
+    with console.temporary_log(), local_folder(stored_version) as version:
         if arguments.input:
             from pipeline.beam.bulk_predict import score_file
 
@@ -74,14 +74,14 @@ def _print_predictions(
     version: Path, manifest: Manifest, rows: Iterator[list[bytes]], with_explanations: bool, console: Console
 ) -> None:
     from models.inference.explanation import explain
-    from models.inference.predictor import in_chunks, predict
+    from models.inference.predictor import predict, split_into_chunks
     from models.tasks import task_for
 
     task, inputs, max_length = task_for(manifest), manifest["inputs"], manifest["tokens"]["max_length"]
     for batch in itertools.batched(rows, _BATCH_LINES, strict=False):
-        chunks = in_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
+        chunks = split_into_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
         outputs = (predict(str(version), chunk) for chunk, _ in chunks)
-        predictions = itertools.chain.from_iterable(map(task.answers, outputs))
+        predictions = itertools.chain.from_iterable(map(task.to_json_rows, outputs))
         for row, prediction in zip(batch, predictions, strict=True):
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if with_explanations:

@@ -20,7 +20,7 @@ from common.console import Console
 from common.errors import InputError
 from common.integrity import DamagedFile
 from common.spreadsheet import write_rows
-from common.storage import StoragePath, children, remove, replacing
+from common.storage import StoragePath, atomic_write, list_folder, remove
 from pipeline.kubeflow.settings import Step
 from pipeline.local.cache import TENSORBOARD_LOGS, ArtifactCache
 from pipeline.local.workspace import locked
@@ -28,11 +28,11 @@ from pipeline.outcome import prune_checkpoints
 from pipeline.report.page import PAGE, write_evaluation, write_report
 from pipeline.settings import Settings, load_settings
 from preprocessing.datasets.parsed_file import read_source
-from preprocessing.features import KEY, TEXTS
+from preprocessing.features import KEY, TEXT_COLUMNS
 from preprocessing.hashing import text_keys
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.files import MAX_BYTES, beam_file_systems, is_remote
-from preprocessing.reading.rows import counted
+from preprocessing.reading.rows import format_count
 from preprocessing.reading.sources import Source, find_sources
 from preprocessing.settings import DataSettings
 from registry.serving_folder import DETAILS, RUN_NAME, SUSPECT_LABELS, ServingFolder
@@ -97,10 +97,10 @@ def _exists(path: str) -> bool:
 def _remove_artifacts(out: StoragePath) -> int:
     """Removes the checkpoints and TFX's artifacts, which are only a cache. Returns the artifact count."""
     prune_checkpoints(str(out), keep_newest=0)
-    for search in (path for path in children(out / "tuning") if path.name.startswith("search-")):
+    for search in (path for path in list_folder(out / "tuning") if path.name.startswith("search-")):
         remove(search)
     if not isinstance(out, Path):
-        folders = children(out / "pipeline")
+        folders = list_folder(out / "pipeline")
         for folder in folders:
             remove(folder)
         return len(folders)
@@ -115,7 +115,7 @@ def _remove_artifacts(out: StoragePath) -> int:
 def _purge_reports(serving: ServingFolder, current_keys: np.ndarray) -> int:
     removed = 0
     for parent in (serving.out / "runs", serving.out / "evaluations", serving.out / "tuning" / "runs"):
-        for folder in (path for path in children(parent) if RUN_NAME.fullmatch(path.name)):
+        for folder in (path for path in list_folder(parent) if RUN_NAME.fullmatch(path.name)):
             log = folder / "run.log"
             # An unexpected error may quote the row that caused it.
             if log.exists() and b"Traceback" in log.read_bytes():
@@ -161,20 +161,20 @@ def _purge_suspects(path: StoragePath, current_keys: np.ndarray) -> int:
     )
     rows = list(reader)
     # Texts that look like spreadsheet formulas were escaped with a leading apostrophe.
-    unescaped = [{name: row[name].removeprefix("'") for name in TEXTS if name in row} for row in rows]
+    unescaped = [{name: row[name].removeprefix("'") for name in TEXT_COLUMNS if name in row} for row in rows]
     keep = _still_in_data(rows, current_keys) | _still_in_data(unescaped, current_keys)
     if not keep.all():
         table = io.StringIO()
         kept_rows = (row.values() for row in itertools.compress(rows, keep))
         write_rows(table, [reader.fieldnames or (), *kept_rows])
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(table.getvalue().encode())
     return int(np.sum(~keep))
 
 
 def _still_in_data(rows: list[dict[str, Any]], current_keys: np.ndarray) -> np.ndarray:
     """Returns whether each row is still in the data. Rows from release 0.3 have no stored hash to use."""
-    columns = [pa.array([row.get(name, "") for row in rows], pa.string()) for name in TEXTS]
+    columns = [pa.array([row.get(name, "") for row in rows], pa.string()) for name in TEXT_COLUMNS]
     hashed = np.sum([text_keys(column) for column in columns], axis=0, dtype=np.uint64).view(np.int64)
     return np.isin([row.get(KEY, key) for row, key in zip(rows, hashed.tolist(), strict=True)], current_keys)
 
@@ -196,15 +196,15 @@ def _affected_versions(serving: ServingFolder, current_keys: np.ndarray) -> list
 
 def _describe(summary: dict[str, Any]) -> str:
     lines = [
-        f"The data now has {counted(summary['texts'], 'distinct text')}. Removed "
-        f"{counted(summary['removed_artifacts'], 'cached artifact')}, and "
-        f"{counted(summary['removed_report_rows'], 'row')} from reports."
+        f"The data now has {format_count(summary['texts'], 'distinct text')}. Removed "
+        f"{format_count(summary['removed_artifacts'], 'cached artifact')}, and "
+        f"{format_count(summary['removed_report_rows'], 'row')} from reports."
     ]
     if not summary["versions"]:
         return f"{lines[0]}\nNo version was trained on rows that were deleted from the data."
     lines.append("These versions hold no text, but were trained on rows that were deleted from the data:")
     for version in summary["versions"]:
         count, live = version["rows"], " (live)" if version["live"] else ""
-        rows = "unknown, since its files are damaged" if count is None else counted(count, "row")
+        rows = "unknown, since its files are damaged" if count is None else format_count(count, "row")
         lines.append(f"  version {version['version']}{live}: {rows}")
     return "\n".join([*lines, "To remove them, retrain without warm_start and then delete their folders."])

@@ -11,7 +11,7 @@ from common.console import Console
 from common.errors import DataRejected, InputError
 from models.training import multi_worker
 from pipeline import outcome
-from pipeline.inputs import survey
+from pipeline.inputs import inspect_inputs
 from pipeline.local.workspace import Workspace
 from pipeline.settings import Settings, settings_from
 
@@ -20,19 +20,21 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     if multi_worker.role() == "worker":
         console.say("TF_CONFIG makes this machine a worker. Waiting for the chief.")
         with console.temporary_log():
-            console.say("Training is done." if multi_worker.follow() else "The chief had nothing to train.")
+            console.say(
+                "Training is done." if multi_worker.run_as_worker() else "The chief had nothing to train."
+            )
         return 0
 
     settings = settings_from(arguments)
     try:
         with Workspace(settings.out, settings.private_folders) as workspace:
-            console.divert(workspace.log)
-            with multi_worker.attended():
+            console.redirect_to_log(workspace.log)
+            with multi_worker.releasing_workers():
                 summary = _run(settings, workspace, console)
         status = outcome.EXIT_STATUS[summary["status"]]
         console.result(json.dumps(summary) if arguments.json else outcome.describe(summary))
     except (Exception, KeyboardInterrupt) as error:
-        status, message = console.explain(error)
+        status, message = console.describe_error(error)
         summary = {"status": "failed", "reasons": [message]}
         console.say(f"bertline: {message}")
         if arguments.json:
@@ -52,7 +54,7 @@ def _run(settings: Settings, workspace: Workspace, console: Console) -> outcome.
             "beam = flink: workers that start from `image` cannot read this machine's files. "
             "Run a worker pool beside each task manager, and set flink_worker_pool."
         )
-    started, inputs = time.monotonic(), survey(settings)
+    started, inputs = time.monotonic(), inspect_inputs(settings)
     seconds: dict[str, float] = {}
     if not (unchanged := outcome.summary_if_unchanged(settings, inputs)):
         console.say("Starting TFX")

@@ -21,7 +21,7 @@ _UNSAFE_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066
 _PROGRESS_INTERVAL_SECONDS = 30
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Returns the text with control and text-direction characters escaped. Valid JSON stays valid."""
     return _UNSAFE_CHARACTERS.sub(lambda match: f"\\u{ord(match.group()):04x}", text)
 
@@ -41,7 +41,7 @@ class Console(logging.Handler):
         log.addHandler(self)
         log.propagate = False
 
-    def divert(self, log_file: Path) -> None:
+    def redirect_to_log(self, log_file: Path) -> None:
         """Redirects the process's standard output and error to the log file, including what C++ prints."""
         self.log_file = log_file
         with log_file.open("ab") as file:
@@ -49,26 +49,26 @@ class Console(logging.Handler):
                 os.dup2(file.fileno(), descriptor)
         logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s", force=True)
 
-    def begin(self, step: str) -> None:
-        """Prints a step's name. `end` completes the line, unless something else is printed in between."""
+    def begin_step(self, step: str) -> None:
+        """Prints a step's name. `end_step` completes the line, unless other output comes in between."""
         self._finish_line()
         print(f"{step:27}", end="", file=self._stderr, flush=True)
         self._line_open, self._indent = True, " " * 8
 
-    def end(self, outcome: str) -> None:
+    def end_step(self, outcome: str) -> None:
         prefix = "" if self._line_open else f"{self._indent}{'done':19}"
         self._line_open, self._indent = False, ""
         self.say(prefix + outcome)
 
     def result(self, text: str) -> None:
         self._finish_line()
-        print(printable(text), file=self._stdout, flush=True)
+        print(escape_control_characters(text), file=self._stdout, flush=True)
 
     def say(self, text: str) -> None:
         self._finish_line()
-        print(printable(text), file=self._stderr, flush=True)
+        print(escape_control_characters(text), file=self._stderr, flush=True)
 
-    def explain(self, error: BaseException) -> tuple[int, str]:
+    def describe_error(self, error: BaseException) -> tuple[int, str]:
         """Returns the exit status and a short message, and logs the traceback of an unexpected error."""
         if isinstance(error, InputError | RunFailed):
             return 2 if isinstance(error, InputError) else 1, str(error)
@@ -86,7 +86,7 @@ class Console(logging.Handler):
         """Logs to a temporary file, kept only after a failure. For commands with no output folder."""
         descriptor, name = tempfile.mkstemp(prefix="bertline-", suffix=".log")
         os.close(descriptor)
-        self.divert(Path(name))
+        self.redirect_to_log(Path(name))
         try:
             yield
         except (InputError, KeyboardInterrupt, BrokenPipeError):

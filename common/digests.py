@@ -21,6 +21,8 @@ _EXCLUDED = (
     "components/review.py",
     "evaluation/details.py",
     "evaluation/model_card.py",
+    "evaluation/review.py",
+    "evaluation/tfidf_baseline.py",
     "pipeline/report",
     # Submitting, scheduling and concluding runs
     "pipeline/kubeflow/checks.py",

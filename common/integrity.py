@@ -15,7 +15,7 @@ from typing import Any
 import google_crc32c
 
 from common.errors import InputError
-from common.storage import BucketPath, StoragePath, replacing
+from common.storage import BucketPath, StoragePath, atomic_write
 
 _CHECKSUM_KEY = "checksum"
 
@@ -46,7 +46,7 @@ def folder_checksums(folder: Path) -> dict[str, str | None]:
 def write_json(path: StoragePath, value: Mapping[str, Any]) -> None:
     """Writes a JSON object atomically, adding a checksum of its content."""
     stored = json.loads(json.dumps(value))
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(stored | {_CHECKSUM_KEY: _content_checksum(stored)}, indent=2).encode() + b"\n")
 
 

@@ -72,7 +72,7 @@ class BucketPath:
 StoragePath = Path | BucketPath
 
 
-def place(address: str | Path) -> StoragePath:
+def storage_path(address: str | Path) -> StoragePath:
     scheme, separator, rest = str(address).partition("://")
     if not separator:
         return Path(address).absolute()
@@ -82,7 +82,7 @@ def place(address: str | Path) -> StoragePath:
     return BucketPath(bucket, key.strip("/"))
 
 
-def children(folder: StoragePath) -> list[StoragePath]:
+def list_folder(folder: StoragePath) -> list[StoragePath]:
     # Only a missing folder counts as empty. Other errors propagate, or they would look like a first run.
     try:
         return sorted(folder.iterdir())
@@ -90,7 +90,7 @@ def children(folder: StoragePath) -> list[StoragePath]:
         return []
 
 
-def modified(path: StoragePath) -> float:
+def modification_time(path: StoragePath) -> float:
     if isinstance(path, Path):
         return path.stat().st_mtime
     blob = path.blob
@@ -110,7 +110,7 @@ def remove(path: StoragePath) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: StoragePath) -> Iterator[IO[bytes]]:
+def atomic_write(path: StoragePath) -> Iterator[IO[bytes]]:
     """Yields a temporary file to write, which atomically replaces `path` when the block succeeds."""
     if isinstance(path, BucketPath):
         with tempfile.NamedTemporaryFile() as file:
@@ -124,14 +124,14 @@ def replacing(path: StoragePath) -> Iterator[IO[bytes]]:
     try:
         with partial.open("wb") as stream:
             yield stream
-        sync(partial)
+        fsync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
-def on_disk(folder: StoragePath, temporary_root: Path | None = None) -> Iterator[Path]:
+def local_folder(folder: StoragePath, temporary_root: Path | None = None) -> Iterator[Path]:
     """Yields a local folder as it is, or a temporary local copy of a bucket folder."""
     if isinstance(folder, Path):
         yield folder
@@ -146,7 +146,7 @@ def on_disk(folder: StoragePath, temporary_root: Path | None = None) -> Iterator
         yield Path(local_copy)
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -26,7 +26,7 @@ type Artifacts = dict[str, list[types.Artifact]]
 
 # The names of our files, each with the output artifact that holds it.
 INGESTION_REPORT = "account.json"  # ExampleGen's examples
-SKIPPED = "skipped-rows.csv"
+SKIPPED_ROWS = "skipped-rows.csv"
 _INDEX = "index-{}.arrow"
 PROFILE = "profile.json"  # Profile's profile
 FINDINGS = "findings.json"  # DataGate's findings
@@ -100,7 +100,7 @@ def write_examples(folder: str, shard: int, table: pa.Table) -> None:
             writer.write(record)
 
 
-def example_batches(patterns: Sequence[str], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def read_example_batches(patterns: Sequence[str], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     files = sorted(path for pattern in patterns for path in tf.io.gfile.glob(pattern))
     for records in tf.data.TFRecordDataset(files, "GZIP").batch(_BATCH_SIZE):
         yield tf.io.parse_example(records, features)
@@ -113,7 +113,7 @@ def read_strings(
     features = {name: tf.io.FixedLenFeature([], tf.string) for name in names}
     features[ROW] = tf.io.FixedLenFeature([], tf.int64)
     parts: dict[str, list[np.ndarray]] = {name: [] for name in features}
-    for batch in example_batches([os.path.join(split_folder(uri, split), "*")], features):
+    for batch in read_example_batches([os.path.join(split_folder(uri, split), "*")], features):
         kept = slice(None) if rows is None else np.isin(batch[ROW].numpy(), rows)
         for name, values in batch.items():
             parts[name].append(values.numpy()[kept])

@@ -27,7 +27,7 @@ from evaluation.data_gate.checks import LabelledRows, check_data, check_gate_set
 from evaluation.data_gate.finding import Finding
 from evaluation.settings import GateSettings
 from models.tasks import task_for
-from preprocessing.features import LABEL, TEXTS
+from preprocessing.features import LABEL, TEXT_COLUMNS
 from preprocessing.hashing import SPLITS
 from preprocessing.settings import DataSettings
 
@@ -54,7 +54,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
         check_gate_settings(task_for(profile), gate)
 
-        text_names = TEXTS[: len(profile["data"]["columns"]["text"])]
+        text_names = TEXT_COLUMNS[: len(profile["data"]["columns"]["text"])]
         rows = LabelledRows.of(
             {split: artifacts.read_index(examples, split) for split in SPLITS},
             lambda split, numbers: artifacts.read_strings(examples, split, text_names, numbers),
@@ -91,7 +91,7 @@ def _tfdv_findings(artifact: types.Artifact) -> Iterator[Finding]:
             kinds = [anomalies_pb2.AnomalyInfo.Type.Name(reason.type) for reason in anomaly.reason]
             mild = all(kind.startswith(_VALUE_ANOMALIES) for kind in kinds)
             # With under 100 distinct texts or labels, TFDV flags any new one. ExampleGen checks the labels.
-            if not (mild and feature in (*TEXTS, LABEL)):
+            if not (mild and feature in (*TEXT_COLUMNS, LABEL)):
                 remedy = "" if mild else " Check that the files of all splits have the same columns."
                 message = f"TFDV, {split} split, {feature}: {anomaly.short_description}.{remedy}"
                 yield Finding(message, severe=not mild)

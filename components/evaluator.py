@@ -25,7 +25,7 @@ from components.artifacts import Artifacts
 from components.live_model import live_version, model_folder
 from components.predict import REFERENCE, SCORE, WEIGHT
 from evaluation.comparison import slice_metrics
-from evaluation.gate import Evidence, judge
+from evaluation.gate import Evidence, apply_rules
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from preprocessing.features import SLICE_PREFIX
@@ -61,7 +61,7 @@ class Executor(executor.Executor):
 
         evidence = pydantic.TypeAdapter(Evidence).validate_python(results["evidence"])
         evidence = dataclasses.replace(evidence, slices=_read_slices(evaluation.uri))
-        verdict = judge(evidence, settings)
+        verdict = apply_rules(evidence, settings)
         blessed = settings.force or not verdict.faults
         notes = [
             "Forced, although: " * finding["severe"] + finding["message"]

@@ -23,7 +23,8 @@ from common.spreadsheet import write_rows
 from components import artifacts
 from components.artifacts import Artifacts
 from components.beam_map import map_on_beam
-from preprocessing.datasets.dataset import Dataset, build_dataset, read_source
+from preprocessing.datasets.dataset import Dataset, build_dataset
+from preprocessing.datasets.parsed_file import read_source
 from preprocessing.features import ROW
 from preprocessing.hashing import SPLITS
 from preprocessing.labels.by_task import label_reader_for
@@ -53,7 +54,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         read = functools.partial(read_source, settings=settings, label_reader=label_reader)
         parsed_files = list(on_beam(read, sources))
         dataset = build_dataset(parsed_files, settings, label_reader, exec_properties["split_by"])
-        files = [(file.path, file.role, file.digest) for file in dataset.account.files]
+        files = [(file.path, file.role, file.digest) for file in dataset.report.files]
         if not settings.query and files_digest(files) != exec_properties["digest"]:
             raise RunFailed("The data changed while the run was starting. Run it again.")
         list(on_beam(_write_shard, _shards(dataset, examples.uri)))
@@ -61,12 +62,12 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         for split in SPLITS:
             artifacts.write_index(examples.uri, split, dataset.splits[split])
 
-        report = dataset.account.to_json()
+        report = dataset.report.to_json()
         report |= {"label_counts": dataset.label_counts, "label_statistics": dataset.label_statistics}
         artifacts.write_json(examples.uri, artifacts.INGESTION_REPORT, report)
-        skipped = ((row.file, row.line, row.reason) for row in dataset.account.skipped)
+        skipped = ((row.file, row.line, row.reason) for row in dataset.report.skipped)
         write_rows(table := io.StringIO(), [("file", "line", "reason"), *skipped])
-        artifacts.write_text(examples.uri, artifacts.SKIPPED, table.getvalue())
+        artifacts.write_text(examples.uri, artifacts.SKIPPED_ROWS, table.getvalue())
         for note in report["notes"]:
             log.info("%s", note)
         log.info("rows: %s", ", ".join(f"{count:,} {name}" for name, count in report["rows"].items()))

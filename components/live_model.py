@@ -12,15 +12,15 @@ from tfx.dsl.io import fileio
 from tfx.types.standard_artifacts import Model
 from tfx.utils import io_utils, path_utils
 
-from common.storage import on_disk
+from common.storage import local_folder
 from components import artifacts
 from components.scoring import score_on_beam
-from evaluation.judged_model import JudgedModel
-from models.inference.predictor import stacked
+from evaluation.evaluated_model import EvaluatedModel
+from models.inference.predictor import concatenate_predictions
 from models.tasks.base import Predictions
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import Rows
-from registry.serving_folder import DAMAGED, ServingFolder
+from registry.serving_folder import DAMAGED_DIGEST_PREFIX, ServingFolder
 from registry.versions import MANIFEST, read_verified
 
 _LIVE = "live.json"
@@ -34,9 +34,9 @@ def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Paramet
     # Kubeflow passes on only files, so the artifact needs one even when there is no live model.
     artifacts.write_json(model.uri, _LIVE, {"version": live})
     # A forced run treats a damaged live version as absent, and replaces it.
-    if live is not None and not digest.startswith(DAMAGED):
+    if live is not None and not digest.startswith(DAMAGED_DIGEST_PREFIX):
         read_verified(serving.folder(live))
-        with on_disk(serving.folder(live)) as folder:
+        with local_folder(serving.folder(live)) as folder:
             io_utils.copy_dir(str(folder), model_folder(model))
 
 
@@ -57,11 +57,11 @@ def read_manifest_or_none(folder: str | None) -> dict[str, Any] | None:
 
 def load_model(
     folder: str, beam_args: Sequence[str], scratch: str, label_map: dict[str, str | None]
-) -> JudgedModel | None:
+) -> EvaluatedModel | None:
     """Returns the model in `folder`, which predicts on Beam, or None if LiveModel found no model."""
 
     def call_signature(texts: Rows, signature: str) -> Predictions:
-        return stacked(score_on_beam(folder, texts, beam_args, scratch, signature))
+        return concatenate_predictions(score_on_beam(folder, texts, beam_args, scratch, signature))
 
     manifest, read = read_manifest_or_none(folder), functools.partial(artifacts.read_file_or_none, folder)
-    return JudgedModel.load(manifest, read, call_signature, LabelMap(label_map)) if manifest else None
+    return EvaluatedModel.load(manifest, read, call_signature, LabelMap(label_map)) if manifest else None

@@ -28,7 +28,7 @@ from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from models.inference.predictor import latency_ms
 from models.training.distillation import Teacher
-from preprocessing.features import SLICE_PREFIX, TEXTS
+from preprocessing.features import SLICE_PREFIX, TEXT_COLUMNS
 from preprocessing.settings import DataSettings
 from registry.versions import Manifest
 
@@ -58,7 +58,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         live = load_model(model_folder(input_dict["live"][0]), beam_args, scores.uri, settings.label_map)
         assert candidate
         manifest = candidate.manifest
-        text_names = TEXTS[: len(manifest["data"]["columns"]["text"])]
+        text_names = TEXT_COLUMNS[: len(manifest["data"]["columns"]["text"])]
         slice_names = [SLICE_PREFIX + column for column in settings.slices]
         test_rows = artifacts.read_rows(examples, "test", [*text_names, *slice_names])
 

@@ -10,12 +10,12 @@ from tfx.components.pusher import executor
 from tfx.utils import io_utils
 
 from common import integrity
-from common.storage import place, replacing
+from common.storage import atomic_write, storage_path
 from components import artifacts
 from components.artifacts import Artifacts
 from evaluation.model_card import model_card
 from registry.push_check import check_in_fresh_process
-from registry.serving_folder import DAMAGED, DETAILS, SUSPECT_LABELS, ServingFolder
+from registry.serving_folder import DAMAGED_DIGEST_PREFIX, DETAILS, SUSPECT_LABELS, ServingFolder
 from registry.versions import LABEL_RECORD, MANIFEST, MODEL_CARD
 
 
@@ -31,11 +31,11 @@ class Executor(executor.Executor):
         review, run_folder = os.path.join(blessing, artifacts.REVIEW), serving.run_folder(config["run"])
         integrity.write_json(run_folder / DETAILS, artifacts.read_json(review, DETAILS))
         if suspects := artifacts.read_file_or_none(review, SUSPECT_LABELS):
-            with replacing(run_folder / SUSPECT_LABELS) as file:
+            with atomic_write(run_folder / SUSPECT_LABELS) as file:
                 file.write(suspects)
 
         self._MarkNotPushed(pushed)
-        live_is_intact = live_version and not config["live"].startswith(DAMAGED)
+        live_is_intact = live_version and not config["live"].startswith(DAMAGED_DIGEST_PREFIX)
         if not self.CheckBlessing(input_dict):
             status, reasons = "rejected", gate["faults"]
         elif live_is_intact and serving.manifest(live_version)["model_id"] == manifest["model_id"]:
@@ -53,7 +53,7 @@ class Executor(executor.Executor):
                 LABEL_RECORD: io_utils.read_bytes_file(os.path.join(blessing, artifacts.LABELS)),
             }
             version = serving.push(
-                place(model), manifest, over=live_version, files=files, check=check_in_fresh_process
+                storage_path(model), manifest, over=live_version, files=files, check=check_in_fresh_process
             )
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
         decision = {

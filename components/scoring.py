@@ -17,7 +17,7 @@ def score_on_beam(
 ) -> Iterator[Predictions]:
     """Yields the predictions in order, one chunk of rows at a time."""
     total = len(next(iter(texts.values())))
-    chunks = ((model, signature, chunk, end, total) for chunk, end in predictor.in_chunks(texts))
+    chunks = ((model, signature, chunk, end, total) for chunk, end in predictor.split_into_chunks(texts))
     return map_on_beam(_score, chunks, beam_args, scratch)
 
 

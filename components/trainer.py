@@ -24,18 +24,18 @@ from components.transformed import Digests, TransformedSplit
 from evaluation.suspect_labels import find_suspects
 from models.encoders.checkpoint import (
     ENCODER_FOLDER,
-    Version,
+    VersionCheckpoint,
     encoder_files,
     exported_weights,
     open_checkpoint,
 )
-from models.export.saved_model import export
+from models.export.saved_model import write_saved_model
 from models.settings import TrainingSettings
 from models.tasks import task_for
 from models.tasks.head import is_head
 from models.training import multi_worker
 from models.training.distillation import Teacher
-from models.training.job import Job, JobFolders
+from models.training.job import Job, JobPaths
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY, ROW
 from preprocessing.tokenization.sequences import Layout
@@ -54,7 +54,7 @@ def run_fn(arguments: FnArgs) -> None:
     all_validation = TransformedSplit.read(arguments.eval_files, spec)
     task = task_for(profile)
     # Validation drops duplicates, so that one often repeated text cannot decide which checkpoint is kept.
-    label_codes = task.label_reader.codes(all_validation.labels)
+    label_codes = task.label_reader.label_codes(all_validation.labels)
     validation = all_validation.take(distinct_rows(all_validation.column(NEAR_COPY_KEY), label_codes))
     digests = train.digests(), validation.digests()
     data_digest, recipe_digest = _training_digests(profile, settings, *digests)
@@ -87,13 +87,13 @@ def run_fn(arguments: FnArgs) -> None:
     export_defaults = {"target_precision": None, "serving_precision": "float32"}
     _, resume_digest = _training_digests(profile, settings.model_copy(update=export_defaults), *digests)
     checkpoints, job_id = arguments.custom_config["checkpoints"], digest_of(resume_digest, parent_id)[:16]
-    job_folders = JobFolders(os.path.join(checkpoints, job_id), arguments.model_run_dir)
-    trained = multi_worker.lead(job, job_folders) if multi_worker.role() else job.run(job_folders)
+    job_folders = JobPaths(os.path.join(checkpoints, job_id), arguments.model_run_dir)
+    trained = multi_worker.run_as_chief(job, job_folders) if multi_worker.role() else job.run(job_folders)
 
     thresholds = task.fit_thresholds(trained.best.outputs, trained.best.targets, trained.best.validation)
     best = dataclasses.replace(trained.best, validation=trained.best.validation | thresholds)
     transform, dtype = SavedTransform(arguments.transform_graph_path), tf.as_dtype(settings.serving_precision)
-    export(folder, job.backbone, best, layout, transform, profile["inputs"], dtype)
+    write_saved_model(folder, job.backbone, best, layout, transform, profile["inputs"], dtype)
 
     # The earlier versions whose weights this model started from. It has seen their training rows too.
     ancestors = [str(checkpoint.path)] if _was_trained_on_labels(checkpoint) else []
@@ -102,7 +102,7 @@ def run_fn(arguments: FnArgs) -> None:
     rows = [{LABEL: split.labels, KEY: split.column(KEY), ROW: split.column(ROW)} for split in labelled]
     suspects = find_suspects(task, trained.out_of_fold, rows, _read_keys(ancestors, TRAINED_ROWS))
     files[SUSPECTS] = json.dumps(suspects).encode()
-    encoder = encoder_files(checkpoint, profile["layers"], task.pretrained_head, task.reads_pairs_apart)
+    encoder = encoder_files(checkpoint, profile["layers"], task.pretrained_head, task.is_bi_encoder)
     files |= {f"{ENCODER_FOLDER}/{name}": content for name, content in encoder.items()}
     for name, content in files.items():
         io_utils.write_bytes_file(os.path.join(folder, name), content)
@@ -137,8 +137,8 @@ def _read_keys(folders: Sequence[str], name: str) -> np.ndarray:
     return np.concatenate([np.zeros(0, np.int64), *(np.load(io.BytesIO(file)) for file in files)])
 
 
-def _was_trained_on_labels(source: object) -> TypeGuard[Version]:
-    return isinstance(source, Version) and task_for(source.manifest).learns_answers
+def _was_trained_on_labels(source: object) -> TypeGuard[VersionCheckpoint]:
+    return isinstance(source, VersionCheckpoint) and task_for(source.manifest).memorizes_labels
 
 
 def _warm_start_weights(profile: dict[str, Any], parent: Manifest, folder: str) -> dict[str, np.ndarray]:

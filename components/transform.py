@@ -30,7 +30,7 @@ class Executor(executor.Executor):
         task = task_for(profile)
         config = {
             "vocabulary": vars(open_checkpoint(profile["encoder"]["name"]).vocabulary),
-            "most_pieces": None if task.reads_whole_texts else profile["tokens"]["max_length"],
+            "max_tokens": None if task.uses_windows else profile["tokens"]["max_length"],
             "offsets": task.label_reader.has_offsets,
         }
         # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.

@@ -16,7 +16,7 @@ from models.split import Split
 from models.tasks.base import Task
 from preprocessing.features import KEY, LABEL, ROW
 from preprocessing.tokenization.sequences import Layout
-from preprocessing.transform import pieces_in
+from preprocessing.transform import tokens_from_features
 
 type Digests = tuple[list[str], list[str]]
 
@@ -29,7 +29,7 @@ class TransformedSplit:
 
     @classmethod
     def read(cls, patterns: Sequence[str], spec: dict[str, Any]) -> TransformedSplit:
-        batches = list(artifacts.example_batches(patterns, spec))
+        batches = list(artifacts.read_example_batches(patterns, spec))
         order = np.argsort(np.concatenate([batch[ROW].numpy()[:, 0] for batch in batches]))
         # `pop` frees each feature's batches as soon as they are concatenated.
         return cls({key: tf.gather(tf.concat([part.pop(key) for part in batches], 0), order) for key in spec})
@@ -51,7 +51,7 @@ class TransformedSplit:
         return [label.decode() for label in self.features[LABEL].numpy()[:, 0]]
 
     def examples(self, task: Task, layout: Layout, labels: Sequence[str] | None = None) -> Split:
-        return task.examples(layout, pieces_in(self.features), labels or self.labels)
+        return task.examples(layout, tokens_from_features(self.features), labels or self.labels)
 
     def digests(self) -> Digests:
         """Returns hashes of the texts and labels in any row order, and of the tokens in this order."""

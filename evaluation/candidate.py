@@ -6,8 +6,8 @@ import numpy as np
 
 from common.errors import InputError
 from evaluation.comparison import Comparison
+from evaluation.evaluated_model import EvaluatedModel
 from evaluation.gate import Evidence
-from evaluation.judged_model import JudgedModel
 from evaluation.must_pass import read_must_pass
 from evaluation.paired import PairedComparison
 from models.tasks import task_for
@@ -20,14 +20,14 @@ _MAX_DIFFICULTY_RATIO = 1.1
 
 
 def evaluate_candidate(
-    candidate: JudgedModel, live: JudgedModel | None, test_rows: Rows, positive_class: str | None
+    candidate: EvaluatedModel, live: EvaluatedModel | None, test_rows: Rows, positive_class: str | None
 ) -> tuple[Comparison, Evidence]:
     """Returns the candidate's comparison with the live model, and the evidence from the test rows.
 
     The caller adds the evidence that it obtains elsewhere: slices, latency, the teacher and must-pass rows.
     """
     # A live model with a different task or inputs cannot be compared. Only a forced run gets here with one.
-    comparable = live if live and live.does_same_job(candidate.manifest) else None
+    comparable = live if live and live.has_same_task_and_inputs(candidate.manifest) else None
     comparison = Comparison.of(candidate, comparable, test_rows, positive_class)
     comparison = comparison or Comparison.of(candidate, None, test_rows, positive_class)
     if not comparison:
@@ -61,16 +61,16 @@ def evaluate_candidate(
     )
 
 
-def compare_with_teacher(comparison: Comparison, teacher: JudgedModel) -> PairedComparison:
+def compare_with_teacher(comparison: Comparison, teacher: EvaluatedModel) -> PairedComparison:
     teacher_scores = comparison.task.row_scores(teacher.predict(comparison.rows), comparison.rows)
     return PairedComparison.of(comparison.scores, teacher_scores)
 
 
-def must_pass_failures(model: JudgedModel, path: str, settings: DataSettings) -> list[int]:
+def must_pass_failures(model: EvaluatedModel, path: str, settings: DataSettings) -> list[int]:
     """Returns the line numbers of the must-pass examples that the model gets wrong."""
     task, rows = model.task, read_must_pass(path, settings, model.manifest["task"]).rows.to_pydict()
     scores = task.row_scores(model.predict(rows), rows)
-    return [line for line, score in zip(rows["line"], scores, strict=True) if score < task.pass_mark]
+    return [line for line, score in zip(rows["line"], scores, strict=True) if score < task.passing_score]
 
 
 def _score_when_pushed(live: Manifest, comparison: Comparison) -> tuple[int, float] | None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from evaluation.evaluated_model import EvaluatedModel
 from evaluation.gate import CLASS
-from evaluation.judged_model import JudgedModel
 from evaluation.paired import PairedComparison
 from models.tasks.base import Predictions, Task
 from preprocessing.datasets.near_copies import distinct_rows
-from preprocessing.features import LABEL, NEAR_COPY_KEY, SLICE_PREFIX, TEXTS
+from preprocessing.features import LABEL, NEAR_COPY_KEY, SLICE_PREFIX, TEXT_COLUMNS
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import Rows, take
+from preprocessing.labels.base import Rows, take_rows
 
 _LENGTH_EDGES = (50, 200, 1000)
 _LENGTH_NAMES = (
@@ -35,24 +35,24 @@ class Comparison:
     task: Task
     rows: Rows  # only the rows that neither model was trained on, without duplicates
     predictions: Predictions
-    other: JudgedModel | None
+    other: EvaluatedModel | None
     other_predictions: Predictions | None
     # The numbers of rows that were left out.
     rows_seen_in_training: int
-    repeated_rows: int
+    duplicate_rows: int
 
     @classmethod
     def of(
-        cls, model: JudgedModel, other: JudgedModel | None, rows: Rows, positive_class: str | None
+        cls, model: EvaluatedModel, other: EvaluatedModel | None, rows: Rows, positive_class: str | None
     ) -> Comparison | None:
         """Runs both models. Returns None if every row was in the training data of one or the other."""
         task = model.task.with_positive_class(positive_class)
         seen = model.has_seen(rows) | (other.has_seen(rows) if other else False)
         if seen.all():
             return None
-        unseen = take(rows, np.flatnonzero(~seen))
-        label_codes = task.label_reader.codes(unseen[LABEL])
-        rows = take(unseen, distinct_rows(np.array(unseen[NEAR_COPY_KEY]), label_codes))
+        unseen = take_rows(rows, np.flatnonzero(~seen))
+        label_codes = task.label_reader.label_codes(unseen[LABEL])
+        rows = take_rows(unseen, distinct_rows(np.array(unseen[NEAR_COPY_KEY]), label_codes))
         # The live model runs first, because the data gate may have left it loaded.
         other_predictions = other.predict(rows) if other else None
         duplicates = len(unseen[LABEL]) - len(rows[LABEL])
@@ -96,20 +96,24 @@ class Comparison:
         def keep_if_known(name: str) -> str | None:
             return name if label_key(name) in known else None
 
-        labels = [self.task.label_reader.renamed(label, keep_if_known) for label in self.rows[LABEL]]
+        labels = [self.task.label_reader.rename_label(label, keep_if_known) for label in self.rows[LABEL]]
         kept = np.flatnonzero([label is not None for label in labels])
         if not len(kept):
             return None
-        rows = take({**self.rows, LABEL: labels}, kept)
+        rows = take_rows({**self.rows, LABEL: labels}, kept)
         return PairedComparison.of(
-            self.task.row_scores(take(self.task.with_classes(self.predictions, keep_if_known), kept), rows),
-            self.task.row_scores(take(self.other_predictions, kept), rows),
+            self.task.row_scores(
+                take_rows(self.task.with_classes(self.predictions, keep_if_known), kept), rows
+            ),
+            self.task.row_scores(take_rows(self.other_predictions, kept), rows),
         )
 
     def slice_values(self) -> dict[str, list[tuple[str, ...]]]:
         """Returns, for each kind of slice, the slices that each row belongs to."""
-        rows, class_names = self.rows, self.task.label_reader.names
-        lengths = np.sum([[len(text) for text in rows[name]] for name in TEXTS if name in rows], axis=0)
+        rows, class_names = self.rows, self.task.label_reader.class_names
+        lengths = np.sum(
+            [[len(text) for text in rows[name]] for name in TEXT_COLUMNS if name in rows], axis=0
+        )
         columns = {"text length": np.take(_LENGTH_NAMES, np.digitize(lengths, _LENGTH_EDGES)).tolist()}
         for name in rows:
             if name.startswith(SLICE_PREFIX):
@@ -145,9 +149,9 @@ class Comparison:
                 f"{self.rows_seen_in_training:,} rows are left out of the metrics, because a model was "
                 "trained on them or on near copies."
             )
-        if self.repeated_rows:
+        if self.duplicate_rows:
             notes.append(
-                f"The metrics count each text once, which leaves out {self.repeated_rows:,} duplicates and "
+                f"The metrics count each text once, which leaves out {self.duplicate_rows:,} duplicates and "
                 "near copies."
             )
         return notes

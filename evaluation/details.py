@@ -11,10 +11,10 @@ import scipy.stats
 
 from evaluation.comparison import Comparison
 from models.tasks.base import PredictionRecord, f1, rounded
-from models.tasks.calibration import reliability
-from preprocessing.features import KEY, LABEL, TEXTS
+from models.tasks.calibration import reliability_diagram
+from preprocessing.features import KEY, LABEL, TEXT_COLUMNS
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import take
+from preprocessing.labels.base import take_rows
 
 MAX_SHOWN_ROWS, _MAX_SHOWN_CHARACTERS = 20, 400
 _JACKKNIFE_GROUPS = 20
@@ -53,17 +53,17 @@ def _metric_intervals(comparison: Comparison) -> dict[str, tuple[float, float]]:
     groups = min(_JACKKNIFE_GROUPS, row_count)
     if groups < 3:
         return {}
-    rows = {name: comparison.rows[name] for name in (*TEXTS, LABEL) if name in comparison.rows}
+    rows = {name: comparison.rows[name] for name in (*TEXT_COLUMNS, LABEL) if name in comparison.rows}
     group_of_row = np.random.default_rng(0).permutation(row_count) % groups
     replicates = [
-        task.metrics(take(comparison.predictions, kept), take(rows, kept))
+        task.metrics(take_rows(comparison.predictions, kept), take_rows(rows, kept))
         for kept in (np.flatnonzero(group_of_row != group) for group in range(groups))
     ]
     scale, intervals = scipy.stats.t.ppf(0.975, groups - 1) * np.sqrt(groups - 1), {}
     for name, value in comparison.metrics.items():
         # With no variance, as when every row is right, the jackknife gives no interval.
         if half_width := float(scale * np.std([metrics[name] for metrics in replicates])):
-            low, high = task.bounds(name)
+            low, high = task.metric_bounds(name)
             intervals[name] = (max(value - half_width, low), min(value + half_width, high))
     return intervals
 
@@ -98,7 +98,7 @@ def _class_details(labels: Sequence[str], records: Sequence[PredictionRecord]) -
     return {
         "classes": sorted(classes, key=lambda metrics: metrics["f1"]),
         "confusion": [[*pair, count] for pair, count in counts.most_common(_MAX_CONFUSIONS + len(spellings))],
-        "calibration": rounded(reliability(*np.array(outcomes).T)) if outcomes else None,
+        "calibration": rounded(reliability_diagram(*np.array(outcomes).T)) if outcomes else None,
     }
 
 
@@ -107,13 +107,13 @@ def _example_rows(comparison: Comparison) -> dict[str, Any]:
     task, rows, predictions = comparison.task, comparison.rows, comparison.predictions
     if not (predicted := task.format_prediction(predictions, rows)):
         return {}
-    table = {name: rows[name] for name in (*TEXTS, KEY, "file", "line") if name in rows}
+    table = {name: rows[name] for name in (*TEXT_COLUMNS, KEY, "file", "line") if name in rows}
     table |= {"given": task.format_label(rows), "predicted": predicted}
-    correct = comparison.scores >= task.pass_mark
+    correct = comparison.scores >= task.passing_score
     masks = {"mistakes": ~correct}
     if comparison.other_predictions:
         table["live"] = task.format_prediction(comparison.other_predictions, rows)
-        was_correct = comparison.reference_scores >= task.pass_mark
+        was_correct = comparison.reference_scores >= task.passing_score
         masks |= {"broken": was_correct & ~correct, "mended": correct & ~was_correct}
     order = np.argsort(-task.confidence(predictions, rows), kind="stable")
     return {

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from evaluation.metric_names import describe_metric
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
-from preprocessing.reading.rows import listed
+from preprocessing.reading.rows import format_list
 
 # Significance levels: the probability that a one-sided test fires on noise alone.
 _TRIVIAL_ALPHA, _WORSE_ALPHA, _BETTER_ALPHA = 0.05, 0.06, 0.025
@@ -90,7 +90,7 @@ class Verdict:
 type Rule = Callable[[Evidence, GateSettings], Iterator[RuleResult]]
 
 
-def judge(evidence: Evidence, settings: GateSettings) -> Verdict:
+def apply_rules(evidence: Evidence, settings: GateSettings) -> Verdict:
     results = [result for rule in RULES for result in rule(evidence, settings)]
     return Verdict(
         faults=[f"{message} {remedy}" for message, remedy in results if remedy],
@@ -236,7 +236,7 @@ def _is_good_on_every_slice(evidence: Evidence, settings: GateSettings) -> Itera
 def _passes_must_pass_examples(evidence: Evidence, settings: GateSettings) -> Iterator[RuleResult]:
     if lines := evidence.must_pass_failures:
         yield RuleResult(
-            f"It fails the must-pass examples on lines {listed(lines, 50)} of {settings.must_pass}.",
+            f"It fails the must-pass examples on lines {format_list(lines, 50)} of {settings.must_pass}.",
             "Add training rows like them, or correct those lines.",
         )
 

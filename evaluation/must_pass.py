@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from common.errors import InputError
-from preprocessing.datasets.dataset import ParsedFile, read_source
+from preprocessing.datasets.parsed_file import ParsedFile, read_source
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.sources import Source
 from preprocessing.settings import DataSettings

@@ -16,7 +16,7 @@ from evaluation.details import MAX_SHOWN_ROWS, report_details, row_for_display
 from evaluation.suspect_labels import has_suspect_labels
 from evaluation.tfidf_baseline import MAX_BASELINE_ROWS, has_baseline, tfidf_predictions
 from preprocessing.datasets.sampling import sample_rows
-from preprocessing.features import KEY, TEXTS
+from preprocessing.features import KEY, TEXT_COLUMNS
 from preprocessing.labels.base import Rows
 from registry.versions import Manifest
 
@@ -62,7 +62,7 @@ class Review:
 
     @property
     def _text_names(self) -> list[str]:
-        return [name for name in TEXTS if name in self.comparison.rows]
+        return [name for name in TEXT_COLUMNS if name in self.comparison.rows]
 
     @cached_property
     def _suspect_columns(self) -> dict[str, list[Any]]:

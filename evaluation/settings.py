@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, field_validator
 
-from preprocessing.settings import Section
+from preprocessing.settings import SettingsSection
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 # The metrics for which higher is better. They take a floor.
@@ -32,7 +32,7 @@ Score = Literal[
 Loss = Literal["ece", "mae", "rmse", "perplexity"]
 
 
-class GateSettings(Section):
+class GateSettings(SettingsSection):
     floors: dict[Score, Proportion] = Field(default_factory=dict)
     ceilings: dict[Loss, NonNegativeFloat] = Field(default_factory=dict)
     positive_class: str | None = None

@@ -20,7 +20,7 @@ _MAX_SUSPECTS = 2000
 
 def has_suspect_labels(task: Task) -> TypeGuard[PooledTask]:
     """Returns whether the task supports the search for wrong labels."""
-    return task.doubts_labels
+    return task.finds_suspect_labels
 
 
 def find_suspects(
@@ -50,7 +50,7 @@ def find_suspects(
     rows = {LABEL: [splits[split_ids[row]][LABEL][indices[row]] for row in ranked]}
     predictions = task.predictions(outputs[ranked], validation)
     suggestions = task.format_prediction(predictions, rows)
-    disagreements = task.disputes(predictions, rows, validation)
+    disagreements = task.contradicts_label(predictions, rows, validation)
     suspects = [
         {
             "split": SPLITS[split_ids[row]],

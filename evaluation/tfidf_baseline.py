@@ -9,7 +9,7 @@ import scipy.sparse
 
 from models.tasks.base import Predictions, Task
 from models.tasks.pooled import PooledTask
-from preprocessing.features import LABEL, TEXTS, WORD
+from preprocessing.features import LABEL, TEXT_COLUMNS, WORD_PATTERN
 from preprocessing.labels.base import Rows
 
 # Each class gets a linear model, so the training time is proportional to classes times rows.
@@ -31,12 +31,12 @@ def tfidf_predictions(task: PooledTask, train: Rows, validation: Rows, test: Row
     max_characters = _MAX_TOTAL_CHARACTERS // len(train[LABEL])
     vectorizer = TfidfVectorizer(
         preprocessor=lambda text: text[:max_characters].lower(),
-        token_pattern=WORD,
+        token_pattern=WORD_PATTERN,
         ngram_range=(1, 2),
         sublinear_tf=True,
         max_features=_MAX_TERMS,
     )
-    columns = [name for name in TEXTS if name in train]
+    columns = [name for name in TEXT_COLUMNS if name in train]
     try:
         vectorizer.fit(text for name in columns for text in train[name])
     except ValueError:  # no text contains a word

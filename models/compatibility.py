@@ -21,7 +21,7 @@ _MULTILINGUAL_ENCODERS = (
 )
 
 
-def examine_texts(
+def profile_texts(
     task: Task, checkpoint: Checkpoint, texts: Sequence[Sequence[str]], settings: ModelSettings
 ) -> TokenProfile:
     """Returns the token statistics of one text column, or two for pairs. Raises InputError on a mismatch."""
@@ -37,7 +37,7 @@ def examine_texts(
         )
     if settings.teacher:
         Teacher(settings.teacher).check_compatible(task, checkpoint, profile.max_length)
-    return dataclasses.replace(profile, truncated_share=0.0) if task.reads_whole_texts else profile
+    return dataclasses.replace(profile, truncated_share=0.0) if task.uses_windows else profile
 
 
 def job_profile(

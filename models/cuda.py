@@ -7,7 +7,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-# The libraries that TensorFlow 2.21 and XLA load by name, apart from the driver.
+# The libraries that TensorFlow 2.21, XLA and cuDNN load by name, apart from the driver.
 LIBRARIES = (
     *("libcudart.so.12", "libcublas.so.12", "libcublasLt.so.12", "libcufft.so.11", "libcusolver.so.11"),
     *("libcusparse.so.12", "libcudnn.so.9", "libnccl.so.2", "libcupti.so.12", "libnvrtc.so.12"),
@@ -21,16 +21,17 @@ def wheel_folder() -> Path | None:
     return Path(spec.submodule_search_locations[0]) if spec and spec.submodule_search_locations else None
 
 
-def preload_cusolver() -> None:
-    """Loads cuSOLVER. Call this before the first TensorFlow operation in any process that may train.
+def preload_libraries() -> None:
+    """Loads two CUDA libraries by path. Call this before TensorFlow's first op in any process that may train.
 
-    TensorFlow 2.21.0 does not search this library's wheel, and registers no GPU without it. Once the library
-    is loaded, TensorFlow finds it by name.
+    TensorFlow 2.21.0 does not search cuSOLVER's wheel, and registers no GPU without it. cuDNN and cuBLAS do
+    not search NVRTC's wheel. Once a library is loaded, they find it by name.
     """
     if folder := wheel_folder():
-        # `why_unusable` reports a library that does not load.
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(folder / "cusolver" / "lib" / "libcusolver.so.11")
+        for path in ("cusolver/lib/libcusolver.so.11", "cuda_nvrtc/lib/libnvrtc.so.12"):
+            # `why_unusable` reports a library that does not load.
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(folder / path)
 
 
 def missing_libraries() -> list[str]:

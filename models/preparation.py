@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import tensorflow as tf
 
-from models.compatibility import examine_texts, job_profile
+from models.compatibility import job_profile, profile_texts
 from models.encoders.checkpoint import open_checkpoint
 from models.settings import TrainingSettings
 from models.split import Split
@@ -17,9 +17,9 @@ from models.tasks import task_named
 from models.training.job import Job
 from preprocessing.datasets.dataset import Dataset
 from preprocessing.datasets.near_copies import distinct_rows
-from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
+from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXT_COLUMNS
 from preprocessing.hashing import batches_by_size, text_bytes
-from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 2**18
@@ -35,32 +35,34 @@ class PreparedDataset:
         self.task = task_class.of(
             dataset.label_counts, dataset.label_statistics, settings, self.checkpoint, len(texts)
         )
-        self.tokens = examine_texts(self.task, self.checkpoint, texts, settings)
+        self.tokens = profile_texts(self.task, self.checkpoint, texts, settings)
         self.layout = Layout(self.checkpoint.vocabulary, self.tokens.max_length)
 
     def profile(self) -> dict[str, Any]:
         return job_profile(
-            self.task, self.checkpoint, self.settings, self.tokens, self.dataset.account.to_json()
+            self.task, self.checkpoint, self.settings, self.tokens, self.dataset.report.to_json()
         )
 
     @functools.cached_property
     def validation_table(self) -> pa.Table:
         """The validation rows, without duplicates."""
         table = self.dataset.splits["validation"]
-        labels = self.task.label_reader.codes(table[LABEL].to_pylist())
+        labels = self.task.label_reader.label_codes(table[LABEL].to_pylist())
         return table.take(distinct_rows(table[NEAR_COPY_KEY].to_numpy(), labels))
 
-    def pieces(self, columns: Iterable[Any]) -> list[Pieces]:
-        return self.task.pieces(Tokenizer(self.checkpoint.vocabulary), map(tf.convert_to_tensor, columns))
+    def tokenize(self, columns: Iterable[Any]) -> list[TokenizedTexts]:
+        return self.task.tokenize(Tokenizer(self.checkpoint.vocabulary), map(tf.convert_to_tensor, columns))
 
     def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
         # Tokenize in chunks, since the tokenizer holds several numbers in memory for each character.
         chunks = [
-            self.pieces(text_columns(table[batch]))
+            self.tokenize(text_columns(table[batch]))
             for batch in batches_by_size(text_bytes(table), _CHUNK_BYTES)
         ]
         columns = [
-            Pieces(*(tf.concat(field, 0) for field in zip(*column, strict=True) if field[0] is not None))
+            TokenizedTexts(
+                *(tf.concat(field, 0) for field in zip(*column, strict=True) if field[0] is not None)
+            )
             for column in zip(*chunks, strict=True)
         ]
         return self.task.examples(self.layout, columns, labels or table[LABEL].to_pylist())
@@ -81,4 +83,4 @@ class PreparedDataset:
 
 
 def text_columns(table: pa.Table) -> list[list[str]]:
-    return [table[name].to_pylist() for name in TEXTS if name in table.column_names]
+    return [table[name].to_pylist() for name in TEXT_COLUMNS if name in table.column_names]

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from preprocessing.settings import OneOrMore, Section
+from preprocessing.settings import OneOrMore, SettingsSection
 
 
-class ModelSettings(Section):
+class ModelSettings(SettingsSection):
     task: str = "classification"
     encoder: str = Field("sentence-transformers/all-MiniLM-L6-v2", min_length=1)
     max_length: int | None = Field(None, ge=8)

@@ -14,12 +14,12 @@ class Split(NamedTuple):
     # The example that each row belongs to, if long texts are split into several windows.
     example_index: np.ndarray | None = None
     # Samples the split again with the same number of rows. Masked language modeling does so each epoch.
-    redraw: Callable[[np.random.Generator], Split] | None = None
+    resample: Callable[[np.random.Generator], Split] | None = None
     # A teacher's outputs for each target. Rows after the first `labelled_rows` are trained on these alone.
     teacher_logits: np.ndarray | None = None
     labelled_rows: int | None = None
 
-    def merged(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def averaged_by_example(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the outputs and targets for `Task.validate`, averaged over each example's windows."""
         if self.example_index is None:
             return outputs, self.targets

@@ -46,7 +46,7 @@ class ToyJob:
         first_words = list(_CLASSES) * (_ROWS // 2)
         texts = [" ".join([word, *rng.choice(_TOKENS[5:], rng.integers(3, 12))]) for word in first_words]
         columns = [texts] * (2 if task_name in ("qa", "embedding") else 1)
-        tokenized = task.pieces(Tokenizer(_LAYOUT.vocabulary), map(tf.constant, columns))
+        tokenized = task.tokenize(Tokenizer(_LAYOUT.vocabulary), map(tf.constant, columns))
         split = task.examples(_LAYOUT, tokenized, [_label(task_name, word) for word in first_words])
         weights = {
             weight_name: rng.normal(weight_name.endswith("/scale"), 0.05, shape).astype(np.float32)

@@ -11,7 +11,7 @@ from common.digests import digest_of, files_digest
 from common.errors import InputError
 from common.integrity import read_json_or_none
 from common.progress import log
-from common.storage import place
+from common.storage import storage_path
 from evaluation.must_pass import read_must_pass
 from models.encoders.checkpoint import open_checkpoint, open_teacher
 from pipeline.privacy import TEXT_FOLDERS
@@ -21,7 +21,7 @@ from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 from registry.push_check import require_loadable
-from registry.serving_folder import DAMAGED, ServingFolder
+from registry.serving_folder import DAMAGED_DIGEST_PREFIX, ServingFolder
 from registry.versions import MANIFEST, DamagedVersion, find_version, read_verified, split_by, version_at
 
 _OUTPUT_FOLDERS = (*TEXT_FOLDERS, "serving")
@@ -46,7 +46,7 @@ class Inputs:
     notes: tuple[str, ...] = ()
 
 
-def survey(settings: Settings, check_live: bool = True) -> Inputs:
+def inspect_inputs(settings: Settings, check_live: bool = True) -> Inputs:
     data = settings.section(DataSettings)
     files, data_bytes = [], 0
     # A query's result is unknown until it runs, so it gets a random digest below.
@@ -65,7 +65,7 @@ def survey(settings: Settings, check_live: bool = True) -> Inputs:
         data_bytes += len(content)
     data_digest = uuid.uuid4().hex if data.query else files_digest(files)
     serving = ServingFolder(settings.out)
-    if settings.teacher and place(settings.teacher) in (serving.out, serving.path):
+    if settings.teacher and storage_path(settings.teacher) in (serving.out, serving.path):
         raise InputError(
             "--teacher and --out are the same folder, so each student would teach the next. Change --out."
         )
@@ -76,7 +76,7 @@ def survey(settings: Settings, check_live: bool = True) -> Inputs:
         open_teacher(settings.teacher)
         # Never empty, because a cluster may drop an empty property.
         teacher_version = (
-            str(find_version(settings.teacher)).removeprefix(str(place(settings.teacher))) or "/"
+            str(find_version(settings.teacher)).removeprefix(str(storage_path(settings.teacher))) or "/"
         )
     pinned = settings.with_teacher_version(teacher_version)
     checkpoint_names = dict.fromkeys(filter(None, (pinned.encoder, pinned.teacher)))
@@ -101,7 +101,7 @@ def hash_for_splits(settings: Settings) -> str:
     """Returns the name of the hash that split the data of the live version, the teacher or the encoder."""
     manifests = [next(ServingFolder(settings.out).readable_manifests(), None)]
     for name in filter(None, (settings.teacher, settings.encoder)):
-        if ("://" in name or Path(name).is_dir()) and (version := version_at(place(name))):
+        if ("://" in name or Path(name).is_dir()) and (version := version_at(storage_path(name))):
             manifests.append(read_json_or_none(version / MANIFEST, ["data"]))
     return next((split_by(manifest) for manifest in manifests if manifest), NEAR_COPY_KEY)
 
@@ -118,5 +118,5 @@ def _live_digest(serving: ServingFolder, force: bool) -> str:
         if not force:
             raise
         log.warning("%s The live version is replaced without a comparison.", error.cause)
-        return f"{DAMAGED} {live}"
+        return f"{DAMAGED_DIGEST_PREFIX} {live}"
     return digest_of(manifest)

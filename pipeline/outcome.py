@@ -12,7 +12,7 @@ from typing import Any
 from common import integrity
 from common.errors import DataRejected
 from common.progress import log
-from common.storage import children, modified, place, remove
+from common.storage import list_folder, modification_time, remove, storage_path
 from evaluation.metric_names import describe_metrics
 from pipeline.environment import user_environment
 from pipeline.inputs import Inputs
@@ -85,9 +85,15 @@ def finish_run(settings: Settings, seconds: dict[str, float], decision: Summary 
 
 def prune_checkpoints(out: str, keep_newest: int) -> None:
     """Removes old checkpoints. The newest avoids retraining when only test rows, slices or floors change."""
-    files = [path for path in children(place(out) / "checkpoints") if _CHECKPOINT_NAME.fullmatch(path.name)]
+    files = [
+        path
+        for path in list_folder(storage_path(out) / "checkpoints")
+        if _CHECKPOINT_NAME.fullmatch(path.name)
+    ]
     # Partial files sort last, so that they never displace a complete checkpoint.
-    for path in sorted(files, key=lambda path: (path.name.startswith("."), -modified(path)))[keep_newest:]:
+    for path in sorted(files, key=lambda path: (path.name.startswith("."), -modification_time(path)))[
+        keep_newest:
+    ]:
         remove(path)
 
 

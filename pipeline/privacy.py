@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from common.progress import log
-from common.storage import place
+from common.storage import storage_path
 
 RUN_FOLDERS = ("runs", "pipeline", "checkpoints")
 TEXT_FOLDERS = (*RUN_FOLDERS, "tuning", "evaluations")
@@ -14,7 +14,7 @@ TEXT_FOLDERS = (*RUN_FOLDERS, "tuning", "evaluations")
 
 def make_private(out: str | Path, create: tuple[str, ...], restrict_others: bool = True) -> None:
     """Creates the `create` folders with mode 700, and can restrict the other text folders too."""
-    root = place(out)
+    root = storage_path(out)
     if not isinstance(root, Path):
         return  # a bucket has separate access rules
     for name in TEXT_FOLDERS if restrict_others else create:

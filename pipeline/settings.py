@@ -17,7 +17,7 @@ from evaluation.settings import GateSettings
 from models.settings import TrainingSettings
 from pipeline.beam.settings import BeamSettings
 from pipeline.kubeflow.settings import KubeflowSettings
-from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, Section
+from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, SettingsSection
 from registry.settings import ServingSettings
 
 _PATH_SETTINGS = (
@@ -48,7 +48,7 @@ class EvaluateSettings(ColumnSettings):
 class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings, KubeflowSettings):
     notify: str | None = None
 
-    def section[SectionType: Section](self, section_type: type[SectionType]) -> SectionType:
+    def section[SectionType: SettingsSection](self, section_type: type[SectionType]) -> SectionType:
         return section_type(**{name: getattr(self, name) for name in section_type.model_fields})
 
     def with_teacher_version(self, version_path: str) -> Settings:
@@ -76,13 +76,13 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 def load_settings(config: str | None, options: Mapping[str, Any], assignments: Iterable[str]) -> Settings:
     """Returns the settings. Paths in the file are relative to it, and others to the working directory."""
-    values = anchored(_read_yaml(Path(config)), Path(config).absolute().parent) if config else {}
-    for name, value in anchored({**options, **parse_assignments(assignments)}, Path.cwd()).items():
+    values = with_absolute_paths(_read_yaml(Path(config)), Path(config).absolute().parent) if config else {}
+    for name, value in with_absolute_paths({**options, **parse_assignments(assignments)}, Path.cwd()).items():
         both_mappings = isinstance(value, dict) and isinstance(values.get(name), dict)
         values[name] = values[name] | value if both_mappings else value
     values = {name: value for name, value in values.items() if value not in NULLS}
     default_encoder = {"encoder": values["teacher"]} if "teacher" in values else {}
-    return validated(Settings, anchored({"out": "out"}, Path.cwd()) | default_encoder | values)
+    return validated(Settings, with_absolute_paths({"out": "out"}, Path.cwd()) | default_encoder | values)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def validated[SectionType: Section](
+def validated[SectionType: SettingsSection](
     section_type: type[SectionType], values: Mapping[str, Any]
 ) -> SectionType:
     try:
@@ -148,7 +148,7 @@ def _normalize_key(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Returns the values with each local path made absolute, taking relative paths to start at `base`."""
     result = dict(values)
     for name, value in values.items():
@@ -161,7 +161,7 @@ def anchored(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     return result
 
 
-def relative(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def with_relative_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Returns the values with each local path made relative to `base`, for a settings file there."""
     return {
         name: os.path.relpath(value, base)

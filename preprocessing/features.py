@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-TEXTS = ("text", "text_pair")
+TEXT_COLUMNS = ("text", "text_pair")
 LABEL = "label"
 # A row's index in its split. Beam does not preserve order, and reproducible training needs it.
 ROW = "row"
@@ -19,7 +19,7 @@ UNSPACED_LETTERS = "\u3040-\u30ff\u3400-\u9fff"
 # `\w` does not match combining accents or the vowel signs of South and Southeast Asian scripts.
 _LETTER = rf"(?:[^\W{UNSPACED_LETTERS}]|[\u0300-\u036f\u0900-\u0eff])"
 # Matches a word, for the TF-IDF baseline and for explanations.
-WORD = rf"[{UNSPACED_LETTERS}]|{_LETTER}+(?:['’]{_LETTER}+)*"
+WORD_PATTERN = rf"[{UNSPACED_LETTERS}]|{_LETTER}+(?:['’]{_LETTER}+)*"
 # The bins of the histogram of row lengths, in tokens, that each model version stores.
 LENGTH_EDGES = (8, 16, 32, 64, 128, 256, 512)
 LENGTH_NAMES = (*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}")

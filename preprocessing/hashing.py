@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocessing.features import TEXTS
+from preprocessing.features import TEXT_COLUMNS
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
@@ -42,10 +42,10 @@ def hash_text(text: str) -> int:
 
 def text_keys(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Returns a 64-bit hash of each normalised text."""
-    return np.fromiter(map(hash_text, map(normalise, iterate(texts))), "<u8", len(texts))
+    return np.fromiter(map(hash_text, map(normalise, iterate_texts(texts))), "<u8", len(texts))
 
 
-def iterate(texts: pa.Array | pa.ChunkedArray, rows: np.ndarray | None = None) -> Iterator[str]:
+def iterate_texts(texts: pa.Array | pa.ChunkedArray, rows: np.ndarray | None = None) -> Iterator[str]:
     """Yields the texts, or those in `rows`, while holding only a few megabytes of them as Python strings."""
     if rows is not None:
         yield from (texts[row].as_py() for row in rows.tolist())
@@ -56,7 +56,7 @@ def iterate(texts: pa.Array | pa.ChunkedArray, rows: np.ndarray | None = None) -
 
 def text_bytes(rows: pa.Table) -> np.ndarray:
     """Returns the size of each row's text, or of both texts of a pair."""
-    columns = [rows[name] for name in TEXTS if name in rows.column_names]
+    columns = [rows[name] for name in TEXT_COLUMNS if name in rows.column_names]
     return np.sum([pc.binary_length(column).to_numpy() for column in columns], axis=0, dtype=np.int64)
 
 
@@ -71,17 +71,17 @@ def batches_by_size(sizes: np.ndarray, max_size: int) -> Iterator[slice]:
 
 def value_keys(values: pa.ChunkedArray) -> np.ndarray:
     """Returns the same as `text_keys`, but faster when values repeat."""
-    distinct, codes = encode(values)
+    distinct, codes = dictionary_encode(values)
     return text_keys(distinct)[codes]
 
 
-def encode(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+def dictionary_encode(values: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """Returns the distinct values, and each row's index among them."""
     encoded = pa.concat_arrays(getattr(values, "chunks", [values])).dictionary_encode()
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
-def assign(keys: np.ndarray, held_out: Collection[int]) -> np.ndarray:
+def assign_splits(keys: np.ndarray, held_out: Collection[int]) -> np.ndarray:
     """Returns each key's split. Each split in `held_out` takes a fixed tenth, independent of the other."""
     remainder = keys % np.uint64(10)
     splits = np.full(len(keys), TRAIN, dtype=np.int8)

@@ -24,13 +24,13 @@ SEPARATOR_NAMES = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ","}
 Quoting = Literal["double", "single", "backslash", "none"]
 
 
-class Section(BaseModel):
+class SettingsSection(BaseModel):
     """The base of every group of settings. It is frozen and rejects unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-class FormatSettings(Section):
+class FormatSettings(SettingsSection):
     """The format of the data files. Unset values are detected per file, except the encoding (UTF-8)."""
 
     separator: str | None = None

@@ -8,19 +8,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY, ROW, TEXTS
-from preprocessing.tokenization.sequences import Pieces
+from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY, ROW, TEXT_COLUMNS
+from preprocessing.tokenization.sequences import TokenizedTexts
 from preprocessing.tokenization.tokenizer import Tokenizer
 from preprocessing.tokenization.vocabulary import Vocabulary
 
 
 def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the features `text_ids` and so on. `most_pieces` is None for a task that never truncates."""
+    """Returns the features `text_ids` and so on. `max_tokens` is None for a task that never truncates."""
     tokenizer = Tokenizer(Vocabulary.from_json(custom_config["vocabulary"]))
-    max_tokens, offsets = custom_config["most_pieces"], custom_config["offsets"]
+    max_tokens, offsets = custom_config["max_tokens"], custom_config["offsets"]
     columns = {
-        name: tokenizer.pieces(tf.reshape(inputs[name], [-1]), whole=not max_tokens, offsets=offsets)
-        for name in TEXTS
+        name: tokenizer.tokenize(tf.reshape(inputs[name], [-1]), unlimited=not max_tokens, offsets=offsets)
+        for name in TEXT_COLUMNS
         if name in inputs
     }
     outputs = {name: inputs[name] for name in (LABEL, ROW, KEY, NEAR_COPY_KEY)}
@@ -41,16 +41,18 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
     return outputs
 
 
-def pieces_in(features: Mapping[str, Any]) -> list[Pieces]:
+def tokens_from_features(features: Mapping[str, Any]) -> list[TokenizedTexts]:
     """Returns the tokens of each text column, from the output features of `preprocessing_fn`."""
     columns = []
-    for name in (name for name in TEXTS if f"{name}_ids" in features):
-        ids, *offsets = (features[key] for field in Pieces._fields if (key := f"{name}_{field}") in features)
+    for name in (name for name in TEXT_COLUMNS if f"{name}_ids" in features):
+        ids, *offsets = (
+            features[key] for field in TokenizedTexts._fields if (key := f"{name}_{field}") in features
+        )
         if offsets:
             starts, ends, is_word_start = (ragged.values for ragged in offsets)
-            columns.append(Pieces(ids, starts, ends, is_word_start > 0))
+            columns.append(TokenizedTexts(ids, starts, ends, is_word_start > 0))
         else:
-            columns.append(Pieces(ids))
+            columns.append(TokenizedTexts(ids))
     return columns
 
 
@@ -61,11 +63,13 @@ class SavedTransform(tf.Module):
         super().__init__()
         self.saved = tf.saved_model.load(os.path.join(transform_graph, "transform_fn"))
 
-    def __call__(self, texts: Mapping[str, tf.Tensor]) -> list[Pieces]:
+    def __call__(self, texts: Mapping[str, tf.Tensor]) -> list[TokenizedTexts]:
         [specs], _ = self.saved.transform_fn.structured_input_signature
         # The other features only pass through, so they may be left empty.
         inputs = {name: tf.zeros([0, 1], spec.dtype) for name, spec in specs.items()}
         inputs |= {
-            name: texts.get(name, tf.zeros_like(texts[TEXTS[0]]))[:, None] for name in TEXTS if name in specs
+            name: texts.get(name, tf.zeros_like(texts[TEXT_COLUMNS[0]]))[:, None]
+            for name in TEXT_COLUMNS
+            if name in specs
         }
-        return pieces_in(self.saved.transform_fn(inputs))[: len(texts)]
+        return tokens_from_features(self.saved.transform_fn(inputs))[: len(texts)]

@@ -14,7 +14,7 @@ from pathlib import Path
 from common.digests import CODE_ROOT
 from common.errors import RunFailed
 from common.progress import log
-from common.storage import StoragePath, on_disk
+from common.storage import StoragePath, local_folder
 from registry.versions import DamagedVersion
 
 _TIMEOUT_SECONDS = 600
@@ -64,5 +64,5 @@ def reporting_damage_to(version: StoragePath) -> Iterator[None]:
 
 
 def require_loadable(version: StoragePath) -> None:
-    with on_disk(version) as folder, reporting_damage_to(version):
+    with local_folder(version) as folder, reporting_damage_to(version):
         check_in_fresh_process(folder)

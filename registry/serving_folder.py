@@ -17,7 +17,7 @@ from common import integrity
 from common.errors import InputError, RunFailed
 from common.integrity import DamagedFile
 from common.progress import log
-from common.storage import StoragePath, children, on_disk, place
+from common.storage import StoragePath, list_folder, local_folder, storage_path
 from registry.push_check import reporting_damage_to
 from registry.version_stores import BucketVersionStore, DiskVersionStore
 from registry.versions import FORMAT_VERSION, MANIFEST, MODEL_CARD, Manifest, read_manifest, read_verified
@@ -27,7 +27,7 @@ REPORT_JSON, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-l
 RUN_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
 DECISION_KEYS = ("status", "reasons", "digest", "run")
 # The prefix of the digest of a live version that is damaged.
-DAMAGED = "damaged"
+DAMAGED_DIGEST_PREFIX = "damaged"
 
 
 class LiveVersionChanged(RunFailed):
@@ -40,7 +40,7 @@ def new_run_id() -> str:
 
 class ServingFolder:
     def __init__(self, out: str | Path) -> None:
-        self.out = place(out)
+        self.out = storage_path(out)
         self.path = self.out / "serving"
         self._store = (
             DiskVersionStore(self.path) if isinstance(self.path, Path) else BucketVersionStore(self.path)
@@ -81,7 +81,7 @@ class ServingFolder:
         """Adds a model with extra `files`, checks it, and returns its number. `over` must still be live."""
 
         def build(staged: Path, version: int) -> None:
-            with on_disk(source) as model:
+            with local_folder(source) as model:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             for name, content in (files or {}).items():
                 (staged / name).write_bytes(content)
@@ -131,7 +131,7 @@ class ServingFolder:
 
     def runs(self) -> list[StoragePath]:
         """Returns the folders of the runs, oldest first, ignoring any other files among them."""
-        return [path for path in children(self.out / "runs") if RUN_NAME.fullmatch(path.name)]
+        return [path for path in list_folder(self.out / "runs") if RUN_NAME.fullmatch(path.name)]
 
     def run_folder(self, run: str) -> StoragePath:
         return self.out / "runs" / run

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from preprocessing.settings import Section
+from preprocessing.settings import SettingsSection
 
 
-class ServingSettings(Section):
+class ServingSettings(SettingsSection):
     out: str = Field("out", min_length=1)
     keep_versions: int = Field(5, ge=2)
     private_folders: bool = True

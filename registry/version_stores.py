@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from common import integrity
-from common.storage import BucketPath, StoragePath, remove, sync
+from common.storage import BucketPath, StoragePath, fsync, remove
 from registry.versions import GRAPH, folder_numbers, version_numbers
 
 _STAGING_PREFIX, _LAST_NUMBER_FILE = ".staging-", ".last-version.json"
@@ -48,12 +48,12 @@ class DiskVersionStore:
             version = _highest_number(self._path) + 1
             build(staged, version)
             for path in (*staged.rglob("*"), staged):
-                sync(path)
+                fsync(path)
             # Checked again in case a writer ignores the lock. The rename fails if the number is taken.
             check_live_unchanged()
             _record_number(self._path, version)
             staged.rename(self._path / str(version))
-        sync(self._path)
+        fsync(self._path)
         return version
 
     def prune(self, keep: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from common import integrity
 from common.errors import InputError
 from common.integrity import DamagedFile
-from common.storage import StoragePath, children, place
+from common.storage import StoragePath, list_folder, storage_path
 from preprocessing.features import KEY
 
 FORMAT_VERSION = 1
@@ -83,7 +83,7 @@ def split_by(manifest: Manifest) -> str:
 
 
 def folder_numbers(serving: StoragePath) -> list[int]:
-    return sorted(int(path.name) for path in children(serving) if path.name.isdecimal())
+    return sorted(int(path.name) for path in list_folder(serving) if path.name.isdecimal())
 
 
 def version_numbers(serving: StoragePath) -> list[int]:
@@ -98,13 +98,13 @@ def version_at(path: StoragePath) -> StoragePath | None:
     """Returns `path` if it is a version, the live version if it is a serving or output folder, or None."""
     if (path / GRAPH).exists() or (path.name.isdecimal() and (path / MANIFEST).exists()):
         return path
-    serving = path if path.name == "serving" and not children(path / "serving") else path / "serving"
+    serving = path if path.name == "serving" and not list_folder(path / "serving") else path / "serving"
     live = max(version_numbers(serving), default=None)
     return None if live is None else serving / str(live)
 
 
 def find_version(model: str) -> StoragePath:
-    path = place(model)
+    path = storage_path(model)
     if isinstance(path, Path) and not path.is_dir():
         raise InputError(f"{model} is not a folder. Give a run's --out folder, or one version inside it.")
     if not (version := version_at(path)):

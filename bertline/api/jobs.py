@@ -45,7 +45,7 @@ def evaluate(
 def _call[Result: (RunResult, CheckResult, EvaluationResult)](
     kind: type[Result], command: str, target: PathLike | None, settings: Mapping[str, Any], *options: str
 ) -> Result:
-    arguments = [command, "--json", *options]
+    arguments: list[str] = [command, "--json", *options]
     with contextlib.ExitStack() as stack:
         for name, value in settings.items():
             if name in _DATA_SETTINGS and not isinstance(value, str | os.PathLike | None):

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from commands.cli.arguments import parse
 from common.console import Console
-from models.cuda import preload_cusolver
+from models.cuda import preload_libraries
 from pipeline import environment
 
 # Each has a `main(arguments, console)` that returns the exit status.
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     arguments = parse(list(sys.argv[1:] if argv is None else argv))
     for name, value in environment.DEFAULTS.items():
         os.environ.setdefault(name, value)
-    preload_cusolver()
+    preload_libraries()
     # TFX and Beam create millions of long-lived objects, which the garbage collector would keep rescanning.
     gc.set_threshold(100_000, 20, 20)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         status = 0
     except (Exception, KeyboardInterrupt) as error:
-        status, message = console.explain(error)
+        status, message = console.describe_error(error)
         console.say(f"bertline: {message}")
     # Skips the shutdown of TensorFlow and Beam, which takes seconds and hangs after an interrupt. All of our
     # files are closed by now.

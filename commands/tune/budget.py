@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
-from common.storage import replacing
+from common.storage import atomic_write
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600}
 _MAX_SECONDS = 30 * 24 * 3600
@@ -53,7 +53,7 @@ class Budget:
         return self._usable_seconds - self.spent()
 
     def record(self) -> None:
-        with replacing(self._file) as file:
+        with atomic_write(self._file) as file:
             file.write(str(self.spent()).encode())
 
     @contextlib.contextmanager

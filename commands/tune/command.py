@@ -17,12 +17,12 @@ from common.console import Console
 from common.digests import code_digest, digest_of
 from common.errors import InputError
 from common.integrity import is_intact_database
-from common.storage import remove, replacing
+from common.storage import atomic_write, remove
 from models.encoders.checkpoint import open_checkpoint
 from models.settings import ModelSettings, TrainingSettings
-from pipeline.inputs import survey
+from pipeline.inputs import inspect_inputs
 from pipeline.local.workspace import Workspace
-from pipeline.settings import Settings, anchored, relative, settings_from
+from pipeline.settings import Settings, settings_from, with_absolute_paths, with_relative_paths
 from preprocessing.settings import DataSettings
 
 _LARGER_ENCODERS = ("sentence-transformers/all-MiniLM-L12-v2", "google-bert/bert-base-uncased")
@@ -42,8 +42,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     other_encoders = _other_encoders(settings, arguments.encoders)
 
     with Workspace(settings.out, settings.private_folders, "tuning") as workspace:
-        console.divert(workspace.log)
-        inputs = survey(settings, check_live=False)
+        console.redirect_to_log(workspace.log)
+        inputs = inspect_inputs(settings, check_live=False)
         for name in other_encoders if arguments.encoders else ():
             open_checkpoint(name)
         # These imports load TensorFlow, so they come after the quick checks.
@@ -55,12 +55,12 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         dataset = read_dataset(
             data_settings, label_reader_for(settings.task), settings.beam_options(), inputs.split_by
         )
-        if dataset.account.giveaway and not settings.allow_leaks:
-            raise InputError(dataset.account.giveaway)
+        if dataset.report.giveaway and not settings.allow_leaks:
+            raise InputError(dataset.report.giveaway)
         local = [name for name in other_encoders if "://" in name or os.path.exists(name)]
         encoders = [inputs.encoder, other_encoders, *(open_checkpoint(name).digest() for name in local)]
         training = settings.section(TrainingSettings).model_dump(exclude={"checkpoint_seconds"})
-        data = [dataset.account.digest, inputs.split_by, data_settings.model_dump()]
+        data = [dataset.report.digest, inputs.split_by, data_settings.model_dump()]
         key = digest_of(data, training, encoders, code_digest())
         folder = _search_folder(workspace.out, key, console)
         budget = Budget(seconds, started, folder / "seconds")
@@ -98,15 +98,15 @@ def _other_encoders(settings: Settings, requested: list[str] | None) -> list[str
     if requested is None:
         is_default = settings.encoder == ModelSettings().encoder and not settings.teacher
         return list(_LARGER_ENCODERS) if is_default else []
-    names = dict.fromkeys(anchored({"encoder": name}, Path.cwd())["encoder"] for name in requested)
+    names = dict.fromkeys(with_absolute_paths({"encoder": name}, Path.cwd())["encoder"] for name in requested)
     return [name for name in names if name != settings.encoder]
 
 
 def _write_settings(settings: Settings, changes: dict[str, Any], output: Path) -> None:
     values = settings.model_dump(mode="json", exclude_unset=True, exclude={"force"}) | changes
-    text = yaml.safe_dump(relative(values, output.parent), allow_unicode=True, sort_keys=False)
+    text = yaml.safe_dump(with_relative_paths(values, output.parent), allow_unicode=True, sort_keys=False)
     try:
-        with replacing(output) as file:
+        with atomic_write(output) as file:
             file.write(f"# Written by `bertline tune`.\n{text}".encode())
     except OSError as error:
         raise InputError(

@@ -17,7 +17,7 @@ from common.errors import InputError
 from common.progress import log
 from models.preparation import PreparedDataset
 from models.training.distillation import student_architecture
-from models.training.job import JobFolders, training_rows
+from models.training.job import JobPaths, training_rows
 from models.training.loop import Attempt
 from models.training.recipe import TrainingResult
 from models.training.schedule import plan_training
@@ -148,7 +148,7 @@ class Search:
 
         start_file = self._folder / f"start-{digest_of(prepared.settings.encoder)[:16]}"
         started = time.monotonic()
-        result = job.run(JobFolders(str(checkpoint), start=str(start_file)), on_logged_step=report_epoch)
+        result = job.run(JobPaths(str(checkpoint), start=str(start_file)), on_logged_step=report_epoch)
         return result, time.monotonic() - started
 
     def _prepare(self, encoder: str) -> PreparedDataset | None:
@@ -157,7 +157,7 @@ class Search:
             try:
                 settings = self._settings.model_copy(update={"encoder": encoder})
                 prepared = PreparedDataset(self._dataset, settings)
-                if prepared.task.scores_every_word and encoder != self._encoders[0]:
+                if prepared.task.outputs_vocabulary_logits and encoder != self._encoders[0]:
                     raise InputError("losses over different vocabularies cannot be compared.")
                 self._prepared[encoder] = prepared
             except InputError as error:

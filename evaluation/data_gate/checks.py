@@ -16,7 +16,7 @@ from evaluation.data_gate.finding import Finding
 from evaluation.data_gate.label_agreement import AgreementCheck
 from evaluation.data_gate.label_changes import check_classes, check_known_texts, missing_classes
 from evaluation.data_gate.label_record import LabelRecord
-from evaluation.judged_model import JudgedModel
+from evaluation.evaluated_model import EvaluatedModel
 from evaluation.settings import GateSettings
 from models.tasks import task_for
 from models.tasks.base import Task
@@ -25,7 +25,7 @@ from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import INDEX_COLUMNS, KEY, LABEL, NEAR_COPY_KEY
 from preprocessing.hashing import SPLITS, TEST
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import Rows, take
+from preprocessing.labels.base import Rows, take_rows
 
 # The live model scores samples of up to this many rows, or this many for each class if that is more.
 _SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLASS = 3000, 30
@@ -74,18 +74,18 @@ def check_gate_settings(task: Task, settings: GateSettings) -> None:
 
 
 def check_data(
-    profile: Profile, rows: LabelledRows, live: JudgedModel | None, allow_leaks: bool
+    profile: Profile, rows: LabelledRows, live: EvaluatedModel | None, allow_leaks: bool
 ) -> tuple[list[Finding], LabelRecord]:
     """Returns the findings, and the record of these rows' labels that is stored with the candidate."""
     task, labels = task_for(profile), rows.table[LABEL].to_pylist()
     keys = rows.table[NEAR_COPY_KEY].to_numpy()
-    distinct = distinct_rows(keys, task.label_reader.codes(labels))
+    distinct = distinct_rows(keys, task.label_reader.label_codes(labels))
     record = LabelRecord.of(keys[distinct], [labels[row] for row in distinct], task.label_reader)
     leakage = profile["data"]["giveaway"]
     findings = [Finding(leakage, severe=not allow_leaks)] if leakage else []
     if not live:
         return findings, record
-    if not live.does_same_job(dict(profile)):
+    if not live.has_same_task_and_inputs(dict(profile)):
         before, now = (f"{job['task']} on {' and '.join(job['inputs'])}" for job in (live.manifest, profile))
         message = f"The live model does {before}, and this data is for {now}, so its clients would break."
         return [*findings, Finding(f"{message} Give this job another --out.", severe=True)], record
@@ -97,7 +97,7 @@ def check_data(
     return findings + check_drift(profile, live.manifest, live.label_map), record
 
 
-def _check_labels(profile: Profile, record: LabelRecord, live: JudgedModel) -> Iterator[Finding]:
+def _check_labels(profile: Profile, record: LabelRecord, live: EvaluatedModel) -> Iterator[Finding]:
     before = _class_counts(live)
     missing = missing_classes(before, profile["label_counts"])
     if live.label_record:
@@ -107,7 +107,7 @@ def _check_labels(profile: Profile, record: LabelRecord, live: JudgedModel) -> I
     yield from check_classes(before, now, missing)
 
 
-def _class_counts(live: JudgedModel) -> dict[str, int]:
+def _class_counts(live: EvaluatedModel) -> dict[str, int]:
     """Returns the size of each class that the live version was trained on, under its current name."""
     counts = live.manifest["label_counts"]
     if live.label_record:
@@ -121,7 +121,7 @@ def _class_counts(live: JudgedModel) -> dict[str, int]:
 
 
 def _check_new_rows(
-    task: Task, rows: LabelledRows, distinct: np.ndarray, live: JudgedModel, allow_leaks: bool
+    task: Task, rows: LabelledRows, distinct: np.ndarray, live: EvaluatedModel, allow_leaks: bool
 ) -> Iterator[Finding]:
     """Checks the rows that the live version's label record lacks, in any split, against its predictions."""
     keys = {name: rows.table[name].to_numpy() for name in (KEY, NEAR_COPY_KEY)}
@@ -150,7 +150,7 @@ def _check_new_rows(
         for file, count in collections.Counter(sample["file"]).items():
             if sample is new_rows and _MIN_FILE_ROWS <= count < len(files):
                 in_file = np.flatnonzero(files == file)
-                records = task.prediction_records(take(predictions, in_file), take(sample, in_file))
+                records = task.prediction_records(take_rows(predictions, in_file), take_rows(sample, in_file))
                 subsets.append((records, f"{description} of {file}"))
     agreement = AgreementCheck(live, _class_counts(live), max(len(subsets), 1))
     for records, description in subsets:

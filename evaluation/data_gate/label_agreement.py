@@ -17,8 +17,8 @@ import scipy.stats
 
 from evaluation.data_gate.finding import Finding
 from evaluation.data_gate.label_changes import label_map_option
+from evaluation.evaluated_model import EvaluatedModel
 from evaluation.gate import CLASS
-from evaluation.judged_model import JudgedModel
 from models.tasks.base import PredictionRecord
 from preprocessing.label_names import label_key
 
@@ -51,7 +51,7 @@ class _TestHistory:
     confusions: collections.Counter[Pair] | None
 
     @classmethod
-    def of(cls, live: JudgedModel) -> _TestHistory:
+    def of(cls, live: EvaluatedModel) -> _TestHistory:
         def key(name: str | None) -> str | None:
             return _key(name and live.label_map(name))
 
@@ -99,7 +99,7 @@ class _TestHistory:
 class AgreementCheck:
     """Tests several subsets of rows against the live model, and reports each pair of classes only once."""
 
-    def __init__(self, live: JudgedModel, class_counts: dict[str, int], subsets: int) -> None:
+    def __init__(self, live: EvaluatedModel, class_counts: dict[str, int], subsets: int) -> None:
         """`class_counts` describes the live version's data. `subsets` is the number of calls to `check`."""
         self._history = _TestHistory.of(live)
         self._class_counts = {label_key(name): count for name, count in class_counts.items() if count}

@@ -13,7 +13,7 @@ import numpy as np
 from evaluation.data_gate.finding import Finding
 from evaluation.data_gate.label_record import NO_CLASS, LabelRecord
 from preprocessing.label_names import label_key
-from preprocessing.reading.rows import counted, listed
+from preprocessing.reading.rows import format_count, format_list
 
 # A class counts as relabelled if this fraction of its texts, and at least this many, have lost its label.
 _RELABELLED_FRACTION, _MIN_RELABELLED = 0.3, 5
@@ -127,11 +127,14 @@ def check_classes(before: Mapping[str, int], now: Mapping[str, int], missing: se
         if before[name] < _RARE_FRACTION * total / len(live_names) and math.exp(-expected[name]) > _ALPHA
     }
     if by_chance:
-        yield Finding(f"Rare classes with no training rows left: {listed(sorted(by_chance), _MAX_LISTED)}.")
+        yield Finding(
+            f"Rare classes with no training rows left: {format_list(sorted(by_chance), _MAX_LISTED)}."
+        )
     if gone := sorted(missing - by_chance):
         rename, removal = label_map_option(gone[0], "NEW_NAME"), label_map_option(gone[0], "null")
         yield Finding(
-            f"The data lacks {counted(len(gone), 'class')} of the live version: {listed(gone, _MAX_LISTED)}. "
+            f"The data lacks {format_count(len(gone), 'class')} of the live version: "
+            f"{format_list(gone, _MAX_LISTED)}. "
             f"Check that the export is complete. Declare a rename or merge with {rename}, and a removal with "
             f"{removal}.",
             severe=True,
@@ -139,7 +142,7 @@ def check_classes(before: Mapping[str, int], now: Mapping[str, int], missing: se
     for name in sorted(set(expected) - missing):
         if counts[label_key(name)] < _COLLAPSED_FRACTION * expected[name] - 1:
             yield Finding(
-                f"The class {name!r} has {counted(counts[label_key(name)], 'row')}, down from "
+                f"The class {name!r} has {format_count(counts[label_key(name)], 'row')}, down from "
                 f"{before[name]:,}. Check that the export is complete.",
                 severe=True,
             )

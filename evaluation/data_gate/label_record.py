@@ -26,7 +26,7 @@ class LabelRecord:
     def of(cls, keys: np.ndarray, labels: Sequence[str], label_reader: LabelReader) -> LabelRecord:
         numbers: dict[str, int] = {}
         by_label = {
-            label: [numbers.setdefault(name, len(numbers)) for name in label_reader.names(label)]
+            label: [numbers.setdefault(name, len(numbers)) for name in label_reader.class_names(label)]
             or [NO_CLASS]
             for label in dict.fromkeys(labels)
         }

@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from common.errors import InputError
 from common.progress import log
-from common.storage import BucketPath, on_disk
+from common.storage import BucketPath, local_folder
 from models.encoders.families import FAMILIES, Architecture, WeightSpec, is_kernel
 from preprocessing.tokenization import vocabulary
 from preprocessing.tokenization.vocabulary import Vocabulary
@@ -28,7 +28,7 @@ from registry.versions import MANIFEST, find_version, read_verified, version_at
 # Each version keeps its config and tokenizer here in Hugging Face's format, so that it can be an encoder.
 ENCODER_FOLDER = "assets.extra/encoder"
 _WEIGHT_FILES = ("model.safetensors", "model-*-of-*.safetensors")
-_SMALL_FILES = ("config.json", *vocabulary.FILES)
+_SMALL_FILES = ("config.json", *vocabulary.TOKENIZER_FILES)
 # sentence-transformers writes this beside an encoder that was trained to embed whole texts.
 _MODULES_FILE = "modules.json"
 _MAX_SMALL_FILE_BYTES = 20 * 2**20
@@ -42,9 +42,9 @@ def open_checkpoint(name: str) -> Checkpoint:
     path = Path(name)
     checkpoint: Checkpoint
     if "://" in name:
-        checkpoint = Version(name, _fetch_version(name))
+        checkpoint = VersionCheckpoint(name, _fetch_version(name))
     elif path.is_dir() and isinstance(version := version_at(path), Path) and _is_version(version):
-        checkpoint = Version(name, version)
+        checkpoint = VersionCheckpoint(name, version)
     elif Path(f"{name}.index").exists():
         checkpoint = _Google(name, Path(f"{name}.index"))
     elif (index_files := list(path.glob("*.index"))) and not any(path.glob("*.safetensors")):
@@ -69,9 +69,9 @@ def _training_step(index_file: Path) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d+", index_file.name)[-1:]]
 
 
-def open_teacher(name: str) -> Version:
+def open_teacher(name: str) -> VersionCheckpoint:
     version = open_checkpoint(name) if "://" in name or Path(name).is_dir() else None
-    if not isinstance(version, Version):
+    if not isinstance(version, VersionCheckpoint):
         raise InputError(f"--teacher {name}: give the output folder of a run, or one of its versions.")
     return version
 
@@ -124,7 +124,7 @@ class Checkpoint(abc.ABC):
         return digest.hexdigest()
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        paths = (self.folder / name for name in vocabulary.FILES)
+        paths = (self.folder / name for name in vocabulary.TOKENIZER_FILES)
         return {path.name: path.read_bytes() for path in paths if path.exists()}
 
     def weight_specs(self) -> Iterator[WeightSpec]:
@@ -263,7 +263,7 @@ class _Google(Checkpoint):
         return found[0]
 
 
-class Version(Checkpoint):
+class VersionCheckpoint(Checkpoint):
     """A model that Bertline pushed, used as an encoder, a teacher or the source of an export."""
 
     def __init__(self, name: str, path: Path) -> None:
@@ -313,7 +313,7 @@ def _fetch_version(address: str) -> Path:
     copy: Path = huggingface_hub.cached_assets_path("bertline", "versions") / name
     if not copy.exists():
         log.info("Fetching %s", version)
-        with on_disk(version, copy.parent) as fetched:
+        with local_folder(version, copy.parent) as fetched:
             # Another run may have fetched it in the meantime.
             if not copy.exists():
                 fetched.rename(copy)

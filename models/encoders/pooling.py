@@ -35,7 +35,9 @@ def split_pair(batch: PackedBatch) -> PackedBatch:
     )
 
 
-def pool_apart(kind: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tuple[tf.Tensor, tf.Tensor]:
+def pool_pair_separately(
+    kind: str, batch: PackedBatch, encode_tokens: EncodeTokens
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the L2-normalized vectors of the first and of the second texts, each encoded on its own."""
     vectors = tf.math.l2_normalize(pool(kind, split_pair(batch), encode_tokens), 1)
     return vectors[::2], vectors[1::2]

@@ -15,7 +15,7 @@ from models.export.onnx_graph import INPUTS
 from models.export.portable import PortableModel
 from models.inference import predictor
 from models.tasks.base import Predictions
-from models.tasks.serving_graph import ServingGraph, decoded, to_dense
+from models.tasks.serving_graph import ServingGraph, to_dense, to_numpy
 from models.training.backbones import EncoderBackbone
 from preprocessing.batching.packing import padded
 from preprocessing.labels.base import Rows
@@ -37,16 +37,16 @@ class OnnxModel(ServingGraph):
             {},
             model.validation,
             Layout(model.source.vocabulary, model.max_length),
-            lambda texts: model.task.pieces(tokenizer, texts.values()),
+            lambda texts: model.task.tokenize(tokenizer, texts.values()),
         )
 
     def predict(self, texts: Rows, signature: str) -> Predictions:
         task = self._model.task
-        functions = {"serving_default": functools.partial(task.serve, self), **task.more_signatures(self)}
+        functions = {"serving_default": functools.partial(task.serve, self), **task.extra_signatures(self)}
         function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
-        return predictor.stacked(
-            decoded(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
-            for chunk, _ in predictor.in_chunks(texts)
+        return predictor.concatenate_predictions(
+            to_numpy(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
+            for chunk, _ in predictor.split_into_chunks(texts)
         )
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
@@ -61,7 +61,7 @@ class OnnxModel(ServingGraph):
 
     def outputs(self, sequences: Sequences) -> tf.Tensor:
         # The export has the calibration folded in, and the task's decoding will apply it again.
-        scale, shift = self._model.task.scaling(self.validation)
+        scale, shift = self._model.task.output_scaling(self.validation)
         return (self.vectors(sequences) - shift) / scale
 
     def _run(self, *arrays: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from models.encoders.checkpoint import Arrays, Version, exported_weights
+from models.encoders.checkpoint import Arrays, VersionCheckpoint, exported_weights
 from models.tasks import task_for
 from models.tasks.base import Task
 from models.tasks.head import is_trainable
@@ -35,14 +35,14 @@ _HEADS = {
 class PortableModel:
     """A model whose feature standardization and calibration are folded into the head's dense layers."""
 
-    source: Version
+    source: VersionCheckpoint
     manifest: dict[str, Any]
     task: Task
     weights: Arrays
 
     @classmethod
     def from_version(cls, version: Path) -> PortableModel:
-        source = Version(str(version), version)
+        source = VersionCheckpoint(str(version), version)
         manifest = source.manifest
         task, stored = task_for(manifest), exported_weights(str(version))
         weights = {name: value for name, value in stored.items() if is_trainable(name)}
@@ -51,7 +51,7 @@ class PortableModel:
             first, last = layers[0], layers[-1]
             weights[f"{first}/kernel"] = kernel = weights[f"{first}/kernel"] * stored["head/gain"]
             weights[f"{first}/bias"] = weights[f"{first}/bias"] - stored["head/centre"] @ kernel
-            scale, shift = map(np.float32, task.scaling(model.validation))
+            scale, shift = map(np.float32, task.output_scaling(model.validation))
             weights[f"{last}/kernel"] = weights[f"{last}/kernel"] * scale
             weights[f"{last}/bias"] = weights[f"{last}/bias"] * scale + shift
         return model

@@ -14,19 +14,19 @@ from models.export.serving_check import WARMUP_FILE
 from models.tasks.serving_graph import Results, ServingGraph, Texts, on_cpu, to_dense
 from models.training.backbones import EncoderBackbone
 from models.training.loop import Candidate
-from preprocessing.features import TEXTS
-from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.features import TEXT_COLUMNS
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 
 # These are invented, since the warm-up file ships with the model. They also exercise Unicode handling.
 _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
 
 
-def export(
+def write_saved_model(
     folder: str,
     backbone: EncoderBackbone,
     model: Candidate,
     layout: Layout,
-    transform: Callable[[Texts], list[Pieces]],
+    transform: Callable[[Texts], list[TokenizedTexts]],
     inputs: Sequence[str],
     dtype: tf.DType = tf.float32,
 ) -> None:
@@ -64,7 +64,7 @@ def export(
         return predict(on_cpu(tf.io.parse_example)(examples, features))
 
     def tokenize(texts: Texts) -> dict[str, tf.Tensor]:
-        sequences = layout.cut(graph.pieces(texts))
+        sequences = layout.truncate(graph.tokenize(texts))
         token_ids = tf.cast(sequences.token_ids, tf.int64)
         return {
             "token_ids": token_ids.to_tensor(layout.vocabulary.padding_id),
@@ -84,10 +84,10 @@ def export(
             tf.TensorSpec([None], tf.string, "examples")
         ),
         "tokenize": signature(on_cpu(tokenize), inputs),
-        "embed": signature(on_cpu(graph.embed), TEXTS[:1]),
+        "embed": signature(on_cpu(graph.embed), TEXT_COLUMNS[:1]),
         **{
             name: signature(on_cpu(function), inputs)
-            for name, function in task.more_signatures(graph).items()
+            for name, function in task.extra_signatures(graph).items()
         },
     }
     module = tf.Module()

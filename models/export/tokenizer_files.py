@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from models.export.portable import PortableModel
-from preprocessing.tokenization.tokenizer_file import in_version_1
+from preprocessing.tokenization.tokenizer_file import to_version_1
 from preprocessing.tokenization.vocabulary import Vocabulary
 
 
@@ -29,7 +29,7 @@ def write_tokenizer(model: PortableModel, folder: Path) -> None:
             )
     tokenizer.truncation = tokenizers.Truncation(model.max_length)
     tokenizer.padding = tokenizers.Padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
-    write_json(folder / "tokenizer.json", in_version_1(json.loads(tokenizer.to_str())))
+    write_json(folder / "tokenizer.json", to_version_1(json.loads(tokenizer.to_str())))
     segment_input = ["token_type_ids"] if model.source.architecture.segments > 1 else []
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

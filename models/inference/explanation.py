@@ -11,32 +11,32 @@ from typing import Any
 from common.errors import InputError
 from models.inference import predictor
 from models.tasks.base import Task
-from preprocessing.features import WORD
+from preprocessing.features import WORD_PATTERN
 
 # In a text with more words than this, neighbouring words are left out together.
 _MAX_SPANS = 128
 # A model that truncates reads at most this many characters per token, so the rest of a text can be ignored.
 _MAX_CHARACTERS_PER_TOKEN = 50
 _MAX_WINDOWED_CHARACTERS = 100_000
-_WORDS = re.compile(rf"{WORD}|[^\w\s]+")
+_WORDS = re.compile(rf"{WORD_PATTERN}|[^\w\s]+")
 
 
 def explain(task: Task, folder: str, texts: Mapping[str, str], max_length: int) -> list[dict[str, Any]]:
     """Returns the spans of one row's texts with their weights, the most important first."""
-    if not task.reads_whole_texts:
+    if not task.uses_windows:
         texts = {name: text[: _MAX_CHARACTERS_PER_TOKEN * max_length] for name, text in texts.items()}
     elif max(map(len, texts.values())) > _MAX_WINDOWED_CHARACTERS:
         raise InputError(
             "For a model that was trained with `windows`, --explain takes texts of at most "
             f"{_MAX_WINDOWED_CHARACTERS:,} characters."
         )
-    max_words = None if task.reads_whole_texts else max_length
+    max_words = None if task.uses_windows else max_length
     spans = [(name, *span) for name, text in texts.items() for span in _word_spans(text, max_words)]
     # The first row is the original, and each further row lacks one span.
     variants = {name: [text] * (len(spans) + 1) for name, text in texts.items()}
     for row, (name, start, end) in enumerate(spans, 1):
         variants[name][row] = f"{texts[name][:start]} {texts[name][end:]}"
-    original_score, *occluded_scores = task.support(predictor.predict(folder, variants))
+    original_score, *occluded_scores = task.explanation_score(predictor.predict(folder, variants))
     weighted_spans = [
         {
             "input": name,

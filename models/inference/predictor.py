@@ -14,7 +14,7 @@ import tensorflow_text  # noqa: F401 - registers the tokenizer's op
 
 from models.inference.long_texts import SEGMENT_CHARACTERS, tag_in_segments
 from models.tasks.base import Predictions
-from models.tasks.serving_graph import decoded
+from models.tasks.serving_graph import to_numpy
 from registry.versions import DamagedVersion
 
 _TIMED_CALLS = 51
@@ -42,7 +42,9 @@ def predict(
     function = load(folder).signatures[signature]
 
     def call(**columns: Sequence[str | bytes]) -> Predictions:
-        return decoded(function(**{name: tf.constant(column, tf.string) for name, column in columns.items()}))
+        return to_numpy(
+            function(**{name: tf.constant(column, tf.string) for name, column in columns.items()})
+        )
 
     if "entities" in function.structured_outputs and len(texts["text"]) == 1:
         [text] = texts["text"]
@@ -52,7 +54,7 @@ def predict(
     return call(**texts)
 
 
-def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Sequence[Any]], int]]:
+def split_into_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Sequence[Any]], int]]:
     """Yields chunks of rows that are small enough for one call, each with the number of rows so far."""
     sizes = np.sum([list(map(len, column)) for column in texts.values()], axis=0)
     start = 0
@@ -67,11 +69,11 @@ def in_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Se
 def predict_many(
     folder: str, texts: Mapping[str, Sequence[str]], signature: str = "serving_default"
 ) -> Predictions:
-    """Returns the predictions for any number of rows, computed in chunks and joined by `stacked`."""
-    return stacked(predict(folder, chunk, signature) for chunk, _ in in_chunks(texts))
+    """Returns the predictions for any number of rows, computed in chunks."""
+    return concatenate_predictions(predict(folder, chunk, signature) for chunk, _ in split_into_chunks(texts))
 
 
-def stacked(chunks: Iterable[Predictions]) -> Predictions:
+def concatenate_predictions(chunks: Iterable[Predictions]) -> Predictions:
     """Returns the chunks concatenated. Outputs that come with a `count` become one unpadded array per row."""
     parts = []
     for chunk in chunks:

@@ -23,9 +23,9 @@ from models.split import Split
 from models.tasks.head import HeadWeights, head_outputs, new_head
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch
-from preprocessing.features import LABEL, TEXTS
+from preprocessing.features import LABEL, TEXT_COLUMNS
 from preprocessing.labels.base import LabelReader, Rename, Rows
-from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.tokenizer import Tokenizer
 
 # The outputs of a SavedModel signature as arrays, with strings decoded. The first dimension is the batch.
@@ -50,9 +50,9 @@ class Task(abc.ABC):
 
     label_reader: ClassVar[LabelReader]
     supported_settings: ClassVar[tuple[str, ...]] = ()  # those of `_TASK_SETTINGS` that apply
-    reads_whole_texts = False  # a long text is split into windows instead of being truncated
-    reads_pairs_together = False  # a pair is one sequence, as in a cross-encoder
-    reads_pairs_apart = False  # each text of a pair is encoded separately, as in a bi-encoder
+    uses_windows = False  # a long text is split into windows instead of being truncated
+    is_cross_encoder = False  # a pair is one sequence, as in a cross-encoder
+    is_bi_encoder = False  # each text of a pair is encoded separately, as in a bi-encoder
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         self.label_counts, self.options = dict(label_counts), dict(options or {})
@@ -80,19 +80,21 @@ class Task(abc.ABC):
         """Returns the task for a data set. The label reader's `statistics` become part of its options."""
         return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, text_columns)})
 
-    def pieces(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[Pieces]:
+    def tokenize(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[TokenizedTexts]:
         """Returns each text column tokenized as Transform does it for this task, without its graph."""
         offsets = self.label_reader.has_offsets
-        return [tokenizer.pieces(column, whole=self.reads_whole_texts, offsets=offsets) for column in columns]
+        return [
+            tokenizer.tokenize(column, unlimited=self.uses_windows, offsets=offsets) for column in columns
+        ]
 
     # Training objective
 
     pretrained_head: str | None = None  # the kind of head to load from a checkpoint that has one
-    keeps_lowest_layers = False  # whether it validates as well with the encoder's lowest layers frozen
-    scores_every_word = False  # whether the head has a logit for every token of the vocabulary
+    can_freeze_lowest_layers = False  # whether it validates as well with the encoder's lowest layers frozen
+    outputs_vocabulary_logits = False  # whether the head has a logit for every token of the vocabulary
 
     @abc.abstractmethod
-    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         """Returns the sequences and targets of a split, given its tokenized columns and stored labels."""
 
     @property
@@ -116,11 +118,11 @@ class Task(abc.ABC):
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """Returns the loss at each output position. Padding has zero targets and must not affect the rest."""
 
-    def weights(self, targets: np.ndarray) -> np.ndarray:
+    def loss_weights(self, targets: np.ndarray) -> np.ndarray:
         """Returns the weight of each output position in the loss."""
         return np.ones(len(targets), np.float32)
 
-    def condense(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
+    def reduce_outputs(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
         """Returns a batch's outputs reduced to what `validate` needs, which saves memory."""
         return np.asarray(outputs.numpy())
 
@@ -128,11 +130,11 @@ class Task(abc.ABC):
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         """Returns `loss`, which selects the checkpoint, other metrics, and the values that `serve` needs."""
 
-    def describe(self, validation: Metrics) -> str:
+    def describe_validation(self, validation: Metrics) -> str:
         """Returns the main validation metric as text for the log."""
         return f"{self.primary_metric.replace('_', ' ')} {validation[self.primary_metric]:.1%}"
 
-    def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
+    def detect_collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         """Returns the symptom if the model's outputs no longer depend on its input, or else None."""
         is_constant = len(outputs) > 10 and outputs.std(axis=0).max() < 1e-3
         return "it makes the same prediction for every text" if is_constant else None
@@ -148,16 +150,16 @@ class Task(abc.ABC):
 
     def inputs(self, text_columns: int) -> Sequence[str]:
         """Returns the input names of `serving_default`."""
-        return TEXTS[:text_columns]
+        return TEXT_COLUMNS[:text_columns]
 
     @abc.abstractmethod
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         """Returns the outputs of `serving_default`. The export pads ragged ones with 0 or empty strings."""
 
-    def more_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
+    def extra_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
         return {}
 
-    def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
+    def output_scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
         """Returns the scale and shift that turn head outputs into calibrated logits or the label's units."""
         return 1 / validation.get("temperature", 1.0), 0.0
 
@@ -166,34 +168,36 @@ class Task(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         """Returns each row's prediction as the JSON object that `bertline predict` prints."""
 
-    def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
+    def to_columns(self, predictions: Predictions) -> dict[str, list[Any]]:
         """Returns the columns that bulk prediction adds to a table."""
-        rows = self.answers(predictions)
+        rows = self.to_json_rows(predictions)
         return {f"predicted_{key}": [row[key] for row in rows] for key in rows[0] if key != "probabilities"}
 
-    def support(self, predictions: Predictions) -> np.ndarray:
+    def explanation_score(self, predictions: Predictions) -> np.ndarray:
         """Returns how strongly each row supports the first row's prediction, for `--explain`."""
         raise InputError("--explain works for classification, multilabel and regression.")
 
     def importance(self, weight: float) -> float:
-        """Returns the key that ranks a word, given how much `support` falls when the word is removed."""
+        """Returns the key that ranks a word, given how much `explanation_score` falls without it."""
         return weight
 
     # Metrics and reporting
 
     primary_metric: str  # the name of the mean of `row_scores`
     trivial_model: str  # how messages name the best model that ignores the text
-    pass_mark = 1.0  # the row score from which a prediction counts as correct, as for must-pass examples
+    passing_score = 1.0  # the row score from which a prediction counts as correct, as for must-pass examples
     positive_class: str | None = None
-    learns_answers = True  # whether a model that starts from this one has an unfair edge on its training rows
-    doubts_labels = False  # whether a linear head's out-of-fold predictions can find wrong labels
+    memorizes_labels = (
+        True  # whether a model that starts from this one has an unfair edge on its training rows
+    )
+    finds_suspect_labels = False  # whether a linear head's out-of-fold predictions can find wrong labels
 
     def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
         """Returns the predictions that the methods below take."""
-        return call_signature({name: rows[name] for name in TEXTS if name in rows}, "serving_default")
+        return call_signature({name: rows[name] for name in TEXT_COLUMNS if name in rows}, "serving_default")
 
     @abc.abstractmethod
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
@@ -233,7 +237,7 @@ class Task(abc.ABC):
         """Returns a sentence on the setting that would add a metric, or the empty string."""
         return ""
 
-    def bounds(self, metric: str) -> tuple[float, float]:
+    def metric_bounds(self, metric: str) -> tuple[float, float]:
         """Returns the lowest and highest values that a metric can take."""
         return 0.0, 1.0
 

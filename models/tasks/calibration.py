@@ -50,7 +50,7 @@ def _best_log_temperature(loss: Callable[[float], float]) -> float:
     return float(scipy.optimize.minimize_scalar(loss, bounds=np.log(_TEMPERATURE_BOUNDS), method="bounded").x)
 
 
-def reliability(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
+def reliability_diagram(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
     """Returns a reliability diagram: the count, mean confidence and accuracy of each non-empty bin."""
     bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)
     counts, *totals = (np.bincount(bins, values) for values in (None, confidence, correct))
@@ -60,7 +60,7 @@ def reliability(confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
 
 def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float:
     """Returns the expected calibration error (ECE)."""
-    counts, mean_confidence, accuracy = reliability(confidence, correct).T
+    counts, mean_confidence, accuracy = reliability_diagram(confidence, correct).T
     return float(np.average(np.abs(mean_confidence - accuracy), weights=counts))
 
 

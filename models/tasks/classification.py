@@ -20,7 +20,7 @@ from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename, Rows
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.reading.rows import listed
+from preprocessing.reading.rows import format_list
 
 _CURVE_POINTS = 200
 _POSITIVE_METRICS = ("f1", "positive_precision", "positive_recall")
@@ -32,7 +32,7 @@ class Classification(PooledTask):
     problem_type = "single_label_classification"
     primary_metric = "accuracy"
     trivial_model = "the majority class"
-    keeps_lowest_layers = True
+    can_freeze_lowest_layers = True
     supported_settings: ClassVar = (*PooledTask.supported_settings, "class_weights", "target_precision")
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
@@ -59,17 +59,17 @@ class Classification(PooledTask):
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, outputs)
 
-    def weights(self, targets: np.ndarray) -> np.ndarray:
+    def loss_weights(self, targets: np.ndarray) -> np.ndarray:
         return np.asarray(self._class_weights[targets])
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
         accuracy = float(np.mean(outputs.argmax(axis=1) == targets))
-        return calibrate(outputs, targets, self.weights(targets)) | {"accuracy": accuracy}
+        return calibrate(outputs, targets, self.loss_weights(targets)) | {"accuracy": accuracy}
 
-    def collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
+    def detect_collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         # On imbalanced data a sound model may predict one class too, but its loss beats the labels' entropy.
         predicted = np.unique(outputs.argmax(axis=1))
-        class_totals = np.bincount(targets, self.weights(targets))
+        class_totals = np.bincount(targets, self.loss_weights(targets))
         entropy = scipy.special.entr(class_totals / class_totals.sum()).sum()
         if len(predicted) > 1 or not entropy or self.validate(outputs, targets)["loss"] < 0.97 * entropy:
             return None
@@ -92,14 +92,14 @@ class Classification(PooledTask):
             **({"abstain": score < validation["abstain_below"]} if "abstain_below" in validation else {}),
         }
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         by_class = [dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])]
         return as_records(self._fields(predictions) | {"probabilities": by_class})
 
-    def columns(self, predictions: Predictions) -> dict[str, list[Any]]:
+    def to_columns(self, predictions: Predictions) -> dict[str, list[Any]]:
         return {f"predicted_{name}": values for name, values in self._fields(predictions).items()}
 
-    def support(self, predictions: Predictions) -> np.ndarray:
+    def explanation_score(self, predictions: Predictions) -> np.ndarray:
         """Returns the log odds of the first row's class, since a probability near 1 hardly moves."""
         probabilities = np.maximum(predictions["probabilities"].astype(float), 1e-30)
         predicted = probabilities[0].argmax()
@@ -207,5 +207,7 @@ class Classification(PooledTask):
 
     def _find_class(self, name: str, setting: str) -> str:
         if label_key(name) not in self._class_by_key:
-            raise InputError(f"{setting}: there is no class {name!r}. The classes are {listed(self.labels)}.")
+            raise InputError(
+                f"{setting}: there is no class {name!r}. The classes are {format_list(self.labels)}."
+            )
         return self._class_by_key[label_key(name)]

@@ -12,18 +12,18 @@ import tensorflow as tf
 
 from models.encoders.blocks import Dropout, Weights
 from models.encoders.families import Architecture
-from models.encoders.pooling import EncodeTokens, pool_apart
+from models.encoders.pooling import EncodeTokens, pool_pair_separately
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Metrics, Predictions, SignatureCaller, Task, rounded
 from models.tasks.head import HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch, TokenRows
-from preprocessing.features import TEXTS
+from preprocessing.features import TEXT_COLUMNS
 from preprocessing.hashing import normalise
 from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 
 _SIMILARITY_SCALE = 20.0  # turns cosine similarities into logits
 # A text is ranked against the partners of at most this many rows, so that the time taken is linear.
@@ -36,15 +36,15 @@ class Embedding(Task):
     label_reader = label_reader_for("embedding")
     primary_metric = "recall"
     trivial_model = "always choosing the most common partner"
-    reads_pairs_apart = True
+    is_bi_encoder = True
 
-    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         sides = [np.split(side.ids.values.numpy(), side.ids.row_splits.numpy()[1:-1]) for side in columns]
         targets = np.column_stack([_distinct_ids([ids.tobytes() for ids in side]) for side in sides])
-        return Split(TokenRows.of(layout.apart(columns)), targets)
+        return Split(TokenRows.of(layout.separate_pair(columns)), targets)
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
-        return tf.concat(pool_apart(pooling, batch, encode_tokens), 1)
+        return tf.concat(pool_pair_separately(pooling, batch, encode_tokens), 1)
 
     def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
         return {}
@@ -69,17 +69,19 @@ class Embedding(Task):
         return {"loss": float(np.concatenate(losses).mean()), "recall": float(np.mean(ranks == 1))}
 
     def inputs(self, text_columns: int) -> Sequence[str]:
-        return TEXTS[:1]
+        return TEXT_COLUMNS[:1]
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         return graph.embed(texts)
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"embedding": vector} for vector in rounded(predictions["embedding"])]
 
     def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
-        vectors = (call_signature({"text": rows[name]}, "serving_default")["embedding"] for name in TEXTS)
-        text_ids = np.column_stack([_distinct_ids(list(map(normalise, rows[name]))) for name in TEXTS])
+        vectors = (
+            call_signature({"text": rows[name]}, "serving_default")["embedding"] for name in TEXT_COLUMNS
+        )
+        text_ids = np.column_stack([_distinct_ids(list(map(normalise, rows[name]))) for name in TEXT_COLUMNS])
         return {"rank": _ranks(next(vectors), next(vectors), text_ids)}
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:

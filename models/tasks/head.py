@@ -30,7 +30,7 @@ class Objective(Protocol):
     @property
     def width(self) -> int: ...
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor: ...
-    def weights(self, targets: np.ndarray) -> np.ndarray: ...
+    def loss_weights(self, targets: np.ndarray) -> np.ndarray: ...
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Mapping[str, Any]: ...
 
 
@@ -55,7 +55,7 @@ def new_head(width: int, hidden_layers: Sequence[int], output_width: int, seed: 
     return {name: value.astype(np.float32) for name, value in head.items()}
 
 
-def standardization(features: np.ndarray) -> HeadWeights:
+def standardizing_weights(features: np.ndarray) -> HeadWeights:
     """Returns weights that give the head's inputs mean 0 and variance 1, so its settings suit any encoder."""
     mean = features.mean(axis=0)
     gain = 1 / max((features - mean).std(), _MIN_FEATURE_STDDEV)
@@ -71,27 +71,27 @@ def is_trainable(name: str) -> bool:
 
 
 class LinearFit:
-    """Fits a linear head to fixed features by L-BFGS with an L2 penalty, given their `standardization`."""
+    """Fits a linear head to fixed features by L-BFGS with an L2 penalty, after standardizing them."""
 
     def __init__(self, objective: Objective, scaling: HeadWeights) -> None:
         self._objective, self._scaling, self.width = objective, scaling, objective.width
         self._penalty = _PENALTIES[1]
         self._traced_loss = tf.function(self._loss_and_gradient, autograph=False, reduce_retracing=True)
 
-    def best(self, train: Split, validation: Split) -> HeadWeights:
+    def fit_best_penalty(self, train: Split, validation: Split) -> HeadWeights:
         """Returns the head fitted with the penalty that gives the lowest validation loss."""
         best_loss, best = np.inf, self._zeros()
         for penalty in _PENALTIES:
             parameters = self._solve(train, best, penalty, _ITERATIONS)
             outputs = self.outputs(self._head(parameters), validation.rows)
-            loss = self._objective.validate(*validation.merged(outputs))["loss"]
+            loss = self._objective.validate(*validation.averaged_by_example(outputs))["loss"]
             if loss >= best_loss:
                 break
             best_loss, best, self._penalty = loss, parameters, penalty
         return {name: np.asarray(value) for name, value in self._head(best).items()}
 
-    def quick(self, train: Split) -> Weights:
-        """Returns a head fitted with the penalty that `best` found, from zero so no other rows leak in."""
+    def fit_quickly(self, train: Split) -> Weights:
+        """Returns a head fitted with the best penalty so far, from zero so that no other rows leak in."""
         return self._head(self._solve(train, self._zeros(), self._penalty, _QUICK_ITERATIONS))
 
     def outputs(self, head: Weights, features: np.ndarray) -> np.ndarray:
@@ -105,7 +105,7 @@ class LinearFit:
         return {**self._scaling, "head/output/kernel": matrix[:-1], "head/output/bias": matrix[-1]}
 
     def _solve(self, train: Split, initial: np.ndarray, penalty: float, iterations: int) -> np.ndarray:
-        weights = self._objective.weights(train.targets)
+        weights = self._objective.loss_weights(train.targets)
         features = (train.rows - self._scaling["head/centre"]) * self._scaling["head/gain"]
         constants = list(map(tf.constant, (features, train.targets, weights / weights.sum(), penalty)))
         # Idle BLAS threads would busy-wait and compete with TensorFlow's.

@@ -12,19 +12,19 @@ import tensorflow as tf
 from common.errors import InputError
 from models.encoders.blocks import Dropout, Weights, dense, layer_norm
 from models.encoders.checkpoint import Checkpoint
-from models.encoders.families import Architecture
+from models.encoders.families import WORD_EMBEDDINGS, Architecture
 from models.encoders.forward import ACTIVATIONS
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
 from models.tasks.base import Metrics, Predictions, SignatureCaller, Task, as_records, rounded
 from models.tasks.head import INITIAL_STDDEV, HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
-from preprocessing.batching.masking import NEXT, WORD, draw_masks
+from preprocessing.batching.masking import MASKED_TOKEN, NEXT_SENTENCE, draw_masks
 from preprocessing.batching.packing import TokenRows
 from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.tokenization.sequences import Layout, Pieces, of_pieces
-from preprocessing.tokenization.subwords import spellings
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts, gather_or_zero
+from preprocessing.tokenization.subwords import readable_tokens
 
 _TOP_K = 5
 # The `score` signature masks every seventh token, from an offset that depends only on the text.
@@ -39,10 +39,10 @@ class MaskedLanguageModeling(Task):
     trivial_model = "always predicting the most common token"
     supported_settings: ClassVar = ("next_sentence",)
     pretrained_head = "words"
-    learns_answers = False
+    memorizes_labels = False
     transformers_class = "ForMaskedLM"
-    reads_whole_texts = True
-    scores_every_word = True
+    uses_windows = True
+    outputs_vocabulary_logits = True
     chunk_tokens = 2048
 
     @classmethod
@@ -53,12 +53,12 @@ class MaskedLanguageModeling(Task):
             raise InputError(f"The vocabulary of the encoder {checkpoint.name} has no [MASK] token.")
         return super().choose_options(settings, checkpoint, text_columns)
 
-    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         paired = self.options.get("next_sentence", False)
         window_layout = Layout(layout.vocabulary, layout.max_length - paired * layout.vocabulary.separators)
         windows = TokenRows.of(window_layout.windows(columns, overlap=0))
         draw = functools.partial(_masked_split, layout, windows, paired)
-        return draw(np.random.default_rng(0))._replace(redraw=draw)
+        return draw(np.random.default_rng(0))._replace(resample=draw)
 
     def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
         """Returns a head for a checkpoint that lacks one. Its bias is each token's log frequency."""
@@ -83,7 +83,7 @@ class MaskedLanguageModeling(Task):
     ) -> tf.Tensor:
         hidden = ACTIVATIONS[architecture.activation](dense(weights, "head/transform", features))
         hidden = layer_norm(weights, "head/norm", hidden, architecture.norm_epsilon)
-        logits = tf.matmul(hidden, weights["words"], transpose_b=True)
+        logits = tf.matmul(hidden, weights[WORD_EMBEDDINGS], transpose_b=True)
         logits = tf.nn.bias_add(logits, weights["head/words/bias"])
         if not self.options.get("next_sentence"):
             return logits
@@ -91,21 +91,21 @@ class MaskedLanguageModeling(Task):
         return tf.concat([logits, dense(weights, "head/next", pooled)], 1)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        classes, is_next = targets[:, 0], tf.equal(targets[:, 1], NEXT)
+        classes, is_next = targets[:, 0], tf.equal(targets[:, 1], NEXT_SENTENCE)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(classes, self._token_logits(outputs))
         if not self.options.get("next_sentence"):
             return losses
         next_losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.minimum(classes, 1), outputs[:, -2:])
         return tf.where(is_next, next_losses, losses)
 
-    def condense(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
+    def reduce_outputs(self, outputs: tf.Tensor, targets: np.ndarray) -> np.ndarray:
         """Returns each position's loss and whether it is correct, in place of a logit for every token."""
         next_sentence, token = np.argmax(outputs[:, -2:], 1), np.argmax(self._token_logits(outputs), 1)
-        predicted = np.where(targets[:, 1] == NEXT, next_sentence, token)
+        predicted = np.where(targets[:, 1] == NEXT_SENTENCE, next_sentence, token)
         return np.column_stack([self.losses(outputs, targets), predicted == targets[:, 0]])
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
-        is_token = targets[:, 1] == WORD
+        is_token = targets[:, 1] == MASKED_TOKEN
         loss, accuracy = outputs[is_token].mean(axis=0).tolist()
         metrics = {"commonest_token": int(np.bincount(targets[is_token, 0]).argmax()), "loss": loss}
         metrics |= {"perplexity": float(np.exp(loss)), "accuracy": accuracy}
@@ -113,7 +113,7 @@ class MaskedLanguageModeling(Task):
             metrics["next_sentence_accuracy"] = float(outputs[~is_token, 1].mean())
         return metrics
 
-    def describe(self, validation: Metrics) -> str:
+    def describe_validation(self, validation: Metrics) -> str:
         return f"perplexity {validation['perplexity']:,.1f}"
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
@@ -127,7 +127,7 @@ class MaskedLanguageModeling(Task):
             # The fragments between masks are tokenized separately. A mask absorbs the space before it.
             text = tf.strings.regex_replace(chunk["text"], r"\s*(\[MASK\]|<mask>)", "[MASK]")
             fragments = tf.strings.split(text, "[MASK]")
-            fragment_ids = tf.cast(graph.pieces({"text": fragments.values})[0].ids, tf.int32)
+            fragment_ids = tf.cast(graph.tokenize({"text": fragments.values})[0].ids, tf.int32)
             mask = tf.fill([fragment_ids.nrows(), 1], vocabulary.mask_id)
             ids = fragments.with_values(tf.concat([mask, fragment_ids], 1)).merge_dims(1, 2)[:, 1:]
             top = self._predict_masked(graph, ids, tf.equal(ids.values, vocabulary.mask_id), top_k)
@@ -135,16 +135,16 @@ class MaskedLanguageModeling(Task):
             return {"top": tf.RaggedTensor.from_row_lengths(top, counts, validate=False)}
 
         top = graph.in_chunks(serve_chunk, texts)["top"]
-        tokens = tf.gather(spellings(vocabulary), tf.cast(top.values[:, 1], tf.int32))
+        tokens = tf.gather(readable_tokens(vocabulary), tf.cast(top.values[:, 1], tf.int32))
         return {
             "tokens": top.with_values(tokens),
             "scores": top.with_values(top.values[:, 0]),
             "count": top.row_lengths(),
         }
 
-    def more_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
+    def extra_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
         def score_chunk(chunk: Texts) -> Results:
-            ids = tf.cast(graph.pieces(chunk)[0].ids, tf.int32)
+            ids = tf.cast(graph.tokenize(chunk)[0].ids, tf.int32)
             rows, lengths = ids.value_rowids(), ids.row_lengths()
             stride = tf.gather(tf.minimum(lengths, _SCORE_STRIDE), rows)
             offset = tf.gather(tf.strings.to_hash_bucket_fast(chunk["text"], 2**31), rows)
@@ -164,7 +164,7 @@ class MaskedLanguageModeling(Task):
 
         return {"score": functools.partial(graph.in_chunks, score_chunk)}
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         answers = []
         for row, count in enumerate(predictions["count"]):
             tokens, scores = predictions["tokens"][row].tolist(), rounded(predictions["scores"][row])
@@ -188,8 +188,8 @@ class MaskedLanguageModeling(Task):
     def metric_names(self) -> list[str]:
         return ["perplexity", "accuracy"]
 
-    def bounds(self, metric: str) -> tuple[float, float]:
-        return (1.0, np.inf) if metric == "perplexity" else super().bounds(metric)
+    def metric_bounds(self, metric: str) -> tuple[float, float]:
+        return (1.0, np.inf) if metric == "perplexity" else super().metric_bounds(metric)
 
     def _token_logits(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs[:, :-2] if self.options.get("next_sentence") else outputs
@@ -200,11 +200,13 @@ class MaskedLanguageModeling(Task):
         """Masks tokens of `ids`, and returns `reduce(their logits, their indices in ids.values)`."""
         vocabulary_size = len(graph.layout.vocabulary.tokens)
         masked_ids = ids.with_values(tf.where(is_masked, graph.layout.vocabulary.mask_id, ids.values))
-        sequences = graph.layout.windows([Pieces(masked_ids)])
-        output_positions = sequences.central & of_pieces(is_masked, sequences.pieces)
+        sequences = graph.layout.windows([TokenizedTexts(masked_ids)])
+        output_positions = sequences.is_central & gather_or_zero(is_masked, sequences.source_indices)
         return graph.window_outputs(
             sequences._replace(output_positions=output_positions),
-            lambda logits, indices: reduce(logits[:, :vocabulary_size], tf.gather(sequences.pieces, indices)),
+            lambda logits, indices: reduce(
+                logits[:, :vocabulary_size], tf.gather(sequences.source_indices, indices)
+            ),
         )
 
 

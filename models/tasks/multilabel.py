@@ -34,10 +34,10 @@ class Multilabel(PooledTask):
     problem_type = "multi_label_classification"
     primary_metric = "row_f1"
     trivial_model = "the best constant answer"
-    keeps_lowest_layers = True
+    can_freeze_lowest_layers = True
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
-        return self._multi_hot(map(self.label_reader.names, labels), self.labels)
+        return self._multi_hot(map(self.label_reader.class_names, labels), self.labels)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         by_label = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs)
@@ -65,7 +65,7 @@ class Multilabel(PooledTask):
         }
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        probabilities = tf.sigmoid(outputs * self.scaling(validation)[0])
+        probabilities = tf.sigmoid(outputs * self.output_scaling(validation)[0])
         labels, thresholds = (
             tf.tile(tf.constant([values]), [tf.shape(outputs)[0], 1])
             for values in (self.labels, validation["thresholds"])
@@ -77,12 +77,12 @@ class Multilabel(PooledTask):
             "selected": probabilities >= thresholds,
         }
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         by_label = [dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])]
         rows = zip(_selected(predictions), by_label, strict=True)
         return [{"labels": labels, "probabilities": probabilities} for labels, probabilities in rows]
 
-    def support(self, predictions: Predictions) -> np.ndarray:
+    def explanation_score(self, predictions: Predictions) -> np.ndarray:
         """Returns the summed log odds of the first row's labels, or of its likeliest if none is selected."""
         probabilities, selected = predictions["probabilities"].astype(float), predictions["selected"][0]
         columns = selected if selected.any() else [probabilities[0].argmax()]
@@ -92,14 +92,18 @@ class Multilabel(PooledTask):
         return _row_f1(*self._matrices(_selected(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        counts = collections.Counter(name for label in rows[LABEL] for name in self.label_reader.names(label))
+        counts = collections.Counter(
+            name for label in rows[LABEL] for name in self.label_reader.class_names(label)
+        )
         by_frequency = [name for name, _ in counts.most_common()]
         constants = ([by_frequency[:count]] * len(rows[LABEL]) for count in range(4))
         scores = (_row_f1(*self._matrices(constant, rows)) for constant in constants)
         return max(scores, key=self.row_weights(rows).dot)
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        return balance_empty_rows(np.array([not self.label_reader.names(label) for label in rows[LABEL]]))
+        return balance_empty_rows(
+            np.array([not self.label_reader.class_names(label) for label in rows[LABEL]])
+        )
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
         names = np.array([rename(name) or "" for name in predictions["labels"][0]], object)
@@ -116,10 +120,10 @@ class Multilabel(PooledTask):
         return [" | ".join(sorted(selected)) for selected in _selected(predictions)]
 
     def format_label(self, rows: Rows) -> list[str]:
-        return [" | ".join(sorted(self.label_reader.names(label))) for label in rows[LABEL]]
+        return [" | ".join(sorted(self.label_reader.class_names(label))) for label in rows[LABEL]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        true = self._multi_hot(map(self.label_reader.names, rows[LABEL]), predictions["labels"][0])
+        true = self._multi_hot(map(self.label_reader.class_names, rows[LABEL]), predictions["labels"][0])
         errors = np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)
         return np.asarray(errors.max(1))
 
@@ -129,7 +133,7 @@ class Multilabel(PooledTask):
         for names, selected, probabilities, label in zip(
             *(predictions[name] for name in ("labels", "selected", "probabilities")), rows[LABEL], strict=True
         ):
-            missed = {label_key(name): name for name in self.label_reader.names(label)}
+            missed = {label_key(name): name for name in self.label_reader.class_names(label)}
             seen, wrong = set(), []
             for column in sorted(np.flatnonzero(selected), key=lambda column: -probabilities[column]):
                 key, prediction = label_key(names[column]), (names[column], float(probabilities[column]))
@@ -158,7 +162,7 @@ class Multilabel(PooledTask):
 
     def _matrices(self, selected: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Returns the predicted and the true labels as multi-hot matrices with the same columns."""
-        true = [self.label_reader.names(label) for label in rows[LABEL]]
+        true = [self.label_reader.class_names(label) for label in rows[LABEL]]
         names = sorted({label_key(name) for row in (*selected, *true) for name in row})
         return self._multi_hot(selected, names), self._multi_hot(true, names)
 

@@ -13,16 +13,16 @@ import tensorflow as tf
 from common.errors import InputError
 from models.encoders.checkpoint import Checkpoint
 from models.encoders.families import Architecture
-from models.encoders.pooling import EncodeTokens, pool, pool_apart
+from models.encoders.pooling import EncodeTokens, pool, pool_pair_separately
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
 from models.tasks.base import Metrics, Predictions, Task, label_id_maps
 from models.tasks.head import HeadWeights, new_head
 from models.tasks.label_noise import Likelihoods
-from models.tasks.serving_graph import Results, ServingGraph, Texts, decoded
+from models.tasks.serving_graph import Results, ServingGraph, Texts, to_numpy
 from preprocessing.batching.packing import PackedBatch, TokenRows
 from preprocessing.labels.base import Rows
-from preprocessing.tokenization.sequences import Layout, Pieces, Sequences
+from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts
 
 
 class PooledTask(Task):
@@ -31,13 +31,13 @@ class PooledTask(Task):
     prefers_bi_encoder = False
     transformers_class = "ForSequenceClassification"
     problem_type: str  # as in a transformers config
-    doubts_labels = True
+    finds_suspect_labels = True
 
     def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
         super().__init__(label_counts, options)
-        self.reads_whole_texts = self.options.get("windows", False)
-        self.reads_pairs_together = self.options.get("pairs") == "together"
-        self.reads_pairs_apart = self.options.get("pairs") == "apart"
+        self.uses_windows = self.options.get("windows", False)
+        self.is_cross_encoder = self.options.get("pairs") == "together"
+        self.is_bi_encoder = self.options.get("pairs") == "apart"
 
     @classmethod
     def choose_options(
@@ -55,29 +55,29 @@ class PooledTask(Task):
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         """Returns the stored labels as the numbers that `losses` takes."""
 
-    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         """Each window of a long text is trained on the whole text's label."""
         sequences = self._sequences(layout, columns)
         example_index = sequences.example_index.numpy()
         targets = self.targets(labels)[example_index]
-        return Split(TokenRows.of(sequences), targets, example_index if self.reads_whole_texts else None)
+        return Split(TokenRows.of(sequences), targets, example_index if self.uses_windows else None)
 
     def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
-        if not self.reads_pairs_apart:
+        if not self.is_bi_encoder:
             return pool(pooling, batch, encode_tokens)
-        first, second = pool_apart(pooling, batch, encode_tokens)
+        first, second = pool_pair_separately(pooling, batch, encode_tokens)
         cosine = tf.reduce_sum(first * second, 1, keepdims=True)
         # The cosine varies far more than the other features, so the L2 penalty hardly restrains it.
         return tf.concat([cosine, tf.abs(first - second), first, second], 1) * math.sqrt(first.shape[1])
 
     def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
-        width = 3 * architecture.width + 1 if self.reads_pairs_apart else architecture.width
+        width = 3 * architecture.width + 1 if self.is_bi_encoder else architecture.width
         return new_head(width, settings.hidden_layers, self.width, settings.seed)
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         def serve_chunk(chunk: Texts) -> Results:
-            sequences = self._sequences(graph.layout, graph.pieces(chunk))
-            if self.reads_whole_texts:
+            sequences = self._sequences(graph.layout, graph.tokenize(chunk))
+            if self.uses_windows:
                 outputs = tf.math.segment_mean(graph.window_outputs(sequences), sequences.example_index)
             else:
                 outputs = graph.outputs(sequences)
@@ -91,10 +91,10 @@ class PooledTask(Task):
 
     def predictions(self, outputs: np.ndarray, validation: Metrics) -> Predictions:
         """Returns the predictions that the SavedModel would make from these head outputs."""
-        return decoded(self.decode(tf.constant(outputs, tf.float32), validation))
+        return to_numpy(self.decode(tf.constant(outputs, tf.float32), validation))
 
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
-        if self.reads_pairs_apart or self.reads_whole_texts:
+        if self.is_bi_encoder or self.uses_windows:
             raise InputError(
                 "This model was trained with pairs = apart or windows = true, which only its SavedModel "
                 "supports. To export it, train it with pairs = together and without windows."
@@ -106,11 +106,11 @@ class PooledTask(Task):
     def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
         """Returns the likelihoods with which `probability_wrong` tells wrong labels from hard rows."""
 
-    def disputes(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
+    def contradicts_label(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
         """Returns whether each prediction is far enough from its label to make the label suspect."""
-        return self.row_scores(predictions, rows) < self.pass_mark
+        return self.row_scores(predictions, rows) < self.passing_score
 
-    def _sequences(self, layout: Layout, columns: Sequence[Pieces]) -> Sequences:
-        if self.reads_pairs_apart:
-            return layout.apart(columns)
-        return layout.windows(columns) if self.reads_whole_texts else layout.cut(columns)
+    def _sequences(self, layout: Layout, columns: Sequence[TokenizedTexts]) -> Sequences:
+        if self.is_bi_encoder:
+            return layout.separate_pair(columns)
+        return layout.windows(columns) if self.uses_windows else layout.truncate(columns)

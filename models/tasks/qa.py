@@ -14,20 +14,20 @@ import tensorflow as tf
 
 from models.split import Split
 from models.tasks.base import Metrics, Predictions, Task, as_records, f1, rounded
-from models.tasks.calibration import binary_temperature, reliability
+from models.tasks.calibration import binary_temperature, reliability_diagram
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import TokenRows
 from preprocessing.features import LABEL
 from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.tokenization.sequences import Layout, Pieces, Sequences, of_pieces
-from preprocessing.tokenization.words import excerpts
+from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts, gather_or_zero
+from preprocessing.tokenization.words import substrings
 
 # A target's columns mark the answer's start, its end, a window's first token, and what is not padding.
 _IS_START, _IS_END, _IS_FIRST, _IS_REAL = range(4)
 _MAX_ANSWER_TOKENS = 30  # raised if needed to cover 99% of the validation split's answers
 _IMPOSSIBLE = -1e9  # as a logit
-_NO_TOKEN = -2  # matches nothing in `Sequences.pieces`, where tokens outside the context have -1
+_NO_TOKEN = -2  # matches nothing in `Sequences.source_indices`, which is -1 outside the context
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -39,10 +39,10 @@ class QuestionAnswering(Task):
     trivial_model = "never answering"
     pretrained_head = "spans"
     transformers_class = "ForQuestionAnswering"
-    reads_whole_texts = True
-    reads_pairs_together = True
+    uses_windows = True
+    is_cross_encoder = True
 
-    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         sequences, context = _sequences(layout, columns), columns[1]
         starts, ends, splits = context.starts.numpy(), context.ends.numpy(), context.ids.row_splits.numpy()
         # The first and last token of each row's first answer, as indices into all the context tokens.
@@ -53,7 +53,7 @@ class QuestionAnswering(Task):
                 inside = np.flatnonzero((ends[tokens] > start) & (starts[tokens] < start + len(text)))
                 answers[row] = splits[row] + inside[[0, -1]] if len(inside) else _NO_TOKEN
 
-        token_indices = sequences.pieces.numpy()[sequences.output_positions.numpy()]
+        token_indices = sequences.source_indices.numpy()[sequences.output_positions.numpy()]
         is_first = token_indices < 0
         window = np.cumsum(is_first) - 1
         is_boundary = token_indices[:, None] == answers[sequences.example_index.numpy()[window]]
@@ -67,14 +67,14 @@ class QuestionAnswering(Task):
         return 2
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        """Returns each window's loss at all of its positions. `weights` counts only the first of them."""
+        """Returns each window's loss at all of its positions. `loss_weights` counts only the first."""
         targets = tf.cast(targets, tf.float32)
         window = tf.maximum(tf.cumsum(tf.cast(targets[:, _IS_FIRST], tf.int32)) - 1, 0)
         log_probs = _log_softmax(outputs + _IMPOSSIBLE * (1 - targets[:, _IS_REAL, None]), window)
         log_likelihoods = tf.reduce_mean(log_probs * targets[:, :2], 1)
         return -tf.gather(tf.math.unsorted_segment_sum(log_likelihoods, window, tf.size(window)), window)
 
-    def weights(self, targets: np.ndarray) -> np.ndarray:
+    def loss_weights(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, _IS_FIRST].astype(np.float32)
 
     def validate(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
@@ -88,7 +88,7 @@ class QuestionAnswering(Task):
             "longest_answer": max(int(np.quantile(ends - starts, 0.99)) + 1, _MAX_ANSWER_TOKENS),
         }
 
-    def describe(self, validation: Metrics) -> str:
+    def describe_validation(self, validation: Metrics) -> str:
         return f"exact match by window {validation['exact_windows']:.1%}"
 
     def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, validation: Metrics) -> Metrics:
@@ -105,10 +105,10 @@ class QuestionAnswering(Task):
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         def serve_chunk(chunk: Texts) -> Results:
-            columns = graph.pieces(chunk)
+            columns = graph.tokenize(chunk)
             sequences, context = _sequences(graph.layout, columns), columns[1]
             outputs = graph.window_outputs(sequences)
-            token_indices = tf.boolean_mask(sequences.pieces, sequences.output_positions)
+            token_indices = tf.boolean_mask(sequences.source_indices, sequences.output_positions)
             window = tf.cumsum(tf.cast(token_indices < 0, tf.int32)) - 1
             log_probs, rows = _log_softmax(outputs, window), tf.gather(sequences.example_index, window)
 
@@ -126,7 +126,7 @@ class QuestionAnswering(Task):
             null_score = tf.math.segment_min(null_scores, rows)
             answered = best_score > (null_score if self.options["may_abstain"] else _IMPOSSIBLE)
             start, end = (
-                tf.where(answered, of_pieces(offsets, tf.gather(token_indices, position)), 0)
+                tf.where(answered, gather_or_zero(offsets, tf.gather(token_indices, position)), 0)
                 for offsets, position in ((context.starts, best), (context.ends, tf.gather(ends, best)))
             )
             log_score = tf.where(answered, best_score, null_score) * graph.validation.get("score_power", 1.0)
@@ -135,9 +135,9 @@ class QuestionAnswering(Task):
 
         spans = graph.in_chunks(serve_chunk, texts)
         rows = tf.range(tf.size(spans["start"], tf.int64))
-        return spans | {"answer": excerpts(texts["text_pair"], rows, spans["start"], spans["end"])}
+        return spans | {"answer": substrings(texts["text_pair"], rows, spans["start"], spans["end"])}
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         fields = {name: predictions[name].tolist() for name in ("answer", "start", "end")}
         return as_records(fields | {"score": rounded(predictions["score"])})
 
@@ -167,13 +167,17 @@ class QuestionAnswering(Task):
         return predictions["score"]
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
-        return {"calibration": rounded(reliability(predictions["score"], _exact_matches(predictions, rows)))}
+        return {
+            "calibration": rounded(
+                reliability_diagram(predictions["score"], _exact_matches(predictions, rows))
+            )
+        }
 
 
-def _sequences(layout: Layout, columns: Sequence[Pieces]) -> Sequences:
+def _sequences(layout: Layout, columns: Sequence[TokenizedTexts]) -> Sequences:
     sequences = layout.windows(columns)
     is_first = tf.equal(tf.ragged.range(sequences.token_ids.row_lengths()).values, 0)
-    return sequences._replace(output_positions=is_first | (sequences.pieces >= 0))
+    return sequences._replace(output_positions=is_first | (sequences.source_indices >= 0))
 
 
 def _log_softmax(logits: tf.Tensor, window: tf.Tensor) -> tf.Tensor:

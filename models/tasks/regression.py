@@ -28,7 +28,7 @@ class Regression(PooledTask):
     problem_type = "regression"
     primary_metric = "closeness"
     trivial_model = "the best constant answer"
-    pass_mark = 1 - 0.25 / _WORST_ERROR
+    passing_score = 1 - 0.25 / _WORST_ERROR
     prefers_bi_encoder = True
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
@@ -51,20 +51,20 @@ class Regression(PooledTask):
             "pearson": _pearson(outputs[:, 0], targets),
         }
 
-    def describe(self, validation: Metrics) -> str:
+    def describe_validation(self, validation: Metrics) -> str:
         return f"Pearson {validation['pearson']:.3f}"
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        scale, shift = self.scaling(validation)
+        scale, shift = self.output_scaling(validation)
         return {"value": outputs[:, 0] * scale + shift}
 
-    def scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
+    def output_scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
         return self.options["spread"], self.options["mean"]
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"value": float(f"{value:.7g}")} for value in predictions["value"]]
 
-    def support(self, predictions: Predictions) -> np.ndarray:
+    def explanation_score(self, predictions: Predictions) -> np.ndarray:
         return predictions["value"].astype(float)
 
     def importance(self, weight: float) -> float:
@@ -95,7 +95,7 @@ class Regression(PooledTask):
     def metric_names(self) -> list[str]:
         return ["pearson", "spearman", "mae", "rmse", "closeness"]
 
-    def bounds(self, metric: str) -> tuple[float, float]:
+    def metric_bounds(self, metric: str) -> tuple[float, float]:
         return (0.0, np.inf) if metric in ("mae", "rmse") else (-1.0, 1.0)
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
@@ -119,7 +119,7 @@ class Regression(PooledTask):
 
         return likelihoods
 
-    def disputes(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
+    def contradicts_label(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
         typical_error = np.sqrt(validation["loss"]) * self.options["spread"]
         return np.asarray(self.confidence(predictions, rows) > _OUTLIER_ERROR * typical_error)
 

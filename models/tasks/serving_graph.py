@@ -14,7 +14,7 @@ from models.encoders.families import Architecture
 from models.encoders.forward import encode
 from models.encoders.pooling import EncodeTokens, pool
 from preprocessing.batching.packing import PackedBatch, batch_signature, pack_in_graph
-from preprocessing.tokenization.sequences import Layout, Pieces, Sequences
+from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts
 
 # Sequences go through the encoder in chunks, so that memory use does not grow with the size of a request.
 _MAX_CHUNK_ROWS = 32
@@ -66,7 +66,7 @@ def to_dense(results: Results) -> dict[str, tf.Tensor]:
     return results | {name: value.to_tensor() for name, value in ragged.items()}
 
 
-def decoded(outputs: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
+def to_numpy(outputs: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
     """Returns a signature's outputs as NumPy arrays, with bytes decoded to strings."""
     decode = np.vectorize(functools.cache(bytes.decode), otypes=[object])
 
@@ -90,7 +90,7 @@ class ServingGraph:
         weights: Weights,
         validation: Mapping[str, Any],
         layout: Layout,
-        transform: Callable[[Texts], list[Pieces]],
+        transform: Callable[[Texts], list[TokenizedTexts]],
         dtype: tf.DType = tf.float32,
     ) -> None:
         self.layout, self.validation, self._backbone, self._weights = layout, validation, backbone, weights
@@ -105,7 +105,7 @@ class ServingGraph:
             autograph=False,
         )
 
-    def pieces(self, texts: Texts) -> list[Pieces]:
+    def tokenize(self, texts: Texts) -> list[TokenizedTexts]:
         return list(self._transform(dict(texts)))
 
     def outputs(self, sequences: Sequences) -> tf.Tensor:
@@ -139,7 +139,7 @@ class ServingGraph:
 
     def embed(self, texts: Texts) -> Results:
         def embed_chunk(chunk: Texts) -> Results:
-            vectors = self.vectors(self.layout.cut(self.pieces(chunk)))
+            vectors = self.vectors(self.layout.truncate(self.tokenize(chunk)))
             return {"embedding": tf.ensure_shape(vectors, [None, self._backbone.architecture.width])}
 
         return self.in_chunks(embed_chunk, texts)

@@ -30,9 +30,9 @@ from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename, Rows
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.labels.spans import Span, is_in_words, spans_in
-from preprocessing.tokenization.sequences import Layout, Pieces, Sequences, of_pieces
-from preprocessing.tokenization.words import excerpts
+from preprocessing.labels.spans import Span, is_pretokenized, spans_in
+from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts, gather_or_zero
+from preprocessing.tokenization.words import substrings
 
 # Maps the fields of a printed entity to the outputs of the signature.
 _FIELDS = {"text": "entities", "type": "types", "start": "starts", "end": "ends"}
@@ -55,9 +55,9 @@ class Tagging(Task):
     trivial_model = "finding nothing"
     supported_settings: ClassVar = ("hidden_layers",)
     transformers_class = "ForTokenClassification"
-    reads_whole_texts = True
+    uses_windows = True
 
-    def examples(self, layout: Layout, columns: Sequence[Pieces], labels: Sequence[str]) -> Split:
+    def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         rows, starts, ends = (values.numpy() for values in _words(columns[0]))
         row_splits = np.searchsorted(rows, np.arange(len(labels) + 1))
         b_tags = {entity_type: 2 * index + 1 for index, entity_type in enumerate(self.labels)}
@@ -88,12 +88,12 @@ class Tagging(Task):
         true = spans(tf.one_hot(targets[:, 0], self.width))
         return metrics | {"f1": float(f1(len(predicted & true), len(predicted), len(true)))}
 
-    def describe(self, validation: Metrics) -> str:
+    def describe_validation(self, validation: Metrics) -> str:
         return f"entity F1 {validation['f1']:.1%}"
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         def serve_chunk(chunk: Texts) -> Results:
-            columns = graph.pieces(chunk)
+            columns = graph.tokenize(chunk)
             outputs = graph.window_outputs(_sequences(graph.layout, columns))
             rows, starts, ends = _words(columns[0])
             starts_text = tf.not_equal(rows, _shifted_right(rows))
@@ -109,7 +109,7 @@ class Tagging(Task):
 
         results = graph.in_chunks(serve_chunk, texts)
         starts, ends = results["starts"], results["ends"]
-        entities = excerpts(texts["text"], starts.value_rowids(), starts.values, ends.values)
+        entities = substrings(texts["text"], starts.value_rowids(), starts.values, ends.values)
         return results | {
             "entities": starts.with_values(entities),
             "types": starts.with_values(tf.gather(self.labels, results["types"].values)),
@@ -119,7 +119,7 @@ class Tagging(Task):
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
         return label_id_maps(["O", *(f"{prefix}-{name}" for name in self.labels for prefix in "BI")])
 
-    def answers(self, predictions: Predictions) -> list[dict[str, Any]]:
+    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         answers = []
         for row, count in enumerate(predictions["count"]):
             fields = {key: predictions[name][row][:count].tolist() for key, name in _FIELDS.items()}
@@ -186,7 +186,7 @@ def _records(predictions: Predictions, rows: Rows, row: int) -> list[PredictionR
     text, label, records = rows["text"][row], rows[LABEL][row], []
     true = {(start, end): entity_type for start, end, entity_type in spans_in(label)}
     for span, score in zip(_spans(predictions, row), predictions["scores"][row].tolist(), strict=False):
-        for start, end, entity_type in _snap_to_words(text, [span]) if is_in_words(label) else [span]:
+        for start, end, entity_type in _snap_to_words(text, [span]) if is_pretokenized(label) else [span]:
             records.append(PredictionRecord(true.pop((start, end), None), entity_type, score))
     return records + [PredictionRecord(entity_type, None) for entity_type in true.values()]
 
@@ -201,14 +201,14 @@ def _spans(predictions: Predictions, row: int) -> list[Span]:
     return list(zip(*fields, strict=True))
 
 
-def _sequences(layout: Layout, columns: Sequence[Pieces]) -> Sequences:
+def _sequences(layout: Layout, columns: Sequence[TokenizedTexts]) -> Sequences:
     """Returns windows whose output positions are a text's words in order, each in exactly one window."""
     sequences = layout.windows(columns)
-    starts_word = of_pieces(columns[0].opens, sequences.pieces)
-    return sequences._replace(output_positions=sequences.central & starts_word)
+    starts_word = gather_or_zero(columns[0].opens, sequences.source_indices)
+    return sequences._replace(output_positions=sequences.is_central & starts_word)
 
 
-def _words(tokens: Pieces) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _words(tokens: TokenizedTexts) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Returns each word's row, and its start and end as character offsets."""
     first_tokens = tf.where(tokens.opens)[:, 0]
     last_tokens = tf.concat([first_tokens, [tf.size(tokens.opens, tf.int64)]], 0)[1:] - 1
@@ -241,7 +241,7 @@ def _span_sets(predictions: Predictions, rows: Rows) -> list[tuple[set[Span], se
     pairs = []
     for row, (text, label) in enumerate(zip(rows["text"], rows[LABEL], strict=True)):
         served = _spans(predictions, row)
-        both = (_snap_to_words(text, served) if is_in_words(label) else served, spans_in(label))
+        both = (_snap_to_words(text, served) if is_pretokenized(label) else served, spans_in(label))
         predicted, true = ({(start, end, label_key(name)) for start, end, name in spans} for spans in both)
         pairs.append((predicted, true))
     return pairs

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from models.encoders.blocks import Dropout, Weights
-from models.encoders.families import Architecture
-from models.encoders.forward import Below, encode
+from models.encoders.families import Architecture, layer_number
+from models.encoders.forward import CachedLayers, encode
 from models.encoders.pooling import split_pair
 from models.settings import TrainingSettings
 from models.tasks.base import Task
@@ -24,9 +24,9 @@ from preprocessing.batching.packing import (
     StaticShapes,
     TokenRows,
     batch_signature,
-    members,
-    most_static_tokens,
+    max_static_tokens,
     padded,
+    ragged_indices,
 )
 
 # Layer-wise learning rates: upper layers must move away from the pretraining task, lower ones need not.
@@ -43,7 +43,7 @@ class Backbone(Protocol):
     def lengths(self, rows: Any, indices: np.ndarray) -> np.ndarray:
         """Returns the number of tokens in each row, as a measure of its cost."""
 
-    def units(self, rows: Any, indices: np.ndarray) -> np.ndarray:
+    def target_indices(self, rows: Any, indices: np.ndarray) -> np.ndarray:
         """Returns the indices into `Split.targets` of these rows' targets."""
 
     def target_counts(self, rows: Any, indices: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ class EncoderBackbone:
         if settings.dropout is not None:
             architecture = replace(architecture, dropout=settings.dropout, attention_dropout=settings.dropout)
         frozen_layers = 0 if architecture.shared_layers else min(frozen_layers, architecture.layers - 1)
-        row_length = 2 * max_length if task.reads_pairs_apart else max_length
+        row_length = 2 * max_length if task.is_bi_encoder else max_length
         return cls(architecture, task, settings.pooling, row_length, frozen_layers)
 
     def signature(self) -> PackedBatch:
@@ -98,11 +98,11 @@ class EncoderBackbone:
     def lengths(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
         return rows.lengths(indices)
 
-    def units(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
-        return members(rows.unit_splits, indices)
+    def target_indices(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
+        return ragged_indices(rows.output_splits, indices)
 
     def target_counts(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
-        return rows.unit_splits[indices + 1] - rows.unit_splits[indices]
+        return rows.output_splits[indices + 1] - rows.output_splits[indices]
 
     def padded_target_count(self, batch: PackedBatch) -> int:
         return len(batch.output_positions)
@@ -111,15 +111,15 @@ class EncoderBackbone:
         architecture, longest = self.architecture, self.max_length if static else int(lengths.max())
         # About how many floats one layer keeps per token for the backward pass.
         floats = 16 * architecture.width + 4 * architecture.inner_width + 4 * architecture.heads * longest
-        tokens = most_static_tokens(lengths, longest) if static else int(lengths.sum())
+        tokens = max_static_tokens(lengths, longest) if static else int(lengths.sum())
         return 4 * floats * architecture.layers * tokens
 
     def rate_factor(self, weight_name: str) -> float:
-        layer, layers = weight_name.partition("/")[0], self.architecture.layers
-        if layer.isdigit() and self.architecture.shared_layers:
+        layer, layers = layer_number(weight_name), self.architecture.layers
+        if layer is not None and self.architecture.shared_layers:
             return 1.0
         # The height is 0 for the embeddings, and 1 for the top layer and the head.
-        height = (int(layer) + 1) / layers if layer.isdigit() else float(is_head(weight_name))
+        height = float(is_head(weight_name)) if layer is None else (layer + 1) / layers
         if self.frozen_layers and round(height * layers) <= self.frozen_layers:
             return 0.0
         return _BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** height
@@ -137,7 +137,7 @@ class EncoderBackbone:
     def frozen_outputs(self, weights: Weights, batch: PackedBatch, dtype: tf.DType) -> tf.Tensor:
         """Returns each token's state after the frozen layers. Dropout is off, so that it can be cached."""
         lower = replace(self.architecture, layers=self.frozen_layers)
-        batch = split_pair(batch) if self.task.reads_pairs_apart else batch
+        batch = split_pair(batch) if self.task.is_bi_encoder else batch
         return encode(lower, weights, batch, dtype=dtype)
 
     def features_above(
@@ -148,7 +148,7 @@ class EncoderBackbone:
         dropout: Dropout | None,
         dtype: tf.DType,
     ) -> tf.Tensor:
-        below = None if frozen_states is None else Below(self.frozen_layers, frozen_states)
+        below = None if frozen_states is None else CachedLayers(self.frozen_layers, frozen_states)
         encode_tokens = functools.partial(
             encode, self.architecture, weights, below=below, dropout=dropout, dtype=dtype
         )
@@ -173,7 +173,7 @@ class CachedBackbone:
     def lengths(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return np.ones(len(indices), int)
 
-    def units(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    def target_indices(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return indices
 
     def target_counts(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -44,6 +44,6 @@ class InMemoryBatches:
     def batches(self, epoch: int, start: int) -> Iterator[Batch]:
         rng = np.random.default_rng([self.seed, epoch])
         order = rng.permutation(len(self.split.rows))
-        split = self.split.redraw(rng) if self.split.redraw else self.split
+        split = self.split.resample(rng) if self.split.resample else self.split
         for offset in range(start * self.batch_size, len(order), self.batch_size):
             yield Batch(split, order[offset : offset + self.batch_size])

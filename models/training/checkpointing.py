@@ -16,7 +16,7 @@ import numpy as np
 import pydantic
 
 from common.progress import log
-from common.storage import place, replacing
+from common.storage import atomic_write, storage_path
 from models.training.frozen import FrozenStart
 from models.training.loop import Attempt
 
@@ -38,7 +38,7 @@ class TrainingCheckpoints:
     """Keeps the latest state in one file, whose name must depend on the data, the settings and the code."""
 
     def __init__(self, path: str | None, interval_seconds: float = 0) -> None:
-        self._path, self._interval_seconds = place(path) if path else None, interval_seconds
+        self._path, self._interval_seconds = storage_path(path) if path else None, interval_seconds
         self._next_save = time.monotonic() + interval_seconds
 
     def load(self) -> TrainingState | None:
@@ -61,7 +61,7 @@ class TrainingCheckpoints:
             return
         started = time.monotonic()
         archive = _serialize(state)
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             file.writelines([archive, _checksum(archive)])
         now = time.monotonic()
         self._next_save = now + max(self._interval_seconds, (now - started) / _MAX_SAVING_FRACTION)

@@ -18,7 +18,7 @@ from models.tasks.base import Task
 from models.training.backbones import EncoderBackbone
 from models.training.learner import Learner
 from preprocessing.batching.packing import TokenRows
-from preprocessing.reading.rows import listed
+from preprocessing.reading.rows import format_list
 
 # By default, a student that starts from its teacher's encoder keeps this fraction of the layers.
 _STUDENT_DEPTH_FRACTION = 1 / 3
@@ -45,10 +45,10 @@ class Teacher:
         architecture = self.version.architecture
         if type(task) is not type(self.task):
             problem = f"was trained for {self.manifest['task']}; use the same --task"
-        elif task.scores_every_word:
+        elif task.outputs_vocabulary_logits:
             problem = "is a language model, which cannot be distilled; pass it as --encoder"
         elif unshared_labels := sorted(set(task.labels) ^ set(self.task.labels)):
-            problem = f"and this data differ in the labels {listed(unshared_labels)}"
+            problem = f"and this data differ in the labels {format_list(unshared_labels)}"
         elif task.options.get("pairs") != self.task.options.get("pairs"):
             problem = "reads its texts differently; use the same --text columns and `pairs` setting"
         elif student.vocabulary != self.version.vocabulary:
@@ -67,7 +67,7 @@ class Teacher:
         """Returns the labelled rows followed by the unlabelled ones, all with the teacher's logits."""
         combined = labelled._replace(labelled_rows=len(labelled.rows))
         if unlabelled:
-            rows = TokenRows.joined([labelled.rows, unlabelled.rows])
+            rows = TokenRows.concatenate([labelled.rows, unlabelled.rows])
             targets = np.concatenate([labelled.targets, unlabelled.targets])
             combined = combined._replace(rows=rows, targets=targets)
         pooling, architecture = self.manifest["settings"]["pooling"], self.version.architecture
@@ -76,7 +76,7 @@ class Teacher:
         log.info("running the teacher on %s rows", f"{len(combined.rows):,}")
         hardware = detect_hardware(settings, architecture.width)
         outputs = Learner(teacher, self.task, weights, hardware, settings).outputs(combined)
-        scale, shift = self.task.scaling(self.manifest["training"]["validation"])
-        student_scale, student_shift = backbone.task.scaling({})
+        scale, shift = self.task.output_scaling(self.manifest["training"]["validation"])
+        student_scale, student_shift = backbone.task.output_scaling({})
         logits = (outputs * scale + shift - student_shift) / student_scale
         return combined._replace(teacher_logits=logits.astype(np.float32))

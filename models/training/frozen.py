@@ -15,7 +15,7 @@ from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Task
-from models.tasks.head import LinearFit, standardization
+from models.tasks.head import LinearFit, standardizing_weights
 from models.tasks.label_noise import LIKELY_WRONG, probability_wrong
 from models.tasks.pooled import PooledTask
 from models.training.backbones import CachedBackbone
@@ -63,7 +63,7 @@ class EncodedSplit(NamedTuple):
     def out_of_fold(self, outputs: np.ndarray, keep: np.ndarray | slice) -> OutOfFoldPredictions:
         """Returns one prediction for each example, from the rows where `keep` is true."""
         split = Split(None, self.split.targets[keep], self.examples[keep])
-        return OutOfFoldPredictions(np.unique(self.examples[keep]), *split.merged(outputs[keep]))
+        return OutOfFoldPredictions(np.unique(self.examples[keep]), *split.averaged_by_example(outputs[keep]))
 
     def without(self, examples: np.ndarray) -> Split:
         """Returns the split without these examples, unless that would leave it empty."""
@@ -102,7 +102,7 @@ def frozen_start(
         held_out = _encode(learner, validation, settings)
         encoded_at = time.perf_counter()
         head, out_of_fold, extra_seconds = from_chief(
-            hardware.strategy, lambda: solve_head(task, head, sample, held_out, settings)
+            hardware.strategy, lambda: fit_head(task, head, sample, held_out, settings)
         )
         head_seconds = time.perf_counter() - encoded_at
         log.info("encoding took %.1f s, and fitting the head %.1f s", encoded_at - started, head_seconds)
@@ -113,7 +113,7 @@ def frozen_start(
             )
         else:
             outputs = learner.outputs(validation)
-    outputs, targets = validation.merged(outputs)
+    outputs, targets = validation.averaged_by_example(outputs)
     metrics = task.validate(outputs, targets)
     write_metrics("frozen", metrics, 0)
     return FrozenStart(Candidate(origin, head, metrics, outputs, targets), rate, out_of_fold, extra_seconds)
@@ -130,13 +130,13 @@ def _encode(
     elif split.rows.output_positions is not None:
         indices = indices[total_targets <= _MAX_FROZEN_TOKEN_TARGETS]
     indices = np.sort(indices)
-    target_indices = learner.backbone.units(split.rows, indices)
+    target_indices = learner.backbone.target_indices(split.rows, indices)
     example_index = None if split.example_index is None else split.example_index[target_indices]
     features = learner.features(split.rows, indices, progress_label)
     return EncodedSplit(Split(features, split.targets[target_indices], example_index), indices, split.rows)
 
 
-def solve_head(
+def fit_head(
     task: Task,
     head: dict[str, np.ndarray],
     training: EncodedSplit,
@@ -144,13 +144,13 @@ def solve_head(
     settings: TrainingSettings,
 ) -> tuple[dict[str, np.ndarray], tuple[OutOfFoldPredictions, ...], float]:
     """Returns the fitted head, the out-of-fold predictions, and the seconds spent on label noise."""
-    scaling = standardization(training.split.rows)
+    scaling = standardizing_weights(training.split.rows)
     linear = LinearFit(task, scaling)
 
     def fit(training: Split, held_out: Split) -> dict[str, np.ndarray]:
         if settings.hidden_layers:
             return _train_mlp_head(task, head | scaling, training, held_out, settings)
-        return linear.best(training, held_out)
+        return linear.fit_best_penalty(training, held_out)
 
     fitted = fit(training.split, validation.split)
     if not isinstance(task, PooledTask):
@@ -186,7 +186,7 @@ def _cross_validate(
     validation_outputs = np.zeros((len(validation.split.rows), linear.width), np.float32)
     for fold in range(_FOLDS):
         in_fold, trained_on = folds == fold, (folds != fold) & is_sampled
-        head = linear.quick(Split(features[trained_on], targets[trained_on]))
+        head = linear.fit_quickly(Split(features[trained_on], targets[trained_on]))
         outputs[in_fold] = linear.outputs(head, features[in_fold])
         validation_outputs += linear.outputs(head, validation.split.rows) / _FOLDS
         if targets.dtype.kind == "i":

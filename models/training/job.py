@@ -24,7 +24,7 @@ from models.training.schedule import plan_training
 
 
 @dataclass(frozen=True)
-class JobFolders:
+class JobPaths:
     """Where the chief keeps its checkpoint and its TensorBoard logs."""
 
     checkpoint: str | None
@@ -65,18 +65,18 @@ class Job:
             )
         # An encoder pretrained only on masked words cannot compare two texts yet, so a head fitted on its
         # frozen features would slow fine-tuning down.
-        fresh_head = task.reads_pairs_together and not (warm or settings.teacher or checkpoint.embeds_texts)
+        fresh_head = task.is_cross_encoder and not (warm or settings.teacher or checkpoint.embeds_texts)
         return cls(backbone, weights, (training, validation), settings, schedule, fresh_head)
 
     def run(
         self,
-        folders: JobFolders | None,
+        folders: JobPaths | None,
         strategy: tf.distribute.Strategy | None = None,
         on_logged_step: Callable[[Attempt], None] = lambda attempt: None,
     ) -> TrainingResult:
         hardware = detect_hardware(self.settings, self.backbone.architecture.width, strategy)
         log.info("training on %s", hardware)
-        folders = folders or JobFolders(None)
+        folders = folders or JobPaths(None)
         checkpoints = TrainingCheckpoints(folders.checkpoint, self.settings.checkpoint_seconds)
         logs = folders.logs
         writer = tf.summary.create_file_writer(logs) if logs else tf.summary.create_noop_writer()

@@ -17,7 +17,7 @@ from models.settings import TrainingSettings
 from models.split import Split
 from models.training.backbones import EncoderBackbone
 from models.training.learner import Learner
-from preprocessing.batching.packing import PackedBatch, TokenRows, members, padded
+from preprocessing.batching.packing import PackedBatch, TokenRows, padded, ragged_indices
 
 # Larger data sets are not cached. They run the frozen layers at each step, with the same result.
 _MAX_CACHE_BYTES = 2**30
@@ -39,7 +39,7 @@ class LayerCache:
 
     @staticmethod
     def can_hold(backbone: EncoderBackbone, splits: Sequence[Split], dtype: tf.DType) -> bool:
-        if not backbone.frozen_layers or any(split.redraw for split in splits):
+        if not backbone.frozen_layers or any(split.resample for split in splits):
             return False
         tokens = sum(len(split.rows.token_ids) for split in splits)
         return tokens * backbone.architecture.width * dtype.size <= _MAX_CACHE_BYTES
@@ -53,7 +53,7 @@ class LayerCache:
         order = np.argsort(np.diff(rows.row_splits), kind="stable")
         block_numbers, done = np.cumsum(rows.lengths(order)) // _BLOCK_TOKENS, 0
         for block in np.split(order, np.flatnonzero(np.diff(block_numbers)) + 1):
-            tokens = members(rows.row_splits, block)
+            tokens = ragged_indices(rows.row_splits, block)
             states[tokens] = self._learner.features(all_tokens, block)
             done += len(tokens)
             progress("frozen layers", done, token_count)
@@ -89,7 +89,9 @@ class _TrainableLayers(EncoderBackbone):
 
     def batch(self, rows: Any, indices: np.ndarray, static_rows: int | None) -> Any:
         packed = super().batch(rows, indices, static_rows)
-        return packed, padded(rows.hidden_states[members(rows.row_splits, indices)], len(packed.token_ids))
+        return packed, padded(
+            rows.hidden_states[ragged_indices(rows.row_splits, indices)], len(packed.token_ids)
+        )
 
     def padded_target_count(self, batch: Any) -> int:
         return super().padded_target_count(batch[0])

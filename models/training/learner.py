@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from common.progress import progress
 from models.encoders.blocks import Dropout
+from models.encoders.families import WORD_EMBEDDINGS
 from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
 from models.split import Split
@@ -119,7 +120,7 @@ class Learner:
             for replica, shard in enumerate(np.array_split(rows, self._replicas)):
                 batch = self.backbone.batch(split.rows, shard, self._static_rows)
                 size = self.backbone.padded_target_count(batch)
-                selected = self.backbone.units(split.rows, shard)
+                selected = self.backbone.target_indices(split.rows, shard)
                 targets = [padded(values[selected], size) for values in (split.targets, teacher_logits)]
                 # Padding has weight zero, so the shards' losses add up to the mean over the whole batch.
                 weights = padded((self._loss_weights(split, shard) / totals).astype(np.float32), size)
@@ -183,22 +184,22 @@ class Learner:
     def outputs(self, split: Split) -> np.ndarray:
         """Returns the outputs for all of a split's targets, reduced to what the task needs to validate."""
         weights = self.head()
-        if self.task.scores_every_word:
-            weights["words"] = tf.constant(self._variables["words"].numpy())
+        if self.task.outputs_vocabulary_logits:
+            weights[WORD_EMBEDDINGS] = tf.constant(self._variables[WORD_EMBEDDINGS].numpy())
         results = []
         for start in range(0, len(split.rows), _BLOCK_ROWS):
             indices = np.arange(start, min(start + _BLOCK_ROWS, len(split.rows)))
             features = self.features(split.rows, indices)
-            targets = split.targets[self.backbone.units(split.rows, indices)]
+            targets = split.targets[self.backbone.target_indices(split.rows, indices)]
             for offset in range(0, len(features), _BLOCK_TARGETS):
                 block = slice(offset, offset + _BLOCK_TARGETS)
                 outputs = self.backbone.outputs(weights, tf.constant(features[block]))
-                results.append(self.task.condense(outputs, targets[block]))
+                results.append(self.task.reduce_outputs(outputs, targets[block]))
         return from_chief(self._strategy, lambda: np.concatenate(results))
 
     def _loss_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
         """Returns the weights of the task loss and the distillation loss, with shape [targets, 2]."""
-        weights = self.task.weights(split.targets[self.backbone.units(split.rows, indices)])
+        weights = self.task.loss_weights(split.targets[self.backbone.target_indices(split.rows, indices)])
         is_labelled = indices < (split.labelled_rows or len(split.rows))
         weights = weights * np.repeat(is_labelled, self.backbone.target_counts(split.rows, indices))
         return np.column_stack([weights, np.ones(len(weights))])

@@ -131,10 +131,10 @@ def write_metrics(stage: str, metrics: Metrics, step: int) -> None:
 
 
 def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
-    task, (outputs, targets) = learner.task, validation.merged(learner.outputs(validation))
+    task, (outputs, targets) = learner.task, validation.averaged_by_example(learner.outputs(validation))
     attempt.epochs += 1
     is_finite = np.isfinite(outputs).all()
-    attempt.collapse = task.collapse(outputs, targets) if is_finite else "its outputs are not numbers"
+    attempt.collapse = task.detect_collapse(outputs, targets) if is_finite else "its outputs are not numbers"
     if not attempt.collapse:
         metrics = attempt.epoch_metrics[attempt.epochs] = task.validate(outputs, targets)
         log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, metrics)

@@ -21,10 +21,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from common.errors import InputError, RunFailed
 from common.progress import log
-from models.cuda import preload_cusolver
+from models.cuda import preload_libraries
 
 if TYPE_CHECKING:
-    from models.training.job import Job, JobFolders
+    from models.training.job import Job, JobPaths
     from models.training.recipe import TrainingResult
 
 _RELEASE_TIMEOUT_SECONDS = 60
@@ -51,20 +51,20 @@ def role() -> Literal["chief", "worker"] | None:
     return "chief" if index == 0 and (kind == "chief" or "chief" not in cluster) else "worker"
 
 
-def lead(job: Job, folders: JobFolders) -> TrainingResult:
+def run_as_chief(job: Job, folders: JobPaths) -> TrainingResult:
     """Runs the job as the chief, together with the workers."""
     _skip_release.set()
     log.info("waiting for the workers in TF_CONFIG")
     return _run_in_subprocess(job, folders)
 
 
-def follow() -> bool:
+def run_as_worker() -> bool:
     """Runs the chief's job as a worker. Returns whether the chief had anything to train."""
     return _run_in_subprocess(None, None)
 
 
 @contextlib.contextmanager
-def attended() -> Iterator[None]:
+def releasing_workers() -> Iterator[None]:
     """Tells the workers to exit if the chief leaves this block without training, unless it is interrupted."""
     try:
         yield
@@ -77,7 +77,7 @@ def attended() -> Iterator[None]:
                 _run_in_subprocess(None, None, _RELEASE_TIMEOUT_SECONDS)
 
 
-def _run_in_subprocess(job: Job | None, folders: JobFolders | None, timeout: float | None = None) -> Any:
+def _run_in_subprocess(job: Job | None, folders: JobPaths | None, timeout: float | None = None) -> Any:
     context = multiprocessing.get_context("spawn")
     connection, child_connection = context.Pipe()
     process = context.Process(target=_subprocess_main, args=(child_connection,))
@@ -116,7 +116,7 @@ def _subprocess_main(parent: Connection) -> None:
     log.addHandler(_LogForwarder(parent))  # type: ignore[arg-type]
     log.propagate = False
     local_job, folders = parent.recv()
-    preload_cusolver()
+    preload_libraries()
 
     import tensorflow as tf
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from common.progress import log
+from models.encoders.families import WORD_EMBEDDINGS, layer_number
 from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
 from models.split import Split
@@ -57,7 +58,7 @@ def fit(
     share that head through `start_file`.
     """
     has_trained_head, started = any(map(is_head, pretrained)), time.perf_counter()
-    initial, used_ids, (train_split, validation) = compact(backbone, pretrained, splits, settings)
+    initial, used_ids, (train_split, validation) = compact_embeddings(backbone, pretrained, splits, settings)
     state = from_chief(hardware.strategy, checkpoints.load)
     attempts = state.attempts if state else []
     is_done = any(attempt.finished and not attempt.collapse for attempt in attempts)
@@ -100,15 +101,15 @@ def fit(
     candidates = [start.model, *(attempt.best for attempt in attempts if attempt.best)]
     best = min(candidates, key=lambda candidate: candidate.validation["loss"])
     weights = initial | best.weights
-    embeddings = pretrained["words"].copy()
-    embeddings[used_ids] = weights["words"]
-    best = dataclasses.replace(best, weights=weights | {"words": embeddings})
+    embeddings = pretrained[WORD_EMBEDDINGS].copy()
+    embeddings[used_ids] = weights[WORD_EMBEDDINGS]
+    best = dataclasses.replace(best, weights=weights | {WORD_EMBEDDINGS: embeddings})
     summary = {"hardware": str(hardware), "resumed_from_step": resumed_step}
     summary |= _summary(start, attempts, best) | {"seconds": round(time.perf_counter() - started, 1)}
     return TrainingResult(best, summary, start.out_of_fold)
 
 
-def compact(
+def compact_embeddings(
     backbone: EncoderBackbone,
     pretrained: dict[str, np.ndarray],
     splits: tuple[Split, ...],
@@ -119,7 +120,7 @@ def compact(
     Returns the initial weights, the original ids of those tokens, and the splits with the new ids. The table
     is half of a small encoder's weights, and the optimizer would otherwise update all of it at every step.
     """
-    is_used = np.full(len(pretrained["words"]), backbone.task.scores_every_word)
+    is_used = np.full(len(pretrained[WORD_EMBEDDINGS]), backbone.task.outputs_vocabulary_logits)
     for split in splits:
         is_used[split.rows.token_ids] = True
     new_ids = np.cumsum(is_used, dtype=np.int32) - 1
@@ -131,13 +132,16 @@ def compact(
 
     def is_needed(name: str) -> bool:
         # A pretrained model may have more layers than this run uses, or more weights in its head.
-        layer = name.partition("/")[0]
-        if layer.isdigit():
-            return int(layer) < backbone.architecture.layers
+        if (layer := layer_number(name)) is not None:
+            return layer < backbone.architecture.layers
         return name in head or not is_head(name)
 
     pretrained = {name: value for name, value in pretrained.items() if is_needed(name)}
-    return head | pretrained | {"words": pretrained["words"][is_used]}, np.flatnonzero(is_used), renumbered
+    return (
+        head | pretrained | {WORD_EMBEDDINGS: pretrained[WORD_EMBEDDINGS][is_used]},
+        np.flatnonzero(is_used),
+        renumbered,
+    )
 
 
 def _next_attempt(attempts: list[Attempt], schedule: Schedule) -> Attempt | None:
@@ -185,4 +189,4 @@ def _collapse_message(attempt: Attempt) -> str:
 
 
 def _log_validation(task: Task, candidate: Candidate) -> None:
-    log.info("%s: validation %s", candidate.origin, task.describe(candidate.validation))
+    log.info("%s: validation %s", candidate.origin, task.describe_validation(candidate.validation))

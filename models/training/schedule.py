@@ -29,12 +29,12 @@ def plan_training(
     # Small data sets need more epochs, especially with a narrow encoder, and large ones need fewer.
     epochs = 5 if rows < 2_000 * 768 / width else 3 if rows < 100_000 else 2
     is_narrow = width <= _MAX_NARROW_WIDTH
-    can_shorten = is_narrow and epochs == 3 and not (task.reads_pairs_together or task.reads_pairs_apart)
-    gains_from_freezing = can_shorten or (task.reads_pairs_together and epochs > 2)
+    can_shorten = is_narrow and epochs == 3 and not (task.is_cross_encoder or task.is_bi_encoder)
+    gains_from_freezing = can_shorten or (task.is_cross_encoder and epochs > 2)
     if settings.teacher:
         # A student's steps are cheap, and the teacher's logits keep it from overfitting the labels.
         epochs, rate = 2 * epochs, 2 * rate
-    elif task.keeps_lowest_layers and gains_from_freezing and not warm_start:
+    elif task.can_freeze_lowest_layers and gains_from_freezing and not warm_start:
         frozen_layers = layers // 3 if frozen_layers is None else frozen_layers
         # An encoder tolerates a higher learning rate when its lowest layers are frozen.
         rate *= 2 if frozen_layers and is_narrow else 1

@@ -67,7 +67,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
                 for name, column in zip(manifest["inputs"], columns, strict=True)
             }
             outputs: Iterator[Columns] = map(
-                task.columns, _predict_on_beam(version, texts, settings, scratch.name)
+                task.to_columns, _predict_on_beam(version, texts, settings, scratch.name)
             )
             if arguments.explain:
                 outputs = _with_explanations(outputs, version, manifest, texts)

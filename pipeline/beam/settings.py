@@ -11,14 +11,14 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from preprocessing.settings import OneOrMore, Section
+from preprocessing.settings import OneOrMore, SettingsSection
 
 # Each worker process spends about ten seconds on imports, which pays off only on this much text.
 _MIN_BYTES_FOR_WORKERS = 30 * 2**20
 _LOOPBACK_ADDRESS = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):\d+")
 
 
-class BeamSettings(Section):
+class BeamSettings(SettingsSection):
     beam: Literal["local", "flink", "dataflow"] = "local"
     beam_args: Annotated[tuple[str, ...], OneOrMore] = ()
     workers: int | None = pydantic.Field(None, ge=1)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from preprocessing.settings import Section
+from preprocessing.settings import SettingsSection
 
 Step = Literal[
     "all", "survey", "example-gen", "live-model", "statistics-gen", "schema-gen", "example-validator",
@@ -16,14 +16,14 @@ _NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 KubernetesName = Annotated[str, Field(pattern=f"^{_NAME}$")]
 
 
-class Resources(Section):
+class Resources(SettingsSection):
     cpus: float | None = Field(None, gt=0)
     memory_gb: float | None = Field(None, gt=0)
     gpus: int | None = Field(None, ge=0)
     gpu_type: str | None = None
 
 
-class KubeflowSettings(Section):
+class KubeflowSettings(SettingsSection):
     target: Literal["kfp", "vertex"] | None = None
     pipeline_name: str | None = Field(None, pattern=r"^[a-z][-a-z0-9]{0,62}$")
     pipeline_root: str | None = None

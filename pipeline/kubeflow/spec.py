@@ -14,7 +14,7 @@ from tfx.dsl.experimental.conditionals.conditional import Cond
 from tfx.orchestration.kubeflow.v2 import kubeflow_v2_dag_runner as runner
 from tfx.orchestration.pipeline import Pipeline
 
-from common.storage import replacing
+from common.storage import atomic_write
 from pipeline.inputs import Inputs
 from pipeline.kubeflow.placeholders import placeholder
 from pipeline.kubeflow.survey_and_summary import NEW, Summary, Survey
@@ -53,7 +53,7 @@ def write_package(job: Document, settings: Settings, path: Path) -> None:
     documents = [job]
     if settings.target == "kfp":
         documents = [job["pipelineSpec"], *_kubernetes_platform(job["pipelineSpec"], settings)]
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write((json.dumps(job) if path.suffix == ".json" else yaml.safe_dump_all(documents)).encode())
 
 

@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
             run_training_job(settings, ["bertline", *arguments.argv, "--in-training-job"])
         else:
-            with multi_worker.attended():
+            with multi_worker.releasing_workers():
                 _execute(arguments, request, survey, settings)
         return 0
     except DataRejected as rejection:
@@ -46,7 +46,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         status = outcome.EXIT_STATUS["rejected"]
         console.say(outcome.describe(summary))
     except (Exception, KeyboardInterrupt) as error:
-        status, message = console.explain(error)
+        status, message = console.describe_error(error)
         summary = {"status": "failed", "reasons": [message]}
         console.say(f"bertline: {message}")
     if not arguments.in_training_job:

@@ -10,10 +10,10 @@ from tfx.types.standard_artifacts import HyperParameters, PushedModel
 from tfx.utils import io_utils
 
 from common.progress import log
-from common.storage import place
+from common.storage import storage_path
 from components import artifacts
 from pipeline import outcome
-from pipeline.inputs import survey as survey_inputs
+from pipeline.inputs import inspect_inputs as survey_inputs
 from pipeline.kubeflow.checks import check_in_pod
 from pipeline.privacy import RUN_FOLDERS, make_private
 from pipeline.settings import Settings
@@ -52,7 +52,7 @@ def Summary(
     summary = outcome.finish_run(
         parsed_settings, {}, artifacts.read_json(pushed_model.uri, artifacts.DECISION)
     )
-    page = place(summary["report"])
+    page = storage_path(summary["report"])
     io_utils.write_bytes_file(report.uri, page.read_bytes() if page.exists() else b"The report is missing.")
     artifacts.write_json(metrics.uri, "summary.json", summary)
     for name, value in summary["metrics"].items():

@@ -52,7 +52,7 @@ def run_locally(
     prune_checkpoints(settings.out, keep_newest=2)
 
     def run_step(step: str, launch: Callable[[], None]) -> None:
-        console.begin(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
+        console.begin_step(f"[{len(seconds) + 1:2}/{len(pipeline.components)}] {step}")
         started = time.monotonic()
         if step == "evaluator":
             push_check.start_checker()
@@ -61,10 +61,12 @@ def run_locally(
         if execution.last_known_state != Execution.CACHED:
             cache.record(lineage.outputs([execution]))
         if step == "example-gen":
-            skipped = Path(shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED, workspace.folder))
+            skipped = Path(
+                shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED_ROWS, workspace.folder)
+            )
             if skipped.read_bytes().count(b"\n") > 1:
                 log.info("The skipped rows are listed in %s", skipped)
-        console.end("cached" if execution.last_known_state == Execution.CACHED else f"{seconds[step]} s")
+        console.end_step("cached" if execution.last_known_state == Execution.CACHED else f"{seconds[step]} s")
 
     _StepwiseRunner(workspace.run, run_step).run(pipeline)
     lineage.prune(_RUNS_WITH_ARTIFACTS)

@@ -11,10 +11,10 @@ from typing import Any
 from markupsafe import Markup
 
 from common import integrity
-from common.console import printable
+from common.console import escape_control_characters
 from common.integrity import DamagedFile
 from common.progress import log
-from common.storage import StoragePath, replacing
+from common.storage import StoragePath, atomic_write
 from evaluation.metric_names import describe_metric
 from registry.serving_folder import DECISION_KEYS, DETAILS, REPORT_JSON, SUSPECT_LABELS, ServingFolder
 from registry.versions import Manifest
@@ -71,7 +71,7 @@ def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Ma
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: escape_control_characters(value) if type(value) is str else value,
     )
     templates.filters |= {
         "label": _format_label,
@@ -92,7 +92,7 @@ def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Ma
         suspects_file=SUSPECT_LABELS,
     )
     content = page.strip().encode()
-    with replacing(folder / PAGE) as file:
+    with atomic_write(folder / PAGE) as file:
         file.write(content + b"\n" + _checksum_comment(content) + b"\n")
 
 
@@ -102,7 +102,7 @@ def _checksum_comment(page: bytes) -> bytes:
 
 def _format_label(name: str | None) -> Markup:
     """Returns a class name as HTML that may wrap after each underscore."""
-    return Markup("_<wbr>").join(printable(name or "(nothing)").split("_"))
+    return Markup("_<wbr>").join(escape_control_characters(name or "(nothing)").split("_"))
 
 
 def _format_number(value: Any) -> str:

@@ -6,10 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from preprocessing.batching.packing import TokenRows
-from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 
 # The kinds of target: a token's id, or the next-sentence label (1 if the second half is another row's).
-WORD, NEXT = range(2)
+MASKED_TOKEN, NEXT_SENTENCE = range(2)
 _SELECTED_FRACTION = 0.15
 # These fractions of the selected tokens become [MASK] or a random token. The rest stay unchanged.
 _MASKED_FRACTION, _RANDOM_FRACTION = 0.8, 0.1
@@ -39,9 +39,9 @@ def draw_masks(
     random_ids = rng.integers(len(vocabulary.tokens), size=len(ids))
     masked_ids = np.where(draws < _MASKED_FRACTION + _RANDOM_FRACTION, random_ids, ids)
     masked_ids[draws < _MASKED_FRACTION] = vocabulary.mask_id
-    targets = np.column_stack([ids, np.full(len(ids), WORD)]).astype(np.int32)
+    targets = np.column_stack([ids, np.full(len(ids), MASKED_TOKEN)]).astype(np.int32)
     if is_swapped is not None:
-        selected[row_starts], targets[row_starts, 0], targets[row_starts, 1] = True, is_swapped, NEXT
+        selected[row_starts], targets[row_starts, 0], targets[row_starts, 1] = True, is_swapped, NEXT_SENTENCE
     masked_rows = TokenRows(masked_ids.astype(np.int32), rows.segment_ids, rows.row_splits, selected)
     return masked_rows, targets[selected]
 
@@ -54,5 +54,5 @@ def _make_pairs(layout: Layout, rows: TokenRows, rng: np.random.Generator) -> tu
     starts, ends = rows.row_splits[:-1] + 1, rows.row_splits[1:] - 1
     middles = (starts + ends + 1) // 2
     halves = tf.ragged.range(starts, middles), tf.ragged.range(middles[partners], ends[partners])
-    pairs = layout.cut([Pieces(tf.gather(rows.token_ids, half)) for half in halves])
+    pairs = layout.truncate([TokenizedTexts(tf.gather(rows.token_ids, half)) for half in halves])
     return TokenRows.of(pairs), partners != row_ids

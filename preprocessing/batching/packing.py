@@ -53,7 +53,7 @@ class StaticShapes:
     rows: int
     width: int
 
-    def lines_for(self, height: int) -> int:
+    def padded_height(self, height: int) -> int:
         """Returns the grid height to pad to."""
         height = max(height, _MIN_STATIC_TOKENS // self.width, 1)
         multiple = 2 ** max(height.bit_length() - 2, 0)
@@ -86,7 +86,7 @@ class TokenRows:
         return cls(ids.values.numpy(), segment_ids, ids.row_splits.numpy(), output_positions)
 
     @classmethod
-    def joined(cls, parts: Sequence[TokenRows]) -> TokenRows:
+    def concatenate(cls, parts: Sequence[TokenRows]) -> TokenRows:
         return cls.from_lengths(
             np.concatenate([part.token_ids for part in parts]),
             np.concatenate([part.segment_ids for part in parts]),
@@ -103,14 +103,14 @@ class TokenRows:
         return self.row_splits[indices + 1] - self.row_splits[indices]
 
     @functools.cached_property
-    def unit_splits(self) -> np.ndarray:
+    def output_splits(self) -> np.ndarray:
         """The row splits of the head's outputs: row `i` has those from entry `i` up to entry `i + 1`."""
         if self.output_positions is None:
             return np.arange(len(self.row_splits))
         return np.concatenate([[0], np.cumsum(self.output_positions)])[self.row_splits]
 
     def take(self, indices: np.ndarray) -> TokenRows:
-        token_indices = members(self.row_splits, indices)
+        token_indices = ragged_indices(self.row_splits, indices)
         output_positions = None if self.output_positions is None else self.output_positions[token_indices]
         return self.from_lengths(
             self.token_ids[token_indices],
@@ -129,7 +129,7 @@ class TokenRows:
         positions = np.arange(len(rows)) - starts[rows]
         slots = first_slots[rows] + positions
 
-        height = static.lines_for(height) if static else max(height, 1)
+        height = static.padded_height(height) if static else max(height, 1)
         grid = np.full(height * width, -1, np.int32)
         grid[slots] = np.arange(len(rows))
         # A replica that is left without rows still runs the step, on padding.
@@ -153,12 +153,12 @@ class TokenRows:
         )
 
 
-def most_static_tokens(lengths: np.ndarray, width: int) -> float:
+def max_static_tokens(lengths: np.ndarray, width: int) -> float:
     """Returns how many tokens these rows may be padded to under static shapes."""
     return _pack_rows(lengths, width)[1] * width * _MAX_STATIC_GROWTH
 
 
-def members(splits: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def ragged_indices(splits: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Returns the concatenated ranges from `splits[i]` up to `splits[i + 1]`, for each `i` in `indices`."""
     lengths = splits[indices + 1] - splits[indices]
     return np.repeat(splits[indices] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

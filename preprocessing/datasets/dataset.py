@@ -18,14 +18,14 @@ from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.datasets.parsed_file import ParsedFile, read_source
 from preprocessing.datasets.sampling import sample_for_profile
 from preprocessing.datasets.splits import SPLIT_OF_ROLE, CombinedRows, exclude_held_out, split_rows
-from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXTS
-from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, encode, iterate, text_bytes
+from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXT_COLUMNS
+from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, dictionary_encode, iterate_texts, text_bytes
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import LabelReader
-from preprocessing.labels.classes import check_coverage, spell_alike
+from preprocessing.labels.classes import check_class_coverage, merge_spellings
 from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
-from preprocessing.reading.rows import Skipped, counted, listed
+from preprocessing.reading.rows import SkippedRow, format_count, format_list
 from preprocessing.reading.sources import Source, find_files, find_sources
 from preprocessing.settings import DataSettings
 
@@ -36,7 +36,7 @@ _MIN_GROUPS = 10
 @dataclass(frozen=True)
 class Dataset:
     splits: dict[str, pa.Table]
-    account: IngestionReport
+    report: IngestionReport
     # These two describe the training split only.
     label_counts: dict[str, int]
     label_statistics: dict[str, Any]
@@ -44,8 +44,10 @@ class Dataset:
     def sample_texts(self) -> list[list[str]]:
         """Returns the sample of training texts that the token profile uses, as one list per text column."""
         train = self.splits["train"]
-        sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), self.account.training_bytes)
-        return [list(iterate(train[name], sample)) for name in TEXTS if name in train.column_names]
+        sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), self.report.training_bytes)
+        return [
+            list(iterate_texts(train[name], sample)) for name in TEXT_COLUMNS if name in train.column_names
+        ]
 
 
 def read_dataset(
@@ -64,7 +66,7 @@ def read_dataset(
 
 def read_held_out(
     pattern: str, settings: DataSettings, label_reader: LabelReader
-) -> tuple[pa.Table, list[Skipped], list[str]]:
+) -> tuple[pa.Table, list[SkippedRow], list[str]]:
     """Reads labelled files for scoring only. Returns the usable rows, the skipped rows and notes."""
     settings = settings.model_copy(update={"test_data": pattern})
     files = [read_source(Source(path, "test"), settings, label_reader) for path in find_files(pattern)]
@@ -72,12 +74,12 @@ def read_held_out(
     rows = CombinedRows(files)
     labels = rows.table["label"].combine_chunks()
     if label_reader.has_classes:
-        spellings, _ = spell_alike(
-            label_reader.count(rows.table["label"]), files[0].columns.labels[0], settings.max_classes
+        spellings, _ = merge_spellings(
+            label_reader.count_classes(rows.table["label"]), files[0].columns.labels[0], settings.max_classes
         )
-        labels = label_reader.mapped(labels, spellings.__getitem__)
+        labels = label_reader.rename_labels(labels, spellings.__getitem__)
     if settings.near_copies:
-        rows.find_near_copies(label_reader.codes(labels.to_pylist()))
+        rows.find_near_copies(label_reader.label_codes(labels.to_pylist()))
     skipped = [row for file in files for row in file.skipped]
     return rows.select(np.ones(len(labels), bool), labels), skipped, _describe_files(files)
 
@@ -100,13 +102,13 @@ def build_dataset(
     labels = label_reader.finalize(rows.table["label"], columns.labels, settings.max_classes)
     classes = labels.classes
 
-    label_codes = label_reader.codes(labels.values.to_pylist())
+    label_codes = label_reader.label_codes(labels.values.to_pylist())
     min_groups = max(_MIN_GROUPS, 2 * len(classes.names))
     near_copy_notes = rows.find_near_copies(label_codes, min_groups) if settings.near_copies else []
     splits, left_out, split_notes = split_rows(rows, classes, settings.longest_of_group, split_by)
-    duplicate_notes = _describe_duplicates(rows, encode(labels.values)[1], splits)
+    duplicate_notes = _describe_duplicates(rows, dictionary_encode(labels.values)[1], splits)
     notes = _describe_files(files) + classes.notes + near_copy_notes + duplicate_notes + split_notes
-    notes += check_coverage(classes, splits, rows.location)
+    notes += check_class_coverage(classes, splits, rows.location)
     if len(columns.text) == 1:
         notes += check_fragments(
             rows.table["text"],
@@ -119,11 +121,15 @@ def build_dataset(
 
     tables = {name: rows.select(splits == split, labels.values) for split, name in enumerate(SPLITS)}
     label_columns = _label_columns(files[0], label_map)
-    label_counts = label_reader.count(labels.values.filter(pa.array(splits != LEFT_OUT)), label_columns)
-    train_label_counts = label_reader.count(tables["train"]["label"], label_columns)
+    label_counts = label_reader.count_classes(
+        labels.values.filter(pa.array(splits != LEFT_OUT)), label_columns
+    )
+    train_label_counts = label_reader.count_classes(tables["train"]["label"], label_columns)
     distinct = distinct_rows(rows.near_copy_keys[splits == TRAIN], label_codes[splits == TRAIN])
     if untrained := [name for name in label_counts if not train_label_counts.get(name)]:
-        notes.append(f"No training row has {listed(untrained)}, so the model cannot learn to predict that.")
+        notes.append(
+            f"No training row has {format_list(untrained)}, so the model cannot learn to predict that."
+        )
     if unlabelled:
         unlabelled_rows = CombinedRows(unlabelled)
         if settings.near_copies:
@@ -152,8 +158,8 @@ def _check_label_leakage(
         return None
     rows = np.sort(np.random.default_rng(0).permutation(distinct)[: label_leakage.sample_size(class_count)])
     sample = {
-        name: list(map(label_leakage.searched_part, iterate(train[name], rows)))
-        for name in TEXTS
+        name: list(map(label_leakage.searched_part, iterate_texts(train[name], rows)))
+        for name in TEXT_COLUMNS
         if name in train.column_names
     } | train.select([LABEL, "file", "line"]).take(rows).to_pydict()
     return label_leakage.find_label_leakage(sample, label_reader)
@@ -173,7 +179,8 @@ def _check_compatible(files: Sequence[ParsedFile], label_map: LabelMap) -> None:
         if names and names != expected and max(len(names), len(expected)) > 1:
             raise InputError(
                 f"{first.source.path} and {file.source.path} differ in the label columns "
-                f"{listed(sorted(names ^ expected))}. Use --label to name the columns that both files have."
+                f"{format_list(sorted(names ^ expected))}. "
+                "Use --label to name the columns that both files have."
             )
         if len(file.columns.text) != len(first.columns.text):
             raise InputError(
@@ -194,7 +201,7 @@ def _describe_files(files: Sequence[ParsedFile]) -> list[str]:
     for file in files:
         columns = file.columns
         description = f"text {' and '.join(map(repr, columns.text))}"
-        description += f", label {listed(sorted(columns.labels), 20)}" if columns.labels else ""
+        description += f", label {format_list(sorted(columns.labels), 20)}" if columns.labels else ""
         description += f", group {columns.group!r}" if columns.group else ""
         where = f" in {file.source.path}" if column_notes else ""
         column_notes.setdefault(name_key(description), f"Columns{where}: {description}.")
@@ -203,7 +210,8 @@ def _describe_files(files: Sequence[ParsedFile]) -> list[str]:
     if skipped := [row for file in files for row in file.skipped]:
         first = skipped[0]
         notes.append(
-            f"Skipped {counted(len(skipped), 'row')}, first {first.file}, line {first.line}: {first.reason}."
+            f"Skipped {format_count(len(skipped), 'row')}, "
+            f"first {first.file}, line {first.line}: {first.reason}."
         )
     return notes
 
@@ -214,16 +222,18 @@ def _describe_duplicates(rows: CombinedRows, labels: np.ndarray, splits: np.ndar
     originals = used[first_rows[text_of_row]]
     notes = []
     if duplicates := len(used) - len(first_rows):
-        notes.append(f"Kept {counted(duplicates, 'repeat')} of earlier texts, each in its original's split.")
+        notes.append(
+            f"Kept {format_count(duplicates, 'repeat')} of earlier texts, each in its original's split."
+        )
     if near_copies := len(first_rows) - len(np.unique(rows.near_copy_keys[used])):
         notes.append(
-            f"Kept {counted(near_copies, 'text')} with a near copy, which differs only in numbers or "
+            f"Kept {format_count(near_copies, 'text')} with a near copy, which differs only in numbers or "
             "punctuation. Near copies share a split, and count once in validation and test."
         )
     if len(conflicting := np.flatnonzero(labels[used] != labels[originals])):
         texts = np.unique(text_of_row[conflicting])
         notes.append(
-            f"Conflicting labels on {counted(len(texts), 'text')}, first at "
+            f"Conflicting labels on {format_count(len(texts), 'text')}, first at "
             f"{rows.location(originals[conflicting[0]])} and {rows.location(used[conflicting[0]])}."
         )
     return notes

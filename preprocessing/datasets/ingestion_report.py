@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from preprocessing.datasets.parsed_file import Columns
-from preprocessing.reading.rows import Skipped
+from preprocessing.reading.rows import SkippedRow
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class IngestionReport:
     columns: Columns
     split_rows: dict[str, int]
     labels: dict[str, int]
-    skipped: Sequence[Skipped]
+    skipped: Sequence[SkippedRow]
     notes: Sequence[str]
     distinct_training_texts: int
     training_bytes: int

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from preprocessing.features import LABEL, TEXTS, UNSPACED_LETTERS
+from preprocessing.features import LABEL, TEXT_COLUMNS, UNSPACED_LETTERS
 from preprocessing.hashing import normalise
 from preprocessing.labels.base import LabelReader, Rows
 
@@ -83,13 +83,15 @@ def _find_leaks(rows: Rows, label_reader: LabelReader, leniency: float = 1) -> t
 
     A `leniency` above 1 relaxes the thresholds by that factor.
     """
-    columns = [[normalise(searched_part(text)) for text in rows[name]] for name in TEXTS if name in rows]
+    columns = [
+        [normalise(searched_part(text)) for text in rows[name]] for name in TEXT_COLUMNS if name in rows
+    ]
     texts = [_spaced_words(" ".join(row_texts)) for row_texts in zip(*columns, strict=True)]
     tags = [{tag for text in row_texts for tag in _tags(text)} for row_texts in zip(*columns, strict=True)]
     tag_counts = collections.Counter(tag for row_tags in tags for tag in row_tags)
     rows_by_class: dict[str, list[int]] = collections.defaultdict(list)
     for row, label in enumerate(rows[LABEL]):
-        for name in set(label_reader.names(label)):
+        for name in set(label_reader.class_names(label)):
             rows_by_class[name].append(row)
     classes = {name for name in rows_by_class if _MIN_ROWS <= len(rows_by_class[name]) < len(texts)}
 

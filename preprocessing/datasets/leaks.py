@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.hashing import BLANK, LEFT_OUT, TRAIN, batches_by_size, iterate, normalise
+from preprocessing.hashing import BLANK, LEFT_OUT, TRAIN, batches_by_size, iterate_texts, normalise
 
 # Shorter texts occur inside others by chance.
 _MIN_FRAGMENT_WORDS = 3
@@ -75,7 +75,7 @@ def _choose_probes(texts: pa.ChunkedArray, keys: np.ndarray, splits: np.ndarray)
     held_out = np.flatnonzero(splits > TRAIN)
     _, first_rows = np.unique(keys[held_out], return_index=True)
     rows = held_out[first_rows[: 10 * _MAX_PROBES]]
-    sample = zip(rows.tolist(), map(normalise, iterate(texts, rows)), strict=True)
+    sample = zip(rows.tolist(), map(normalise, iterate_texts(texts, rows)), strict=True)
     long_enough = ((row, text) for row, text in sample if text.count(" ") + 1 >= _MIN_FRAGMENT_WORDS)
     return dict(itertools.islice(long_enough, _MAX_PROBES))
 
@@ -85,7 +85,7 @@ def _find_containers(texts: pa.ChunkedArray, rows: np.ndarray, probes: Mapping[i
     unmatched = {probe: f" {text} ".encode() for probe, text in probes.items()}
     containers = {}
     for batch in batches_by_size(pc.binary_length(texts).to_numpy()[rows], _BATCH_BYTES):
-        haystack = "".join(f" {normalise(text)} \n" for text in iterate(texts, rows[batch])).encode()
+        haystack = "".join(f" {normalise(text)} \n" for text in iterate_texts(texts, rows[batch])).encode()
         for probe, needle in list(unmatched.items()):
             if (offset := haystack.find(needle)) >= 0:
                 containers[probe] = int(rows[batch.start + haystack.count(b"\n", 0, offset)])

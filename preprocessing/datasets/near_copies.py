@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from preprocessing.features import UNSPACED_LETTERS
-from preprocessing.hashing import BLANK, hash_text, iterate, normalise
+from preprocessing.hashing import BLANK, hash_text, iterate_texts, normalise
 
 # A number and the Latin letters after it. Those before it are dropped too, to cover ids such as "a8f3k2".
 _NUMBER_AND_SUFFIX = re.compile(r"\d[a-z\d]*")
@@ -124,7 +124,7 @@ def _column_keys(texts: pa.ChunkedArray, text_keys: np.ndarray) -> np.ndarray:
 
 
 def _mask_numbers(texts: pa.ChunkedArray, rows: np.ndarray | None = None) -> Iterator[str]:
-    for text in map(normalise, iterate(texts, rows)):
+    for text in map(normalise, iterate_texts(texts, rows)):
         *parts, rest = _NUMBER_AND_SUFFIX.split(text)
         yield f" {_NUMBER_MARK} ".join([*(part.rstrip(string.ascii_lowercase) for part in parts), rest])
 

@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.features import SLICE_PREFIX, TEXTS
+from preprocessing.features import SLICE_PREFIX, TEXT_COLUMNS
 from preprocessing.hashing import BLANK, text_keys, value_keys
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import LabelReader
-from preprocessing.labels.plain import WithoutLabels
-from preprocessing.reading.columns import distinct_values, find_column, named_column
-from preprocessing.reading.rows import Skipped, filter_rows
+from preprocessing.labels.plain import TextOnlyReader
+from preprocessing.reading.columns import count_distinct, find_column, require_column
+from preprocessing.reading.rows import SkippedRow, filter_rows
 from preprocessing.reading.sources import Source
 from preprocessing.reading.tables import Table
 from preprocessing.settings import DataSettings
@@ -50,14 +50,14 @@ class ParsedFile:
     shared_keys: np.ndarray
     # Unused columns whose values repeat. One may be suggested as --group if texts leak between splits.
     group_candidates: dict[str, np.ndarray]
-    skipped: Sequence[Skipped]
+    skipped: Sequence[SkippedRow]
     notes: Sequence[str]
 
 
 def read_source(source: Source, settings: DataSettings, label_reader: LabelReader) -> ParsedFile:
     if source.role == "unlabelled":
-        settings, label_reader = settings.model_copy(update={"label": ()}), WithoutLabels(label_reader)
-    max_label_columns = label_reader.most_label_columns
+        settings, label_reader = settings.model_copy(update={"label": ()}), TextOnlyReader(label_reader)
+    max_label_columns = label_reader.max_label_columns
     if max_label_columns is not None and len(settings.label) > max_label_columns:
         raise InputError(
             f"--label was given {len(settings.label)} times, and this task takes one column. For columns of "
@@ -69,9 +69,9 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
     table = label_reader.read(source.path, settings, requested_columns)
     columns = _choose_columns(table, settings, source, label_reader)
 
-    texts = [label_reader.trimmed(table.columns[name]) for name in columns.text]
+    texts = [label_reader.trim_texts(table.columns[name]) for name in columns.text]
     keys = [text_keys(column) for column in texts]
-    labels, label_errors = label_reader.labels(table, columns.text, columns.labels)
+    labels, label_errors = label_reader.read_labels(table, columns.text, columns.labels)
     rows_by_error = {
         f"no text in column {name!r}": key == BLANK for name, key in zip(columns.text, keys, strict=True)
     } | label_errors
@@ -79,7 +79,7 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
     skipped = list(table.skipped)
     usable = np.ones(len(table.lines), dtype=bool)
     for reason, has_error in rows_by_error.items():
-        skipped += [Skipped(source.path, int(line), reason) for line in table.lines[usable & has_error]]
+        skipped += [SkippedRow(source.path, int(line), reason) for line in table.lines[usable & has_error]]
         usable &= ~has_error
     skipped.sort(key=lambda row: row.line)
     _check_skipped(table, skipped, int(usable.sum()), settings.max_skipped_share)
@@ -87,23 +87,25 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
     if settings.label_map and source.role != "unlabelled":
         if not label_reader.has_classes:
             raise InputError("label_map: this task has no classes. Leave the setting out.")
-        labels = label_reader.mapped(labels, LabelMap(settings.label_map))
+        labels = label_reader.rename_labels(labels, LabelMap(settings.label_map))
         removed = usable & np.asarray(labels.is_null())
         skipped += [
-            Skipped(source.path, int(line), "label_map removes its class") for line in table.lines[removed]
+            SkippedRow(source.path, int(line), "label_map removes its class") for line in table.lines[removed]
         ]
         usable &= ~removed
 
     notes = list(table.notes)
     if settings.group and not columns.group:
         notes.append(f"{source.path} has no column {settings.group!r}, so its groups may be in training too.")
-    rows = pa.table({**dict(zip(TEXTS, texts, strict=False)), "label": labels, "line": table.lines})
+    rows = pa.table({**dict(zip(TEXT_COLUMNS, texts, strict=False)), "label": labels, "line": table.lines})
     has_test_rows = source.role == ("test" if settings.test_data else "data")
     for name in settings.slices:
         rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, has_test_rows))
     blank_keys = np.full_like(keys[0], BLANK)
     group_keys = value_keys(table.columns[columns.group]) if columns.group else blank_keys
-    shared_keys = blank_keys if label_reader.grouping_text is None else keys[label_reader.grouping_text]
+    shared_keys = (
+        blank_keys if label_reader.grouping_text_index is None else keys[label_reader.grouping_text_index]
+    )
     return ParsedFile(
         source=source,
         digest=table.digest,
@@ -125,10 +127,10 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
 def _choose_columns(
     table: Table, settings: DataSettings, source: Source, label_reader: LabelReader
 ) -> Columns:
-    labels = [named_column(table, name, "--label") for name in settings.label]
+    labels = [require_column(table, name, "--label") for name in settings.label]
     group = None
     if settings.group and source.role == "data":
-        group = named_column(table, settings.group, "--group")
+        group = require_column(table, settings.group, "--group")
     elif settings.group:
         group = find_column(table, settings.group)
     slice_columns = [find_column(table, name) for name in settings.slices]
@@ -148,20 +150,22 @@ def _slice_values(table: Table, name: str, has_test_rows: bool) -> pa.ChunkedArr
     """Returns each row's slice. Only test rows are sliced, so a file without any may lack the column."""
     if not has_test_rows and not find_column(table, name):
         return pa.chunked_array([pa.repeat("", table.columns.num_rows)])
-    column = named_column(table, name, "slices")
-    if distinct_values(table, column) > _MAX_SLICE_VALUES:
+    column = require_column(table, name, "slices")
+    if count_distinct(table, column) > _MAX_SLICE_VALUES:
         raise InputError(f"{table.path}: slices: column {column!r} has more than {_MAX_SLICE_VALUES} values.")
     return pc.utf8_lower(pc.utf8_trim_whitespace(table.columns[column]))
 
 
 def _group_candidates(table: Table, columns: Columns) -> list[str]:
     used = {*columns.text, *columns.labels, columns.group}
-    counts = {name: distinct_values(table, name) for name in table.columns.column_names if name not in used}
+    counts = {name: count_distinct(table, name) for name in table.columns.column_names if name not in used}
     repeating = [name for name, count in counts.items() if 2 < count < 0.9 * len(table.lines)]
     return sorted(repeating, key=counts.__getitem__)[-_MAX_GROUP_CANDIDATES:]
 
 
-def _check_skipped(table: Table, skipped: Sequence[Skipped], usable_count: int, max_fraction: float) -> None:
+def _check_skipped(
+    table: Table, skipped: Sequence[SkippedRow], usable_count: int, max_fraction: float
+) -> None:
     row_count = usable_count + len(skipped)
     if usable_count and len(skipped) <= math.ceil(max_fraction * row_count):
         return

@@ -12,10 +12,10 @@ from common.errors import InputError
 from preprocessing.datasets.leaks import remove_overlap
 from preprocessing.datasets.near_copies import has_near_copy, near_copy_keys
 from preprocessing.datasets.parsed_file import ParsedFile
-from preprocessing.features import KEY, NEAR_COPY_KEY, TEXTS
-from preprocessing.hashing import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign
-from preprocessing.labels.classes import Classes, can_spare, train_every_class
-from preprocessing.reading.rows import Skipped, counted, filter_rows
+from preprocessing.features import KEY, NEAR_COPY_KEY, TEXT_COLUMNS
+from preprocessing.hashing import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign_splits
+from preprocessing.labels.classes import Classes, ensure_classes_in_training, keeps_all_classes
+from preprocessing.reading.rows import SkippedRow, filter_rows, format_count
 from preprocessing.reading.sources import Role
 
 SPLIT_OF_ROLE: dict[Role, int] = {
@@ -52,12 +52,13 @@ class CombinedRows:
 
     def find_near_copies(self, label_codes: np.ndarray, min_groups: int = 0) -> list[str]:
         """Sets `near_copy_keys`, unless that would leave too few different texts to split. Returns notes."""
-        columns = [self.table[name] for name in TEXTS if name in self.table.column_names]
+        columns = [self.table[name] for name in TEXT_COLUMNS if name in self.table.column_names]
         keys = near_copy_keys(columns, self.text_keys, label_codes)
         count = len(np.unique(keys))
         if count < min(min_groups, len(np.unique(self.text_keys))):
             return [
-                f"Ignoring numbers and punctuation, the data has only {counted(count, 'different text')}. "
+                f"Ignoring numbers and punctuation, the data has only "
+                f"{format_count(count, 'different text')}. "
                 "Their variants are split as separate texts, so the scores apply only to similar variants."
             ]
         self.near_copy_keys = keys
@@ -66,8 +67,8 @@ class CombinedRows:
     def location(self, row: int) -> str:
         return f"{self.paths[self.file_indices[row]]}, line {self.lines[row]}"
 
-    def skip(self, rows: np.ndarray, reason: str) -> list[Skipped]:
-        return [Skipped(self.paths[self.file_indices[row]], int(self.lines[row]), reason) for row in rows]
+    def skip(self, rows: np.ndarray, reason: str) -> list[SkippedRow]:
+        return [SkippedRow(self.paths[self.file_indices[row]], int(self.lines[row]), reason) for row in rows]
 
     def select(self, rows: np.ndarray, labels: pa.Array) -> pa.Table:
         texts = filter_rows(self.table.drop(["label", "line"]), rows)
@@ -82,7 +83,7 @@ class CombinedRows:
 
 def split_rows(
     rows: CombinedRows, classes: Classes, longest_of_group: bool, split_by: str
-) -> tuple[np.ndarray, list[Skipped], list[str]]:
+) -> tuple[np.ndarray, list[SkippedRow], list[str]]:
     """Returns each row's split, the rows that were left out, and notes.
 
     `split_by` names the hash that assigns a text with no near copy: NEAR_COPY_KEY, or KEY as in release 0.3.
@@ -96,7 +97,7 @@ def split_rows(
         split_keys = np.where(has_near_copy(split_keys, rows.text_keys), split_keys, rows.text_keys)
     split_keys = np.where(rows.group_keys == BLANK, split_keys, rows.group_keys)
     splits = rows.file_splits.copy()
-    left_out: list[Skipped] = []
+    left_out: list[SkippedRow] = []
     notes: list[str] = []
 
     def drop_overlap(keys: np.ndarray, order: Sequence[int], key_name: str) -> None:
@@ -105,13 +106,13 @@ def split_rows(
                 where = "file" if split in from_files else "split"
                 reason = f"its {key_name} is also in the {SPLITS[split]} {where}"
                 left_out.extend(rows.skip(overlapping, reason))
-                notes.append(f"Left out {counted(len(overlapping), 'row')}, each because {reason}.")
+                notes.append(f"Left out {format_count(len(overlapping), 'row')}, each because {reason}.")
 
     if longest_of_group:
         shorter = _all_but_longest_per_group(rows)
         splits[shorter] = LEFT_OUT
         left_out += rows.skip(shorter, "longest_of_group keeps another row of its group")
-        notes.append(f"Left out {counted(len(shorter), 'row')}, keeping the longest text of each group.")
+        notes.append(f"Left out {format_count(len(shorter), 'row')}, keeping the longest text of each group.")
     drop_overlap(rows.text_keys, [*from_files, TRAIN], "text")
     drop_overlap(rows.near_copy_keys, [*from_files, TRAIN], "near copy")
     drop_overlap(rows.group_keys, [*from_files, TRAIN], "group")
@@ -124,11 +125,11 @@ def split_rows(
                 "rows, or pass --data alone to have it split." + _near_copy_advice(rows)
             )
 
-    splits[splits == TRAIN] = assign(split_keys[splits == TRAIN], from_hash)
-    notes += train_every_class(classes, splits, split_keys, movable)
+    splits[splits == TRAIN] = assign_splits(split_keys[splits == TRAIN], from_hash)
+    notes += ensure_classes_in_training(classes, splits, split_keys, movable)
     for split in from_hash:
         if not _has_unique_text(splits == split, splits, rows.near_copy_keys):
-            _fill_empty_split(splits, split, split_keys, rows, can_spare(classes, splits))
+            _fill_empty_split(splits, split, split_keys, rows, keeps_all_classes(classes, splits))
             notes.append(f"No usable row hashed to the {SPLITS[split]} split, so it got some training rows.")
     # Different groups may share a text. Training keeps it, as an earlier model may have trained on it.
     drop_overlap(rows.text_keys, [TRAIN, *from_hash], "text")
@@ -140,7 +141,7 @@ def split_rows(
 
 
 def exclude_held_out(
-    unlabelled: CombinedRows, labelled: CombinedRows, held_out: np.ndarray, left_out: list[Skipped]
+    unlabelled: CombinedRows, labelled: CombinedRows, held_out: np.ndarray, left_out: list[SkippedRow]
 ) -> pa.Table:
     """Returns the unlabelled rows that overlap no held-out row, and adds the others to `left_out`.
 
@@ -184,8 +185,8 @@ def _fill_empty_split(
     grouped = (rows.group_keys != BLANK).any()
     raise InputError(
         f"There is too little data for a {SPLITS[split]} split: "
-        f"{counted(len(np.unique(split_keys)), 'group' if grouped else 'different text')} in "
-        f"{counted(len(split_keys), 'row')}, and training needs every class. Add more rows of each class"
+        f"{format_count(len(np.unique(split_keys)), 'group' if grouped else 'different text')} in "
+        f"{format_count(len(split_keys), 'row')}, and training needs every class. Add more rows of each class"
         + (", or choose a --group with more values that share fewer texts." if grouped else ".")
         + _near_copy_advice(rows)
     )

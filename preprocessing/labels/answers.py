@@ -29,7 +29,7 @@ _ANSWER_NAMES = {"answers", "answer", "answer text", "answers.text"}
 class AnswerReader(LabelReader):
     text_count = 2
     has_offsets = True
-    grouping_text = 1
+    grouping_text_index = 1
 
     def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
         return read_table(path, settings, requested, functools.partial(_read_squad, path))
@@ -48,7 +48,9 @@ class AnswerReader(LabelReader):
         matches = columns_matching(table.columns.column_names, _ANSWER_NAMES)
         return matches if len(matches) == 1 else super().label_columns(table, excluded)
 
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         start_column = find_column(table, "answers.answer_start") or find_column(table, "answer_start")
         starts = table.columns[start_column] if start_column else pa.repeat("", table.columns.num_rows)
         return convert_rows(_locate_answers, table.columns[texts[1]], table.columns[columns[0]], starts)

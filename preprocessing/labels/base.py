@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.hashing import encode
+from preprocessing.hashing import dictionary_encode
 from preprocessing.label_names import label_key
-from preprocessing.labels.classes import Classes, spell_alike
+from preprocessing.labels.classes import Classes, merge_spellings
 from preprocessing.reading.columns import label_column, text_columns
 from preprocessing.reading.tables import Table, read_table
 from preprocessing.settings import FormatSettings
@@ -45,11 +45,11 @@ class LabelReader(abc.ABC):
 
     # The number of text columns, or None if the task takes either one or two.
     text_count: int | None = None
-    most_label_columns: int | None = 1  # None means no limit.
+    max_label_columns: int | None = 1  # None means no limit.
     # Whether labels are character offsets into the text, which then must not be trimmed or changed.
     has_offsets = False
     # The index of a text column, such as the context, whose duplicates must stay within one split.
-    grouping_text: int | None = None
+    grouping_text_index: int | None = None
     has_classes = False
 
     def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
@@ -62,45 +62,47 @@ class LabelReader(abc.ABC):
         """Returns the names of the label columns when --label is not given. Raises if they are ambiguous."""
         return [label_column(table, excluded)]
 
-    def trimmed(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    def trim_texts(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
         return texts if self.has_offsets else pc.utf8_trim_whitespace(texts)
 
     @abc.abstractmethod
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         """Returns one file's stored labels and the rows to skip, given its text and label column names."""
 
     def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], max_classes: int) -> Labels:
         """Returns the labels after the steps that need every file, such as merging spellings of a class."""
         return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), []))
 
-    def names(self, label: str) -> list[str]:
+    def class_names(self, label: str) -> list[str]:
         """Returns the names of the classes in a stored label."""
         return []
 
-    def renamed(self, label: str, rename: Rename) -> str | None:
+    def rename_label(self, label: str, rename: Rename) -> str | None:
         """Returns a stored label with its classes renamed or removed, or None if that removes the row."""
         return label
 
-    def mapped(self, labels: pa.Array | pa.ChunkedArray, rename: Rename) -> pa.Array:
+    def rename_labels(self, labels: pa.Array | pa.ChunkedArray, rename: Rename) -> pa.Array:
         """Returns the labels with their classes renamed. The empty label of a skipped row stays empty."""
-        distinct, codes = encode(labels)
-        renamed = [label and self.renamed(label, rename) for label in distinct.to_pylist()]
+        distinct, codes = dictionary_encode(labels)
+        renamed = [label and self.rename_label(label, rename) for label in distinct.to_pylist()]
         return pa.array(renamed, pa.string()).take(codes)
 
-    def codes(self, labels: Sequence[str]) -> np.ndarray:
+    def label_codes(self, labels: Sequence[str]) -> np.ndarray:
         """Returns an integer for each label. Labels that differ only in entity offsets get the same one."""
         by_key: dict[str | tuple[str, ...], int] = {}
         by_label = {}
         for label in dict.fromkeys(labels):
-            key = tuple(map(label_key, self.names(label))) if self.has_classes else label
+            key = tuple(map(label_key, self.class_names(label))) if self.has_classes else label
             by_label[label] = by_key.setdefault(key, len(by_key))
         return np.fromiter(map(by_label.__getitem__, labels), np.int64, len(labels))
 
-    def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
+    def count_classes(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
         """Returns how often each class occurs in the labels."""
         counts: collections.Counter[str] = collections.Counter()
         for entry in pc.value_counts(labels).to_pylist():
-            for name in self.names(entry["values"]):
+            for name in self.class_names(entry["values"]):
                 counts[name] += entry["counts"]
         return dict(sorted(counts.items()))
 
@@ -115,16 +117,16 @@ class ClassListReader(LabelReader):
     has_classes = True
 
     def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], max_classes: int) -> Labels:
-        counts = self.count(labels)
+        counts = self.count_classes(labels)
         if not counts:
             raise InputError(f"No row has a label in {' or '.join(map(repr, columns))}. Check --label.")
-        canonical, notes = spell_alike(counts, columns[0], max_classes)
+        canonical, notes = merge_spellings(counts, columns[0], max_classes)
         if any(name != spelling for name, spelling in canonical.items()):
-            labels = pa.chunked_array([self.mapped(labels, canonical.__getitem__)])
+            labels = pa.chunked_array([self.rename_labels(labels, canonical.__getitem__)])
         return Labels(labels.combine_chunks(), Classes([""], np.zeros(len(labels), np.int32), notes))
 
 
-def take(rows: Rows, indices: np.ndarray) -> dict[str, Any]:
+def take_rows(rows: Rows, indices: np.ndarray) -> dict[str, Any]:
     return {
         name: values[indices] if isinstance(values, np.ndarray) else [values[row] for row in indices.tolist()]
         for name, values in rows.items()

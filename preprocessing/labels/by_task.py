@@ -6,13 +6,13 @@ from common.errors import InputError
 from preprocessing.labels.answers import AnswerReader
 from preprocessing.labels.base import LabelReader
 from preprocessing.labels.lists import MultilabelReader
-from preprocessing.labels.plain import Numbers, OneClass, PlainTextReader, TextPairReader
+from preprocessing.labels.plain import NumberReader, PlainTextReader, SingleLabelReader, TextPairReader
 from preprocessing.labels.spans import SpanReader
 
 _LABEL_READERS: dict[str, LabelReader] = {
-    "classification": OneClass(),
+    "classification": SingleLabelReader(),
     "multilabel": MultilabelReader(),
-    "regression": Numbers(),
+    "regression": NumberReader(),
     "tagging": SpanReader(),
     "qa": AnswerReader(),
     "embedding": TextPairReader(),

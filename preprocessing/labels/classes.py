@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from common.errors import InputError
-from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, encode
+from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, dictionary_encode
 from preprocessing.label_names import label_key, tidy_label
-from preprocessing.reading.rows import counted, listed
+from preprocessing.reading.rows import format_count, format_list
 
 # A class with fewer training rows than this is reported as rare.
 RARE_ROWS = 5
@@ -30,7 +30,9 @@ class Classes:
         return np.bincount(self.codes[mask], minlength=len(self.names))
 
 
-def spell_alike(counts: Mapping[str, int], column: str, max_classes: int) -> tuple[dict[str, str], list[str]]:
+def merge_spellings(
+    counts: Mapping[str, int], column: str, max_classes: int
+) -> tuple[dict[str, str], list[str]]:
     """Returns each spelling's class, and notes. Variants in case or spacing take the commonest spelling."""
     spellings_by_key: dict[str, list[str]] = defaultdict(list)
     for spelling in counts:
@@ -46,7 +48,7 @@ def spell_alike(counts: Mapping[str, int], column: str, max_classes: int) -> tup
     }
     names, notes = sorted(members), []
     if merged := [name for name in names if len(members[name]) > 1]:
-        notes.append(f"Labels that differ only in case or spaces were merged into {listed(merged)}.")
+        notes.append(f"Labels that differ only in case or spaces were merged into {format_list(merged)}.")
     if clashes := [name for name in names if f"{name}.0" in members]:
         notes.append(
             f"The labels {clashes[0]!r} and '{clashes[0]}.0' are two classes. If they mean the same class, "
@@ -56,9 +58,11 @@ def spell_alike(counts: Mapping[str, int], column: str, max_classes: int) -> tup
 
 
 def find_classes(labels: pa.ChunkedArray, column: str, max_classes: int) -> Classes:
-    distinct, codes = encode(labels)
+    distinct, codes = dictionary_encode(labels)
     spellings = distinct.to_pylist()
-    canonical, notes = spell_alike(dict(zip(spellings, np.bincount(codes), strict=True)), column, max_classes)
+    canonical, notes = merge_spellings(
+        dict(zip(spellings, np.bincount(codes), strict=True)), column, max_classes
+    )
     names = sorted(set(canonical.values()))
     code_of = {name: number for number, name in enumerate(names)}
     codes = np.array([code_of[canonical[spelling]] for spelling in spellings], np.int32)[codes]
@@ -76,7 +80,7 @@ def find_classes(labels: pa.ChunkedArray, column: str, max_classes: int) -> Clas
     return Classes(names, codes, notes)
 
 
-def train_every_class(
+def ensure_classes_in_training(
     classes: Classes, splits: np.ndarray, split_keys: np.ndarray, assignable: np.ndarray
 ) -> list[str]:
     """Moves one text or group into training for each class that has no training row, and returns notes.
@@ -91,16 +95,16 @@ def train_every_class(
         if rows.any() and not (splits[rows] == TRAIN).any():
             splits[movable & (split_keys == split_keys[rows].min())] = TRAIN
             moved.append(classes.names[code])
-    return [f"Rows were moved to training, which had none labelled {listed(moved)}."] if moved else []
+    return [f"Rows were moved to training, which had none labelled {format_list(moved)}."] if moved else []
 
 
-def can_spare(classes: Classes, splits: np.ndarray) -> Callable[[np.ndarray], bool]:
+def keeps_all_classes(classes: Classes, splits: np.ndarray) -> Callable[[np.ndarray], bool]:
     """Returns a function that tells whether training would keep every class if it lost the masked rows."""
     train_counts = classes.counts(splits == TRAIN)
     return lambda rows: bool((classes.counts(rows) < train_counts)[train_counts > 0].all())
 
 
-def check_coverage(classes: Classes, splits: np.ndarray, locate_row: Callable[[int], str]) -> list[str]:
+def check_class_coverage(classes: Classes, splits: np.ndarray, locate_row: Callable[[int], str]) -> list[str]:
     """Raises if a validation or test row has a class that training lacks. Returns notes on rare classes."""
     train_counts = classes.counts(splits == TRAIN)
     untrained = np.flatnonzero((splits != LEFT_OUT) & (train_counts[classes.codes] == 0))
@@ -116,8 +120,10 @@ def check_coverage(classes: Classes, splits: np.ndarray, locate_row: Callable[[i
     rare = [name for name, count in zip(classes.names, train_counts, strict=True) if 0 < count < RARE_ROWS]
     if not rare or len(classes.names) == 1:
         return []
-    return [f"Fewer than {RARE_ROWS} training rows in {counted(len(rare), 'class')}: {listed(rare)}."]
+    return [
+        f"Fewer than {RARE_ROWS} training rows in {format_count(len(rare), 'class')}: {format_list(rare)}."
+    ]
 
 
 def _short_list(labels: list[str]) -> str:
-    return listed([label[:40] for label in labels[:5]]) + (", ..." if len(labels) > 5 else "")
+    return format_list([label[:40] for label in labels[:5]]) + (", ..." if len(labels) > 5 else "")

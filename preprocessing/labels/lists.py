@@ -32,7 +32,7 @@ _NUMBERS = re.compile(r"[\d.\s]+")
 
 
 class MultilabelReader(ClassListReader):
-    most_label_columns = None
+    max_label_columns = None
 
     def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
         available = [name for name in table.columns.column_names if name not in excluded]
@@ -46,21 +46,23 @@ class MultilabelReader(ClassListReader):
             indicators = [name for name in available if name in indicators or name in blank]
         return indicators if len(indicators) > 1 else super().label_columns(table, excluded)
 
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         cells = [table.columns[name] for name in columns]
         if len(columns) > 1:
             return _from_indicators(columns, cells)
         return _from_lists(table.path, columns[0], cells[0])
 
-    def names(self, label: str) -> list[str]:
+    def class_names(self, label: str) -> list[str]:
         return list(json.loads(label))
 
-    def renamed(self, label: str, rename: Rename) -> str:
-        return _stored_label(filter(None, map(rename, self.names(label))))
+    def rename_label(self, label: str, rename: Rename) -> str:
+        return _stored_label(filter(None, map(rename, self.class_names(label))))
 
-    def count(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
+    def count_classes(self, labels: pa.ChunkedArray, columns: Sequence[str] = ()) -> dict[str, int]:
         """Returns how often each class occurs. A column with no yes is still a class, with a count of 0."""
-        counts = super().count(labels)
+        counts = super().count_classes(labels)
         known = set(map(label_key, counts))
         return counts | {name: 0 for name in columns if len(columns) > 1 and label_key(name) not in known}
 

@@ -37,10 +37,12 @@ _QUERY_NAMES = {"query", "question", "anchor", "title"}
 _PASSAGE_NAMES = {"passage", "answer", "positive", "document", "context", "body"}
 
 
-class OneClass(LabelReader):
+class SingleLabelReader(LabelReader):
     has_classes = True
 
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         labels = table.columns[columns[0]]
         return labels, {f"no label in column {columns[0]!r}": value_keys(labels) == BLANK}
 
@@ -48,14 +50,14 @@ class OneClass(LabelReader):
         classes = find_classes(labels, columns[0], max_classes)
         return Labels(pa.array(classes.names).take(classes.codes), classes)
 
-    def names(self, label: str) -> list[str]:
+    def class_names(self, label: str) -> list[str]:
         return [label]
 
-    def renamed(self, label: str, rename: Rename) -> str | None:
+    def rename_label(self, label: str, rename: Rename) -> str | None:
         return rename(label)
 
 
-class Numbers(LabelReader):
+class NumberReader(LabelReader):
     def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
         available = [name for name in table.columns.column_names if name not in excluded]
         not_ids = [name for name in available if not _ID_NAME.search(name_key(name))]
@@ -71,7 +73,9 @@ class Numbers(LabelReader):
         # Do not guess from repeating values: among several numeric columns, that one may well be a year.
         return [label_column(table, excluded, guess=False)]
 
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         cells = [cell.strip() for cell in pc.unique(table.columns[columns[0]]).to_pylist()]
         with_dot = [cell for cell in cells if "." in cell]
         # The dot in 1.250 is a decimal point, unless other cells have decimal commas, or the column mixes
@@ -107,21 +111,23 @@ class Numbers(LabelReader):
 
 
 class UnlabelledReader(LabelReader):
-    most_label_columns = 0
+    max_label_columns = 0
 
     def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
         return []
 
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         return pa.repeat("", table.columns.num_rows), {}
 
 
-class WithoutLabels(UnlabelledReader):
+class TextOnlyReader(UnlabelledReader):
     """Reads only the texts of a file, in the format that another task's reader expects."""
 
     def __init__(self, label_reader: LabelReader) -> None:
         self._task_reader, self.has_offsets = label_reader, label_reader.has_offsets
-        self.grouping_text = label_reader.grouping_text
+        self.grouping_text_index = label_reader.grouping_text_index
 
     def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
         if self._task_reader.text_count != 2 and len(requested) < 2 and path.lower().endswith(".txt"):
@@ -151,7 +157,7 @@ class TextPairReader(UnlabelledReader):
     """Reads pairs of matching texts, such as a query and its passage."""
 
     text_count = 2
-    grouping_text = 0
+    grouping_text_index = 0
 
     def text_columns(self, table: Table, named: Sequence[str], excluded: Collection[str]) -> list[str]:
         if named:

@@ -16,7 +16,7 @@ from typing import Any
 
 from preprocessing.labels.base import BadLabel, ClassListReader, Rename, SkipMasks, convert_rows
 from preprocessing.reading.columns import columns_matching
-from preprocessing.reading.rows import Skipped, Table, table_from_rows
+from preprocessing.reading.rows import SkippedRow, Table, table_from_rows
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
 
@@ -37,13 +37,15 @@ class SpanReader(ClassListReader):
         matches = columns_matching(table.columns.column_names, {"spans", "entities"})
         return matches if len(matches) == 1 else super().label_columns(table, excluded)
 
-    def labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> tuple[Any, SkipMasks]:
+    def read_labels(
+        self, table: Table, texts: Sequence[str], columns: Sequence[str]
+    ) -> tuple[Any, SkipMasks]:
         return convert_rows(_stored_label, table.columns[texts[0]], table.columns[columns[0]])
 
-    def names(self, label: str) -> list[str]:
+    def class_names(self, label: str) -> list[str]:
         return [entity_type for _, _, entity_type in spans_in(label)]
 
-    def renamed(self, label: str, rename: Rename) -> str:
+    def rename_label(self, label: str, rename: Rename) -> str:
         spans = [(start, end, new) for start, end, old in spans_in(label) if (new := rename(old))]
         return json.dumps(json.loads(label) | {"spans": spans})
 
@@ -52,11 +54,11 @@ def spans_in(label: str) -> list[Span]:
     return [(start, end, entity_type) for start, end, entity_type in json.loads(label)["spans"]]
 
 
-def is_in_words(label: str) -> bool:
+def is_pretokenized(label: str) -> bool:
     return bool(json.loads(label)["words"])
 
 
-def spans_of_tags(words: Sequence[str], tags: Sequence[str]) -> list[Span]:
+def spans_from_tags(words: Sequence[str], tags: Sequence[str]) -> list[Span]:
     """Returns character spans in the space-joined words: "Ana Lim" tagged B-PER I-PER gives (0, 7, "PER").
 
     As in conlleval, an I tag starts an entity unless it continues one, so IOB1 and BIO both work.
@@ -106,13 +108,13 @@ def _read_conll(path: str, name: str, lines: Sequence[str]) -> Table | None:
         invalid = [number for number, fields in sentence if len(fields) < 2 or not _TAG.fullmatch(fields[-1])]
         if invalid:
             reason = "a sentence with a line that lacks a word or a tag like B-person"
-            skipped.append(Skipped(path, invalid[0], reason))
+            skipped.append(SkippedRow(path, invalid[0], reason))
         elif sentence:
             has_word_numbers = all(
                 len(fields) > 2 and fields[0] == str(index) for index, (_, fields) in enumerate(sentence, 1)
             )
             words = [fields[int(has_word_numbers)] for _, fields in sentence]
-            spans = spans_of_tags(words, [fields[-1] for _, fields in sentence])
+            spans = spans_from_tags(words, [fields[-1] for _, fields in sentence])
             rows[sentence[0][0]] = [" ".join(words), json.dumps({"spans": spans, "words": True})]
     return table_from_rows(path, ["text", "spans"], rows, "CoNLL, a row for each sentence", skipped)
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from common.errors import InputError
 from preprocessing.reading.names import LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, name_key
-from preprocessing.reading.rows import Table, counted
+from preprocessing.reading.rows import Table, format_count
 
 # Matches two words, or five characters of a script that is written without spaces (Thai, Lao, kana, Han).
 _PROSE = re.compile(r"[^\W\d_]\W*\s\W*[^\W\d_]|[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{5}")
@@ -26,10 +26,10 @@ def text_columns(
     if named:
         if count not in (None, len(named)):
             raise InputError(
-                f"The task or model takes {counted(count or 0, 'text')}, but --text names {len(named)}. "
+                f"The task or model takes {format_count(count or 0, 'text')}, but --text names {len(named)}. "
                 "Give --text once for each text column."
             )
-        return [named_column(table, name, "--text") for name in named]
+        return [require_column(table, name, "--text") for name in named]
 
     available = [name for name in table.columns.column_names if name not in excluded]
     if count != 1:
@@ -56,7 +56,7 @@ def label_column(table: Table, excluded: Collection[str], guess: bool = True) ->
     available = [name for name in table.columns.column_names if name not in excluded]
     if not available:
         raise InputError(f"{table.path} has no column left for the label. {describe_columns(table)}")
-    repeating = [name for name in available if 1 < distinct_values(table, name) <= table.columns.num_rows / 2]
+    repeating = [name for name in available if 1 < count_distinct(table, name) <= table.columns.num_rows / 2]
     for candidates in (
         columns_matching(available, {"label"}),
         columns_matching(available, LABEL_NAMES),
@@ -78,14 +78,14 @@ def find_column(table: Table, selector: str) -> str | None:
     return names[int(selector) - 1] if is_number else None
 
 
-def named_column(table: Table, selector: str, option: str) -> str:
+def require_column(table: Table, selector: str, option: str) -> str:
     name = find_column(table, selector)
     if name is None:
         raise InputError(f"{table.path} has no column {selector!r} for {option}. {describe_columns(table)}")
     return name
 
 
-def distinct_values(table: Table, name: str) -> int:
+def count_distinct(table: Table, name: str) -> int:
     return int(pc.count_distinct(table.columns[name]).as_py())
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from common.errors import InputError
 from preprocessing.reading.files import modified_time, read_bytes
-from preprocessing.reading.rows import listed
+from preprocessing.reading.rows import format_list
 
 _NUMBER = re.compile(r"\d+")
 # Dates that do not sort by their numbers: the year last (28-12-2026), eight digits that are not YYYYMMDD
@@ -48,10 +48,14 @@ def latest_subfolders(folder: str, paths: Sequence[str], window: int) -> tuple[l
     notes = []
     if earlier:
         _check_no_restart(folder, numbered, ordered, chosen)
-        notes.append(f"--window reads {listed(latest[::-1])}, and leaves out {listed(earlier[::-1])}.")
+        notes.append(
+            f"--window reads {format_list(latest[::-1])}, and leaves out {format_list(earlier[::-1])}."
+        )
     if others:
         _check_no_newer_files(folder, others, chosen)
-        notes.append(f"--window leaves out {listed(list(others))}, since it reads only numbered subfolders.")
+        notes.append(
+            f"--window leaves out {format_list(list(others))}, since it reads only numbered subfolders."
+        )
     return chosen, notes
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from common.errors import InputError
 from preprocessing.reading.dialects import Dialect, choose_dialect
 from preprocessing.reading.grids import Grid, tabulate
-from preprocessing.reading.rows import Table, counted, listed
+from preprocessing.reading.rows import Table, format_count, format_list
 from preprocessing.settings import FormatSettings
 
 _MAX_MEAN_LABEL_BYTES = 1000
@@ -41,7 +41,7 @@ def read_delimited(
 
     notes = list(table.notes)
     if kept_lines := sorted(stray_quotes - {row.line for row in table.skipped}):
-        notes.append(f"{path}: a stray quote was kept as text in line {listed(kept_lines)}.")
+        notes.append(f"{path}: a stray quote was kept as text in line {format_list(kept_lines)}.")
     if last_lines and settings.quoting is None:
         notes += _check_quoted_lines(table, lines, last_lines, dialect)
     skipped = [replace(row, reason=with_quote_details(row.line, row.reason)) for row in table.skipped]
@@ -89,6 +89,6 @@ def _check_quoted_lines(
     if not unclear:
         return []
     return [
-        f"{table.path}: quoted text spans several lines in {counted(len(unclear), 'row')}, starting in "
-        f"line {listed(unclear)}. If each line is a separate row, add --set quoting=none."
+        f"{table.path}: quoted text spans several lines in {format_count(len(unclear), 'row')}, starting in "
+        f"line {format_list(unclear)}. If each line is a separate row, add --set quoting=none."
     ]

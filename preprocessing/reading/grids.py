@@ -13,7 +13,14 @@ import pyarrow.compute as pc
 from common.errors import InputError
 from preprocessing.reading.dialects import HEADER_SEARCH_ROWS
 from preprocessing.reading.headers import RowSample, find_header
-from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table, counted, filter_rows
+from preprocessing.reading.rows import (
+    MAX_COLUMNS,
+    SkippedRow,
+    StringBuilder,
+    Table,
+    filter_rows,
+    format_count,
+)
 
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 2000, 2000
 # A row width counts as deliberate if at least this many rows, and this fraction of all rows, have it.
@@ -98,7 +105,7 @@ def tabulate(
     columns = [grid.column(index, usable) for index in range(grid.widths[usable].max(initial=width))]
 
     reasons = {
-        row: f"{counted(grid.widths[row], 'field')} where the table has {width}"
+        row: f"{format_count(grid.widths[row], 'field')} where the table has {width}"
         for row in np.flatnonzero(~usable).tolist()
         if row >= start
     }
@@ -124,7 +131,7 @@ def tabulate(
         lines=grid.lines[usable],
         dialect=f"{dialect}, {'no header' if header_row is None else 'header'}",
         has_header=header_row is not None,
-        skipped=[Skipped(path, int(grid.lines[row]), reasons[row]) for row in sorted(reasons)],
+        skipped=[SkippedRow(path, int(grid.lines[row]), reasons[row]) for row in sorted(reasons)],
         notes=notes,
     )
 

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from common.errors import InputError
 from preprocessing.reading.files import check_expansion, decode
 from preprocessing.reading.grids import column_names
-from preprocessing.reading.rows import MAX_COLUMNS, Skipped, StringBuilder, Table
+from preprocessing.reading.rows import MAX_COLUMNS, SkippedRow, StringBuilder, Table
 
 _MAX_KEY_DEPTH = 4
 _LINES_ARE_RECORDS = "lines count records"
@@ -107,7 +107,7 @@ def _read_json_lines(path: str, lines: Sequence[str]) -> Table:
                 try:
                     yield number, _JSON_DECODER.decode(line.lstrip("\ufeff").rstrip(", "))
                 except (json.JSONDecodeError, RecursionError):
-                    invalid.append(Skipped(path, number, "not valid JSON"))
+                    invalid.append(SkippedRow(path, number, "not valid JSON"))
 
     table = _tabulate(path, numbered_records(), "JSON Lines")
     return replace(table, skipped=sorted([*table.skipped, *invalid], key=lambda row: row.line))
@@ -145,7 +145,7 @@ def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: s
     skipped = []
     for line, record in numbered_records:
         if not isinstance(record, dict):
-            skipped.append(Skipped(path, line, "not a JSON object"))
+            skipped.append(SkippedRow(path, line, "not a JSON object"))
             continue
         for name, value in _flatten(record).items():
             builders[name].pad(len(lines))

@@ -16,7 +16,7 @@ _LARGE_RUN_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedRow:
     file: str
     line: int
     reason: str
@@ -31,7 +31,7 @@ class Table:
     lines: np.ndarray  # Each row's line number in the file.
     dialect: str  # How the file was read, in words, for messages.
     has_header: bool = True
-    skipped: Sequence[Skipped] = ()
+    skipped: Sequence[SkippedRow] = ()
     notes: Sequence[str] = ()
     digest: str = ""  # The SHA-256 checksum of the file.
     advice: str = ""  # Appended to error messages: what to try if the file was misread.
@@ -67,7 +67,11 @@ def filter_rows(table: pa.Table, mask: np.ndarray) -> pa.Table:
 
 
 def table_from_rows(
-    path: str, names: list[str], rows: Mapping[int, list[str]], dialect: str, skipped: Sequence[Skipped] = ()
+    path: str,
+    names: list[str],
+    rows: Mapping[int, list[str]],
+    dialect: str,
+    skipped: Sequence[SkippedRow] = (),
 ) -> Table:
     """Returns a table of `rows`, which maps each line number to that row's cells."""
     columns = [pa.array([row[index] for row in rows.values()], pa.string()) for index in range(len(names))]
@@ -75,12 +79,12 @@ def table_from_rows(
     return Table(path, pa.table(columns, names=names), lines, dialect, skipped=skipped)
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Returns the count with its noun, as in "1 row" or "1,200 classes"."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
-def listed(values: Sequence[Any], limit: int = 5) -> str:
+def format_list(values: Sequence[Any], limit: int = 5) -> str:
     """Returns the first few values for a message, as in "'a', 'b' and 3 more"."""
     shown = ", ".join(repr(value) for value in values[:limit])
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"

@@ -14,7 +14,7 @@ from preprocessing.reading.dialects import HEADER_SEARCH_ROWS
 from preprocessing.reading.grids import Grid, tabulate
 from preprocessing.reading.names import header_evidence, name_key
 from preprocessing.reading.records import cell_text
-from preprocessing.reading.rows import MAX_COLUMNS, Table, listed
+from preprocessing.reading.rows import MAX_COLUMNS, Table, format_list
 from preprocessing.settings import FormatSettings
 
 
@@ -77,6 +77,6 @@ def _choose_sheet(path: str, sheets: Sequence[Any], title: str | None, requested
             ]
     if len(candidates) != 1:
         problem = "has several sheets with data" if title is None else f"has no sheet {title!r}"
-        titles = listed([sheet.title for sheet in sheets], 20)
+        titles = format_list([sheet.title for sheet in sheets], 20)
         raise InputError(f"{path} {problem}. Choose one with --set sheet=NAME. Its sheets are {titles}.")
     return candidates[0]

@@ -13,7 +13,7 @@ from preprocessing.tokenization.vocabulary import Vocabulary
 _START, _SEPARATOR = range(2)
 
 
-class Pieces(NamedTuple):
+class TokenizedTexts(NamedTuple):
     """One tokenized text column. The optional fields align with `ids.values`, for tasks that need offsets."""
 
     ids: tf.RaggedTensor
@@ -29,9 +29,9 @@ class Sequences(NamedTuple):
     token_ids: tf.RaggedTensor
     segment_ids: tf.Tensor
     example_index: tf.Tensor  # the input row of each sequence
-    pieces: tf.Tensor  # the token's index in the last column's `ids.values`, or -1 if it is not from there
+    source_indices: tf.Tensor  # in the last column's `ids.values`; -1 for a token from elsewhere
     # Where windows overlap, a token is central in just one: the window in which it is furthest from the edge.
-    central: tf.Tensor
+    is_central: tf.Tensor
     # A mask of the tokens that the head reads, or None if it reads one vector per sequence.
     output_positions: Any = None
 
@@ -47,20 +47,20 @@ class Layout:
         """Returns how many text tokens fit in a sequence beside the special tokens."""
         return self.max_length - 2 - (text_count - 1) * self.vocabulary.separators
 
-    def cut(self, columns: Sequence[Pieces]) -> Sequences:
+    def truncate(self, columns: Sequence[TokenizedTexts]) -> Sequences:
         """Returns one sequence per row. The longer text of a pair is truncated first."""
         kept = _truncated_lengths([column.ids.row_lengths() for column in columns], self.budget(len(columns)))
         return self._join(columns, tf.range(tf.size(kept[0], tf.int64)), 0, kept)
 
-    def apart(self, columns: Sequence[Pieces]) -> Sequences:
+    def separate_pair(self, columns: Sequence[TokenizedTexts]) -> Sequences:
         """Returns one sequence per pair, in which segments 0 and 1 each have their own special tokens."""
-        first, second = (self.cut([column]).token_ids for column in columns)
+        first, second = (self.truncate([column]).token_ids for column in columns)
         token_ids = tf.concat([first, second], 1)
         segment_ids = tf.concat([tf.zeros_like(first), tf.ones_like(second)], 1).values
         no_indices = tf.zeros_like(segment_ids, tf.int64) - 1
         return Sequences(token_ids, segment_ids, tf.range(token_ids.nrows()), no_indices, no_indices >= 0)
 
-    def windows(self, columns: Sequence[Pieces], overlap: float = 0.25) -> Sequences:
+    def windows(self, columns: Sequence[TokenizedTexts], overlap: float = 0.25) -> Sequences:
         """Returns sliding windows over each row's last text. A pair's first text is repeated in each.
 
         With room for 8 tokens, a text of 14 has the windows 0-7 and 6-13, in which 0-6 and 7-13 are central.
@@ -84,10 +84,16 @@ class Layout:
         low = text_start + tf.where(window_index > 0, start + shared // 2, 0)
         high = text_start + tf.where(window_index < window_count - 1, start + stride + shared // 2, length)
         low, high = (tf.gather(bound, sequences.token_ids.value_rowids()) for bound in (low, high))
-        return sequences._replace(central=(sequences.pieces >= low) & (sequences.pieces < high))
+        return sequences._replace(
+            is_central=(sequences.source_indices >= low) & (sequences.source_indices < high)
+        )
 
     def _join(
-        self, columns: Sequence[Pieces], example_index: tf.Tensor, skip: Any, lengths: Sequence[tf.Tensor]
+        self,
+        columns: Sequence[TokenizedTexts],
+        example_index: tf.Tensor,
+        skip: Any,
+        lengths: Sequence[tf.Tensor],
     ) -> Sequences:
         """Returns "[CLS] first [SEP] second [SEP]" with `lengths` tokens of each text.
 
@@ -128,6 +134,6 @@ def _truncated_lengths(lengths: Sequence[tf.Tensor], budget: int) -> list[tf.Ten
     return [first, tf.minimum(second, budget - first)]
 
 
-def of_pieces(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+def gather_or_zero(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
     """Returns `values[indices]`, with zero where an index is -1."""
     return tf.gather(tf.concat([tf.zeros([1], values.dtype), values], 0), indices + 1)

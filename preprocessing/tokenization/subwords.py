@@ -35,7 +35,7 @@ def build_splitter(vocabulary: Vocabulary) -> Splitter:
         return build(vocabulary)
 
 
-def spellings(vocabulary: Vocabulary) -> list[str]:
+def readable_tokens(vocabulary: Vocabulary) -> list[str]:
     """Returns each token as readable text, without SentencePiece's or BPE's space marker."""
     if vocabulary.model != "bpe":
         return [token.removeprefix(_SPACE_MARKER) for token in vocabulary.tokens]

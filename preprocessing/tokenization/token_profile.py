@@ -43,7 +43,7 @@ def profile_tokens(
     buckets = np.zeros(_VOCABULARY_BUCKETS, int)
     for column in texts:
         for batch in batches_by_size(np.array([len(text) for text in column]), _BATCH_BYTES):
-            tokens = tokenizer.pieces(tf.constant(list(column[batch]))).ids
+            tokens = tokenizer.tokenize(tf.constant(list(column[batch]))).ids
             ids, example_index = tokens.values.numpy(), tokens.value_rowids().numpy() + batch.start
             token_counts += np.bincount(example_index, minlength=rows)
             unknown_counts += np.bincount(example_index[ids == unknown_id], minlength=rows)

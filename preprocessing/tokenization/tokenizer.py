@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from preprocessing.tokenization import subwords, words
-from preprocessing.tokenization.sequences import Layout, Pieces
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.vocabulary import Vocabulary
 
 # A text that will be truncated is read only this far. 512 words of 100 four-byte characters fit within it.
@@ -21,12 +21,12 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[tf.Tensor], max_length: int) -> tuple[tf.RaggedTensor, tf.RaggedTensor]:
         """Returns token and segment ids for one batch of texts, or for two batches that form pairs."""
-        sequences = Layout(self.vocabulary, max_length).cut([self.pieces(text) for text in texts])
+        sequences = Layout(self.vocabulary, max_length).truncate([self.tokenize(text) for text in texts])
         return sequences.token_ids, sequences.token_ids.with_values(sequences.segment_ids)
 
-    def pieces(self, texts: tf.Tensor, *, whole: bool = False, offsets: bool = False) -> Pieces:
-        """Returns each text's tokens, without special tokens. Unless `whole`, it reads at most MAX_BYTES."""
-        texts = texts if whole else tf.strings.substr(texts, 0, MAX_BYTES)
+    def tokenize(self, texts: tf.Tensor, *, unlimited: bool = False, offsets: bool = False) -> TokenizedTexts:
+        """Returns each text's tokens, without special tokens. Unless `unlimited`, it cuts at MAX_BYTES."""
+        texts = texts if unlimited else tf.strings.substr(texts, 0, MAX_BYTES)
         characters = words.split_words(self.vocabulary, texts, offsets)
         character_count = tf.size(characters.code_points, tf.int64)
         word_splits = tf.concat([tf.where(characters.is_word_start)[:, 0], [character_count]], 0)
@@ -38,7 +38,7 @@ class Tokenizer:
             ids_by_word.values, tf.gather(ids_by_word.row_splits, first_words), validate=False
         )
         if not offsets:
-            return Pieces(ids)
+            return TokenizedTexts(ids)
 
         # Convert each token's span of bytes in its word to a span of characters in the original text.
         sizes = words.utf8_sizes(characters.code_points)
@@ -57,4 +57,4 @@ class Tokenizer:
             is_word_start |= ~(joins_previous & tf.concat([[False], joins_next], 0)[:-1]) & (start_bytes > 0)
         starts = tf.gather(characters.starts, tf.gather(character_of_byte, first_byte))
         ends = tf.gather(characters.ends, tf.gather(character_of_byte, last_byte))
-        return Pieces(ids, starts, ends, is_word_start)
+        return TokenizedTexts(ids, starts, ends, is_word_start)

@@ -10,7 +10,7 @@ type JsonObject = dict[str, Any]
 _BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def in_version_1(tokenizer_json: JsonObject) -> JsonObject:
+def to_version_1(tokenizer_json: JsonObject) -> JsonObject:
     """Returns the version 1.0 form. Unsupported steps are left unconverted, and are rejected later."""
     if tokenizer_json.get("version") != "2.0":
         return tokenizer_json

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from common.errors import InputError
-from preprocessing.tokenization.tokenizer_file import JsonObject, in_version_1, token_ids
+from preprocessing.tokenization.tokenizer_file import JsonObject, to_version_1, token_ids
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
 # Each role's usual spellings: BERT's, then RoBERTa's.
 _SPECIAL_TOKENS = {
     "unk": ("[UNK]", "<unk>"),
@@ -66,7 +66,7 @@ def read_vocabulary(folder: Path, vocab_file: Path | None = None) -> Vocabulary:
     As in transformers, tokenizer_config.json overrides tokenizer.json.
     """
     config = _read_json(folder / "tokenizer_config.json")
-    tokenizer_json = in_version_1(_read_json(folder / "tokenizer.json"))
+    tokenizer_json = to_version_1(_read_json(folder / "tokenizer.json"))
     ids = _read_ids(folder, tokenizer_json, vocab_file or folder / "vocab.txt")
     tokens = [""] * (max(ids.values()) + 1)
     for token, index in ids.items():

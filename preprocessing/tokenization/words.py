@@ -53,7 +53,7 @@ def encode(code_points: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.UnicodeEncode(input_values=code_points, input_splits=splits, output_encoding="UTF-8")
 
 
-def excerpts(texts: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+def substrings(texts: tf.Tensor, rows: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
     """Returns `texts[row][start:end]` for each of `rows`, with offsets counted in characters."""
     code_points = decode(texts)
     text_starts = tf.gather(code_points.row_splits, rows)

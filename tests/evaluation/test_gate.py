@@ -6,7 +6,7 @@ import pytest
 from common.errors import InputError
 from evaluation.data_gate.checks import check_gate_settings
 from evaluation.data_gate.drift import check_drift
-from evaluation.gate import CLASS, Evidence, judge
+from evaluation.gate import CLASS, Evidence, apply_rules
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from models.tasks.classification import Classification
@@ -34,7 +34,7 @@ def evidence(candidate, live=None, classes=None, trivial=None, shortfall=0.0):
 
 
 def failures(*arguments, settings=None, **options):
-    return judge(evidence(*arguments, **options), settings or GateSettings()).faults
+    return apply_rules(evidence(*arguments, **options), settings or GateSettings()).faults
 
 
 def correct_rows(count, rows=ROWS, start=0):
@@ -73,7 +73,7 @@ def test_simulated_26_weeks_of_equal_models(fresh_rows):
         live, shortfall = model(), 0.0
         for _ in range(26):
             candidate, live = model(), model() if fresh_rows else live
-            verdict = judge(evidence(candidate, live, shortfall=shortfall), GateSettings())
+            verdict = apply_rules(evidence(candidate, live, shortfall=shortfall), GateSettings())
             rejected.append(bool(verdict.faults))
             if not verdict.faults:
                 live, shortfall = candidate, verdict.shortfall
@@ -94,21 +94,23 @@ def test_a_first_model_must_beat_the_majority_class():
 def test_small_losses_do_not_add_up():
     live, shortfall, accepted = 900, 0.0, 0
     for _ in range(20):
-        verdict = judge(
+        verdict = apply_rules(
             evidence(correct_rows(live - 5, start=40), correct_rows(live), shortfall=shortfall),
             GateSettings(),
         )
         if not verdict.faults:
             live, shortfall, accepted = live - 5, verdict.shortfall, accepted + 1
     assert accepted == 5 and "earlier small losses" in verdict.faults[0]
-    recovered = judge(evidence(correct_rows(905), correct_rows(live), shortfall=shortfall), GateSettings())
+    recovered = apply_rules(
+        evidence(correct_rows(905), correct_rows(live), shortfall=shortfall), GateSettings()
+    )
     assert (recovered.faults, recovered.shortfall) == ([], 0)
 
 
 def test_a_tie_on_mislabelled_test_rows_is_rejected_but_a_gain_on_harder_rows_is_not():
     def run_gate(candidate, live):
         measured = dataclasses.replace(evidence(candidate, live), live_record=(500, 0.93))
-        return judge(measured, GateSettings()).faults
+        return apply_rules(measured, GateSettings()).faults
 
     assert "labels may be wrong" in run_gate(correct_rows(600, start=30), correct_rows(600))[0]
     assert not run_gate(correct_rows(700), correct_rows(600))
@@ -117,8 +119,8 @@ def test_a_tie_on_mislabelled_test_rows_is_rejected_but_a_gain_on_harder_rows_is
 
 def test_a_forced_push_resets_the_shortfall():
     measured = evidence(correct_rows(800), correct_rows(900))
-    assert judge(measured, GateSettings()).shortfall == pytest.approx(0.1)
-    forced = judge(measured, GateSettings(force=True))
+    assert apply_rules(measured, GateSettings()).shortfall == pytest.approx(0.1)
+    forced = apply_rules(measured, GateSettings(force=True))
     assert forced.faults and forced.shortfall == 0
 
 
@@ -143,9 +145,11 @@ def test_floors():
 def test_ceilings():
     measured = dataclasses.replace(evidence(correct_rows(900)), metrics={"accuracy": 0.9, "ece": 0.08})
     assert (
-        judge(measured, GateSettings(ceilings={"ece": 0.05})).faults[0].startswith("Its ece of 0.08 is over")
+        apply_rules(measured, GateSettings(ceilings={"ece": 0.05}))
+        .faults[0]
+        .startswith("Its ece of 0.08 is over")
     )
-    assert not judge(measured, GateSettings(ceilings={"ece": 0.08})).faults
+    assert not apply_rules(measured, GateSettings(ceilings={"ece": 0.08})).faults
     with pytest.raises(ValueError, match=r"ceilings\.mae"):
         GateSettings(floors={"mae": 0.5})
 
@@ -169,7 +173,9 @@ def test_a_limit_that_cannot_be_checked_is_refused(settings, cause):
 def test_new_classes_must_not_lower_the_score_overall_or_on_the_old_classes():
     def run_gate(candidate, live, restricted):
         known = PairedComparison.of(restricted, live[: len(restricted)])
-        return judge(dataclasses.replace(evidence(candidate, live), on_known_classes=known), GateSettings())
+        return apply_rules(
+            dataclasses.replace(evidence(candidate, live), on_known_classes=known), GateSettings()
+        )
 
     # The last 200 rows are of new classes, and 40 old rows are wrongly predicted as those.
     live = correct_rows(700)
@@ -257,6 +263,6 @@ def test_the_validation_loss_does_not_depend_on_the_outputs_scale():
 def test_predicting_one_class_is_a_collapse_only_if_the_logits_are_uninformative():
     task, targets = Classification({"a": 9, "b": 1}), (np.arange(100) < 10).astype(int)
     constant = np.tile([2.0, 0.0], (100, 1))
-    assert task.collapse(constant, targets) == "it predicts 'a' for every text"
-    assert task.collapse(constant + np.outer(targets, [0, 1.9]), targets) is None
-    assert task.collapse(constant, np.zeros(100, int)) is None
+    assert task.detect_collapse(constant, targets) == "it predicts 'a' for every text"
+    assert task.detect_collapse(constant + np.outer(targets, [0, 1.9]), targets) is None
+    assert task.detect_collapse(constant, np.zeros(100, int)) is None

@@ -8,7 +8,7 @@ import pytest
 
 from evaluation.data_gate.checks import LabelledRows, check_data
 from evaluation.data_gate.label_changes import check_classes, missing_classes
-from evaluation.judged_model import JudgedModel
+from evaluation.evaluated_model import EvaluatedModel
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.by_task import label_reader_for
 
@@ -43,7 +43,7 @@ class Job:
             key: value for key, value in self.manifest.items() if key != "confusions" or not old_release
         }
         trained = np.array([number for number in OLD if number % 10 != 9])
-        live = JudgedModel(
+        live = EvaluatedModel(
             manifest,
             self._call_signature,
             trained,
@@ -68,7 +68,7 @@ class Job:
         profile = {
             "task": self.task,
             "inputs": ["text"],
-            "label_counts": label_reader_for(self.task).count(tables["train"]["label"]),
+            "label_counts": label_reader_for(self.task).count_classes(tables["train"]["label"]),
             "encoder": {"digest": len(rows)},
             "tokens": {"median_length": 1, "unknown_share": 0, "vocabulary_counts": [1]},
             "data": {"giveaway": None, "distinct_training_texts": len(rows)},

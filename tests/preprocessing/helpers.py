@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from preprocessing.datasets import dataset as datasets
-from preprocessing.labels.plain import OneClass
+from preprocessing.labels.plain import SingleLabelReader
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import DataSettings, FormatSettings
 
@@ -14,7 +14,7 @@ CLASSES = ("billing", "bug", "other")
 
 
 def read_dataset(settings, beam_args=(), label_reader=None):
-    return datasets.read_dataset(settings, label_reader or OneClass(), beam_args)
+    return datasets.read_dataset(settings, label_reader or SingleLabelReader(), beam_args)
 
 
 def messages(count, start=0):
@@ -50,15 +50,15 @@ def dataset_of(path, content, label_reader=None, **settings):
     return read_dataset(DataSettings(data=write(path, content), **settings), label_reader=label_reader)
 
 
-def used(dataset):
+def texts_and_labels(dataset):
     """Returns every (text, label) that is in a split, in file order."""
     rows = [row for split in dataset.splits.values() for row in split.to_pylist()]
     return [(row["text"], row["label"]) for row in sorted(rows, key=lambda row: (row["file"], row["line"]))]
 
 
-def split_of(dataset):
+def split_by_text(dataset):
     return {text: name for name, split in dataset.splits.items() for text in split["text"].to_pylist()}
 
 
 def notes(dataset):
-    return "\n".join(dataset.account.notes)
+    return "\n".join(dataset.report.notes)

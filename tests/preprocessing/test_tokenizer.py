@@ -164,7 +164,7 @@ def test_a_special_token_in_the_text_is_ordinary_text(encoder):
 
 def test_invalid_bytes_are_dropped_and_a_huge_text_is_read_in_part(encoder):
     def tokenize(texts):
-        return Tokenizer(read_vocabulary(encoder)).pieces(texts).ids
+        return Tokenizer(read_vocabulary(encoder)).tokenize(texts).ids
 
     assert (
         tokenize(tf.constant([b"re\xfffund \xc3"])).to_list() == tokenize(tf.constant(["refund"])).to_list()
@@ -208,7 +208,7 @@ def test_an_unsupported_tokenizer_is_rejected(tmp_path, file, content, cause):
 
 def test_offsets_select_the_original_text(wordpiece):
     texts = ["Café α refund", "İİ ﬁ ǅ e\u0301 refund", "a" * 150 + " \u200b東京 refund\u0301!", ""]
-    tokens = wordpiece[0].pieces(tf.constant(texts), offsets=True)
+    tokens = wordpiece[0].tokenize(tf.constant(texts), offsets=True)
     starts, ends, is_word_start = (tokens.ids.with_values(values).to_list() for values in tokens[1:])
     for text, *row in zip(texts, starts, ends, is_word_start, strict=True):
         words = []
@@ -251,7 +251,7 @@ def test_both_versions_of_tokenizer_json_give_the_same_vocabulary(tmp_path, kind
 
 def test_offsets_select_words_with_bpe_and_unigram(bpe_or_unigram):
     text = "my  Café's 😀 ''refund'', please"
-    tokens = bpe_or_unigram[0].pieces(tf.constant(["", text]), offsets=True)
+    tokens = bpe_or_unigram[0].tokenize(tf.constant(["", text]), offsets=True)
     starts, ends, is_word_start = (values.numpy() for values in tokens[1:])
     words = [
         text[start:end]

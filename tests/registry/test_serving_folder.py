@@ -117,7 +117,7 @@ def test_a_long_text_is_tagged_in_segments_and_does_not_pad_other_rows(tmp_path)
     shutil.unpack_archive(STORED_FOLDER.with_name("format-1-tagging.tar.xz"), tmp_path)
     model, sentence = str(find_version(str(tmp_path / "tagging"))), "why is my parcel so é "
     texts = [sentence] * 300 + [sentence * 30_000] + [sentence] * 300
-    assert [len(chunk["text"]) for chunk, _ in predictor.in_chunks({"text": texts})] == [300, 1, 300]
+    assert [len(chunk["text"]) for chunk, _ in predictor.split_into_chunks({"text": texts})] == [300, 1, 300]
     outputs = predictor.predict_many(model, {"text": texts})
     assert {len(starts) for starts in outputs["starts"][:300]} == {1}
     starts = outputs["starts"][300][outputs["entities"][300] == "parcel"]

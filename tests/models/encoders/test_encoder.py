@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from models.encoders.blocks import Dropout, attend
 from models.encoders.checkpoint import open_checkpoint
 from models.encoders.forward import encode
-from models.encoders.pooling import pool, pool_apart
+from models.encoders.pooling import pool, pool_pair_separately
 from preprocessing.batching.packing import StaticShapes, TokenRows, pack_in_graph
 from tests.toys import CONFIG, VOCABULARY, toy_weights
 
@@ -109,7 +109,7 @@ def test_pooling_ignores_padding(encoder, rows, kind):
 def test_the_two_texts_of_a_split_pair_do_not_attend_to_each_other(encoder, rows, kind):
     checkpoint = open_checkpoint(str(encoder))
     encode_tokens = functools.partial(encode, checkpoint.architecture, checkpoint.weights())
-    first, second = pool_apart(kind, PACKINGS["static shapes"](rows), encode_tokens)
+    first, second = pool_pair_separately(kind, PACKINGS["static shapes"](rows), encode_tokens)
     lengths = np.column_stack([LENGTHS // 2, LENGTHS - LENGTHS // 2]).ravel()
     texts = TokenRows.from_lengths(rows.token_ids, 0 * rows.segment_ids, lengths)
     expected = tf.math.l2_normalize(pool(kind, texts.pack(np.arange(len(texts))), encode_tokens), 1)

@@ -69,8 +69,8 @@ def test_its_report_and_model_card_have_the_parts_that_suit_the_task(job):
     report, task = Path(job.summary["report"]), task_for(job.manifest)
     titles = set(re.findall(r'<img[^>]* alt="([^"]*)"', report.read_text()))
     assert titles == {"Tokens in a row", "Learning curves", "Time by step", *job.case.charts}
-    assert ("TF-IDF" in report.read_text()) == task.doubts_labels
-    assert report.with_name("suspect-labels.csv").exists() == task.doubts_labels
+    assert ("TF-IDF" in report.read_text()) == task.finds_suspect_labels
+    assert report.with_name("suspect-labels.csv").exists() == task.finds_suspect_labels
     assert f"| {task.primary_metric} |" in Path(job.model, "MODEL_CARD.md").read_text()
 
 
@@ -108,11 +108,11 @@ def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
     texts = [b"", b" ", b"\xff\xfe late [MASK] \xc3", b"refund [MASK] " * 1000]
     texts += [job.case.texts[-1], *[b"my crash"] * 40]
     batched = predictor.predict(job.model, dict.fromkeys(inputs, texts))
-    alone = predictor.stacked(
+    alone = predictor.concatenate_predictions(
         predictor.predict(job.model, {name: [text] for name in inputs}) for text in texts
     )
     assert batched.keys() == alone.keys()
-    for name, values in predictor.stacked([batched]).items():
+    for name, values in predictor.concatenate_predictions([batched]).items():
         assert len(values) == len(texts)
         for row, expected in zip(map(np.asarray, values), map(np.asarray, alone[name]), strict=True):
             assert row.shape == expected.shape, name
@@ -120,7 +120,7 @@ def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
                 np.testing.assert_allclose(row, expected, atol=1e-4, rtol=1e-4, equal_nan=False, err_msg=name)
             else:
                 np.testing.assert_array_equal(row, expected, err_msg=name)
-    assert len(json.loads(json.dumps(task.answers(batched), allow_nan=False))) == len(texts)
+    assert len(json.loads(json.dumps(task.to_json_rows(batched), allow_nan=False))) == len(texts)
     empty = predictor.predict(job.model, {name: [] for name in inputs})
     assert {len(values) for values in empty.values()} == {0}
 

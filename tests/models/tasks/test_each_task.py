@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from evaluation.gate import Evidence, judge
+from evaluation.gate import Evidence, apply_rules
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from models.encoders.checkpoint import open_checkpoint
@@ -24,10 +24,10 @@ from models.training.backbones import EncoderBackbone
 from models.training.checkpointing import TrainingCheckpoints
 from models.training.learner import Learner
 from models.training.loop import Schedule
-from models.training.recipe import compact, fit
-from preprocessing.batching.masking import NEXT, WORD
-from preprocessing.labels.spans import spans_of_tags
-from preprocessing.tokenization.sequences import Layout, Pieces
+from models.training.recipe import compact_embeddings, fit
+from preprocessing.batching.masking import MASKED_TOKEN, NEXT_SENTENCE
+from preprocessing.labels.spans import spans_from_tags
+from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.tokenizer import Tokenizer
 from tests.toys import messages, toy_weights, write_encoder
 
@@ -42,7 +42,7 @@ def checkpoint(encoder):
 
 def examples(checkpoint, task, columns, labels, max_length=16):
     tokenizer = Tokenizer(checkpoint.vocabulary)
-    tokenized = [tokenizer.pieces(tf.constant(column), offsets=True) for column in columns]
+    tokenized = [tokenizer.tokenize(tf.constant(column), offsets=True) for column in columns]
     return task.examples(Layout(checkpoint.vocabulary, max_length), tokenized, labels)
 
 
@@ -57,20 +57,20 @@ def fit_head(backbone, weights, split):
 )
 def test_windows_fit_and_each_token_is_central_in_exactly_one(checkpoint, lengths, limit):
     tokenized = [
-        Pieces(tf.ragged.range(list(column)) + 1000 * side)
+        TokenizedTexts(tf.ragged.range(list(column)) + 1000 * side)
         for side, column in enumerate(zip(*lengths, strict=True), 1)
     ]
     for used in (tokenized, tokenized[1:]):
         windows = Layout(checkpoint.vocabulary, limit).windows(used)
         assert max(windows.token_ids.row_lengths()) <= limit
         assert set(windows.example_index.numpy()) == set(range(len(lengths)))
-        np.testing.assert_array_equal(windows.token_ids.values[windows.central], tokenized[1].ids.values)
+        np.testing.assert_array_equal(windows.token_ids.values[windows.is_central], tokenized[1].ids.values)
 
 
 def test_masks_are_redrawn_and_follow_bert_s_proportions(checkpoint):
     texts = [text for text, _ in messages(3000)]
     split = examples(checkpoint, TASKS["mlm"]({}), [texts], [""] * len(texts))
-    again = split.redraw(np.random.default_rng(1))
+    again = split.resample(np.random.default_rng(1))
     ids, _ = Tokenizer(checkpoint.vocabulary).encode([tf.constant(texts)], 16)
     true, chosen, inputs = ids.values.numpy(), again.rows.output_positions, again.rows.token_ids
     np.testing.assert_array_equal(again.targets[:, 0], true[chosen])
@@ -84,9 +84,9 @@ def test_masks_are_redrawn_and_follow_bert_s_proportions(checkpoint):
 def test_half_of_the_next_sentences_come_from_another_text(checkpoint):
     texts = [f"{word} " * 6 for word in ("refund", "parcel", "crash", "login") for _ in range(300)]
     split = examples(checkpoint, TASKS["mlm"]({}, {"next_sentence": True}), [texts], [""] * len(texts))
-    ids, is_token = split.rows.token_ids.copy(), split.targets[:, 1] == WORD
+    ids, is_token = split.rows.token_ids.copy(), split.targets[:, 1] == MASKED_TOKEN
     ids[np.flatnonzero(split.rows.output_positions)[is_token]] = split.targets[is_token, 0]
-    rows, is_swapped = ids.reshape(len(texts), 9), split.targets[split.targets[:, 1] == NEXT, 0] > 0
+    rows, is_swapped = ids.reshape(len(texts), 9), split.targets[split.targets[:, 1] == NEXT_SENTENCE, 0] > 0
     assert is_swapped.mean() == pytest.approx(0.5, abs=0.04)
     assert (rows[~is_swapped, 1] == rows[~is_swapped, 7]).all()
     assert np.mean(rows[is_swapped, 1] == rows[is_swapped, 7]) == pytest.approx(0.25, abs=0.05)
@@ -101,7 +101,7 @@ def test_entity_scores_equal_seqeval_s():
     )
     # The tokenizer splits words more finely, so an entity may end within a word, or lie in its later tokens.
     spans = [
-        [(start, end - (end == 4), kind) for start, end, kind in spans_of_tags(words, tags)]
+        [(start, end - (end == 4), kind) for start, end, kind in spans_from_tags(words, tags)]
         for tags in predicted
     ]
     spans = [[*row, (11, 13, "a")] for row in spans]
@@ -109,7 +109,7 @@ def test_entity_scores_equal_seqeval_s():
     predictions = dict(zip(("starts", "ends", "types"), np.moveaxis(padded, 2, 0), strict=True))
     rows = {
         "text": [" ".join(words)] * len(true),
-        "label": [json.dumps({"spans": spans_of_tags(words, tags), "words": True}) for tags in true],
+        "label": [json.dumps({"spans": spans_from_tags(words, tags), "words": True}) for tags in true],
     }
     metrics = TASKS["tagging"]({"a": 1, "b": 1}).metrics(predictions | {"count": list(map(len, spans))}, rows)
     assert [metrics[name] for name in ("f1", "precision", "recall", "macro_f1")] == pytest.approx(
@@ -194,7 +194,9 @@ def beats_the_trivial_model(task, predictions, rows):
         score(predictions, rows) * weights / weights.mean()
         for score in (task.row_scores, task.trivial_scores)
     )
-    return not judge(Evidence("score", {"score": 0}, "", PairedComparison.of(*scores)), GateSettings()).faults
+    return not apply_rules(
+        Evidence("score", {"score": 0}, "", PairedComparison.of(*scores)), GateSettings()
+    ).faults
 
 
 def test_no_constant_regression_beats_the_trivial_model():
@@ -240,7 +242,7 @@ def test_devices_and_padding_do_not_change_a_token_level_loss(checkpoint, two_de
     split = examples(checkpoint, task, [[f"my {text}" for text, _ in messages(7)]] * columns, [label] * 7, 24)
     architecture = dataclasses.replace(checkpoint.architecture, dropout=0, attention_dropout=0)
     backbone, results = EncoderBackbone(architecture, task, "mean", 24), []
-    weights, _, [split] = compact(backbone, checkpoint.weights(), (split,), options)
+    weights, _, [split] = compact_embeddings(backbone, checkpoint.weights(), (split,), options)
     for hardware in (ONE_DEVICE, Hardware(two_devices, tf.float32, True, "")):
         learner = Learner(backbone, task, weights, hardware, options)
         losses = [learner.step(split, np.arange(7), 1e-3, 0) for _ in range(2)]

@@ -19,7 +19,7 @@ def test_an_epoch_has_every_row_once_in_an_order_that_depends_on_the_seed_and_th
 
 
 def test_a_resampled_epoch_can_be_resumed_from_any_batch():
-    split = SPLIT._replace(redraw=lambda rng: SPLIT._replace(targets=rng.random(10)))
+    split = SPLIT._replace(resample=lambda rng: SPLIT._replace(targets=rng.random(10)))
     source = InMemoryBatches(split, batch_size=4, seed=0)
     batches = targets(source, 2)
     assert [targets(source, 2, start) for start in range(3)] == [batches, batches[1:], batches[2:]]

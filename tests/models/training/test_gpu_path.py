@@ -18,7 +18,7 @@ from benchmarks.gpu import pack
 from commands.doctor import agrees_with_cpu
 from common.errors import RunFailed
 from models import cuda
-from models.export.saved_model import export
+from models.export.saved_model import write_saved_model
 from models.hardware import Hardware, detect_hardware
 from models.settings import TrainingSettings
 from models.tasks import TASKS
@@ -26,7 +26,7 @@ from models.toy_jobs import ToyJob
 from models.training import loop
 from models.training.batch_source import InMemoryBatches
 from preprocessing.batching.packing import StaticShapes
-from preprocessing.features import TEXTS
+from preprocessing.features import TEXT_COLUMNS
 from preprocessing.tokenization.tokenizer import Tokenizer
 
 DEFAULT_STRATEGY = tf.distribute.get_strategy()
@@ -110,13 +110,13 @@ def test_each_op_of_a_signature_has_a_gpu_kernel_or_is_placed_on_the_cpu(name, t
     model = loop.Candidate(
         "", toy_job.weights, metrics | task.fit_thresholds(outputs, split.targets, metrics)
     )
-    inputs = TEXTS[: 1 + (name == "qa")]
-    export(
+    inputs = TEXT_COLUMNS[: 1 + (name == "qa")]
+    write_saved_model(
         str(tmp_path),
         toy_job.backbone,
         model,
         toy_job.layout,
-        lambda texts: task.pieces(tokenizer, texts.values()),
+        lambda texts: task.tokenize(tokenizer, texts.values()),
         inputs,
     )
     saved = saved_model_utils.get_meta_graph_def(str(tmp_path), "serve")
@@ -176,7 +176,7 @@ def test_between_two_logged_steps_nothing_is_read_back(monkeypatch, memory):
 @given(rows=st.integers(1, 256), width=st.sampled_from([64, 128, 512]), fraction=st.floats(0, 1))
 def test_a_micro_batch_is_not_padded_back_to_the_full_batch(rows, width, fraction):
     used = max(round(rows * fraction), 1)
-    lines = StaticShapes(rows, width).lines_for(used)
+    lines = StaticShapes(rows, width).padded_height(used)
     assert used <= lines <= rows and (lines < 1.5 * used or lines * width <= 512)
 
 

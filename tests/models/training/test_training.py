@@ -20,7 +20,7 @@ from models.training.layer_cache import LayerCache
 from models.training.learner import Learner
 from models.training.loop import Attempt, Schedule, learning_rate, train
 from models.training.optimizer import AdamW
-from models.training.recipe import compact, fit
+from models.training.recipe import compact_embeddings, fit
 from models.training.schedule import plan_training
 from preprocessing.batching.packing import TokenRows
 from preprocessing.tokenization.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class ClassifierJob:
 
     def learner(self, hardware=None, backbone=None, **options):
         settings = TrainingSettings(**options)
-        weights, _, splits = compact(self.backbone, self.weights, self.splits, settings)
+        weights, _, splits = compact_embeddings(self.backbone, self.weights, self.splits, settings)
         weights["head/output/kernel"] = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
         return Learner(
             backbone or self.backbone, self.task, weights, hardware or detect_hardware(settings, 32), settings

@@ -9,7 +9,7 @@ import pytest
 from google.api_core.exceptions import GoogleAPICallError
 
 from common.errors import InputError
-from common.storage import on_disk
+from common.storage import local_folder
 from registry.serving_folder import LiveVersionChanged, ServingFolder
 from registry.versions import find_version, read_manifest
 from tests.cli import bertline, run
@@ -45,7 +45,7 @@ def test_versions_are_pushed_rolled_back_and_pruned(serving, push, bucket):
     serving.prune(2)
     assert folders(bucket) == {"serving/4", "serving/5"}
     for address in ("gs://models/tickets", "gs://models/tickets/serving", "gs://models/tickets/serving/5"):
-        with on_disk(find_version(address)) as folder:
+        with local_folder(find_version(address)) as folder:
             assert (folder / "variables" / "data").read_text() == "c"
             assert json.loads((folder / "manifest.json").read_text())["restored_from"] == 3
 

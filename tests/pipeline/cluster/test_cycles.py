@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from common.storage import on_disk
+from common.storage import local_folder
 from models.inference import predictor
 from registry.serving_folder import ServingFolder
 from tests.cli import Started, bertline, free_addresses, machine, run
@@ -17,7 +17,7 @@ TEXTS = {"text": [text for text, _ in messages(30, seed=9)]}
 
 def probabilities(out):
     serving = ServingFolder(out)
-    with on_disk(serving.folder(serving.live())) as folder:
+    with local_folder(serving.folder(serving.live())) as folder:
         return predictor.predict(str(folder), TEXTS)["probabilities"]
 
 

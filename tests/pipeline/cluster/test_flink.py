@@ -36,7 +36,7 @@ def token_ids(out):
     pattern = f"{out}/pipeline/transform/transformed_examples/*/Split-train/*"
     return sorted(
         pair
-        for batch in artifacts.example_batches([pattern], features)
+        for batch in artifacts.read_example_batches([pattern], features)
         for pair in zip(batch[ROW].numpy().tolist(), batch["text_ids"].to_list(), strict=True)
     )
 

@@ -11,10 +11,10 @@ from models.hardware import detect_hardware
 from models.inference import predictor
 from models.settings import TrainingSettings
 from models.training import multi_worker
-from models.training.job import Job, JobFolders
+from models.training.job import Job, JobPaths
 from models.training.learner import Learner
 from models.training.loop import Schedule
-from models.training.recipe import compact
+from models.training.recipe import compact_embeddings
 from tests.cli import FORKS, Started, free_addresses, machine
 from tests.models.training.test_training import ClassifierJob, train_on_uneven_batches
 from tests.toys import messages, toy_weights, write_csv, write_encoder
@@ -39,7 +39,7 @@ def start(job):
 
 class ThreeSteps(Job):
     def run(self, folders, strategy=None):
-        weights, _, (data, _) = compact(self.backbone, self.pretrained, self.splits, self.settings)
+        weights, _, (data, _) = compact_embeddings(self.backbone, self.pretrained, self.splits, self.settings)
         hardware = detect_hardware(self.settings, 32, strategy)
         learner = Learner(self.backbone, self.backbone.task, weights, hardware, self.settings)
         return hardware.devices, train_on_uneven_batches(learner, data)
@@ -47,7 +47,9 @@ class ThreeSteps(Job):
 
 def run_machine(prepare, job, results):
     prepare()
-    results.put(multi_worker.lead(job, JobFolders("unused", "unused")) if job else multi_worker.follow())
+    results.put(
+        multi_worker.run_as_chief(job, JobPaths("unused", "unused")) if job else multi_worker.run_as_worker()
+    )
 
 
 def test_two_workers_give_the_same_update_as_one_on_uneven_batches(encoder):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from common.errors import InputError
 from preprocessing.datasets.dataset import build_dataset, read_source
 from preprocessing.hashing import normalise, text_keys
-from preprocessing.labels.plain import OneClass
-from preprocessing.reading.rows import Skipped
+from preprocessing.labels.plain import SingleLabelReader
+from preprocessing.reading.rows import SkippedRow
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 from tests.preprocessing.helpers import (
@@ -21,8 +21,8 @@ from tests.preprocessing.helpers import (
     messages,
     notes,
     read_dataset,
-    split_of,
-    used,
+    split_by_text,
+    texts_and_labels,
     write,
 )
 
@@ -50,7 +50,7 @@ def test_a_text_keeps_its_split_whatever_else_changes(tmp_path):
     assert [split.num_rows for split in before.splits.values()] == pytest.approx([800, 100, 100], abs=30)
 
     later = [(text, random.Random(text).choice("xy")) for text, _ in reversed(messages(1500))]
-    assert split_of(before).items() <= split_of(dataset_of(tmp_path / "b.csv", later)).items()
+    assert split_by_text(before).items() <= split_by_text(dataset_of(tmp_path / "b.csv", later)).items()
 
 
 @pytest.mark.parametrize(("held_out", "hashed"), [("test", "validation"), ("validation", "test")])
@@ -69,12 +69,12 @@ def test_rows_that_are_in_a_held_out_file_are_dropped_and_listed(tmp_path):
         validation_data=write(tmp_path / "dev.csv", [*messages(1, 1), *messages(2, 100)]),
         test_data=write(tmp_path / "test.csv", [("MESSAGE 0  needs an answer", "bug"), *messages(1, 100)]),
     )
-    assert dataset.account.skipped == [
-        Skipped(str(tmp_path / "data.csv"), 2, "its text is also in the test file"),
-        Skipped(str(tmp_path / "data.csv"), 3, "its text is also in the validation file"),
-        Skipped(str(tmp_path / "dev.csv"), 3, "its text is also in the test file"),
+    assert dataset.report.skipped == [
+        SkippedRow(str(tmp_path / "data.csv"), 2, "its text is also in the test file"),
+        SkippedRow(str(tmp_path / "data.csv"), 3, "its text is also in the validation file"),
+        SkippedRow(str(tmp_path / "dev.csv"), 3, "its text is also in the test file"),
     ]
-    assert dataset.account.rows == {"read": 35, "skipped": 3, "train": 28, "validation": 2, "test": 2}
+    assert dataset.report.rows == {"read": 35, "skipped": 3, "train": 28, "validation": 2, "test": 2}
     assert "Left out 2 rows, each because its text is also in the test file" in notes(dataset)
 
 
@@ -82,7 +82,7 @@ def test_a_group_in_the_test_file_is_not_trained_on(tmp_path):
     rows = [(*row, number // 2) for number, row in enumerate(messages(60))]
     test = write(tmp_path / "test.csv", csv_with_groups([("something new", "bug", 0)]))
     dataset = dataset_of(tmp_path / "a.csv", csv_with_groups(rows), test_data=test, group="source")
-    assert [(row.line, row.reason) for row in dataset.account.skipped] == [
+    assert [(row.line, row.reason) for row in dataset.report.skipped] == [
         (line, "its group is also in the test file") for line in (2, 3)
     ]
 
@@ -92,10 +92,10 @@ def test_duplicates_share_a_split_and_are_reported_without_their_text(tmp_path):
     dataset = dataset_of(
         tmp_path / "a.csv", [*zip(spellings, ["bug", "bug", "other"], strict=True), *messages(60)]
     )
-    assert len({split_of(dataset)[text] for text in spellings}) == 1
+    assert len({split_by_text(dataset)[text] for text in spellings}) == 1
     assert "Kept 2 repeats" in notes(dataset)
     assert "Conflicting labels on 1 text" in notes(dataset)
-    report = json.dumps(dataset.account.to_json())
+    report = json.dumps(dataset.report.to_json())
     assert "t open" not in report
     assert "needs an answer" not in report
 
@@ -113,15 +113,17 @@ def test_one_blank_label_in_50000_is_found(tmp_path):
     rows = messages(50_000)
     rows[31_415] = ("where is my label", " ")
     dataset = dataset_of(tmp_path / "a.csv", rows)
-    assert dataset.account.skipped == [Skipped(str(tmp_path / "a.csv"), 31_417, "no label in column 'label'")]
-    assert sum(dataset.account.labels.values()) == 49_999
+    assert dataset.report.skipped == [
+        SkippedRow(str(tmp_path / "a.csv"), 31_417, "no label in column 'label'")
+    ]
+    assert sum(dataset.report.labels.values()) == 49_999
 
 
 def test_many_bad_rows_stop_the_run_until_they_are_allowed(tmp_path):
     rows = [("", "bug")] * 3 + messages(97)
     with pytest.raises(InputError, match=r"(?s)3 of 100 rows.*line 2: no text.*max_skipped_share=0.03"):
         dataset_of(tmp_path / "a.csv", rows)
-    assert dataset_of(tmp_path / "a.csv", rows, max_skipped_share=0.03).account.rows["skipped"] == 3
+    assert dataset_of(tmp_path / "a.csv", rows, max_skipped_share=0.03).report.rows["skipped"] == 3
 
 
 def test_labels_stay_as_typed_except_for_case_and_spaces(tmp_path):
@@ -129,7 +131,7 @@ def test_labels_stay_as_typed_except_for_case_and_spaces(tmp_path):
     dataset = dataset_of(
         tmp_path / "a.csv", [(f"text {number}", label) for number, label in enumerate(labels)]
     )
-    assert dataset.account.labels == {"007": 5, "7": 5, "7.0": 5, "Bug": 20, "NA": 5, "None": 5}
+    assert dataset.report.labels == {"007": 5, "7": 5, "7.0": 5, "Bug": 20, "NA": 5, "None": 5}
     assert "merged into 'Bug'" in notes(dataset)
     assert "'7' and '7.0' are two classes" in notes(dataset)
 
@@ -139,7 +141,7 @@ def test_a_rare_class_is_trained_on(tmp_path):
     dataset = dataset_of(
         tmp_path / "a.csv", [(text, "rare" if text == held_out else label) for text, label in messages(60)]
     )
-    assert split_of(dataset)[held_out] == "train"
+    assert split_by_text(dataset)[held_out] == "train"
     assert "none labelled 'rare'" in notes(dataset)
 
 
@@ -184,16 +186,16 @@ def test_parsed_files_give_the_same_dataset_in_any_order(tmp_path):
     )
     options = DataSettings(data=str(tmp_path))
     files = [
-        pickle.loads(pickle.dumps(read_source(source, options, OneClass())))
+        pickle.loads(pickle.dumps(read_source(source, options, SingleLabelReader())))
         for source in find_sources(options)
     ]
-    assert build_dataset(files[::-1], options, OneClass()) == read_dataset(options)
-    assert used(read_dataset(options)) == messages(60)
+    assert build_dataset(files[::-1], options, SingleLabelReader()) == read_dataset(options)
+    assert texts_and_labels(read_dataset(options)) == messages(60)
 
 
 def test_the_digest_follows_content_and_role_but_not_the_name(tmp_path):
     def digest(name, rows, **options):
-        return dataset_of(tmp_path / name, rows, **options).account.to_json()["digest"]
+        return dataset_of(tmp_path / name, rows, **options).report.to_json()["digest"]
 
     other = write(tmp_path / "other.csv", messages(9, 100))
     assert digest("a.csv", messages(30)) == digest("b.csv", messages(30)) != digest("a.csv", messages(31))
@@ -220,9 +222,9 @@ def test_any_small_dataset_is_split_without_overlap_or_rejected(tmp_path_factory
         return
     lines = [split["line"].to_pylist() for split in dataset.splits.values()]
     assert all(lines)
-    accounted = [*lines[0], *lines[1], *lines[2], *(row.line for row in dataset.account.skipped)]
+    accounted = [*lines[0], *lines[1], *lines[2], *(row.line for row in dataset.report.skipped)]
     assert sorted(accounted) == list(range(2, len(rows) + 2))
-    assert set(dataset.splits["train"]["label"].to_pylist()) == set(dataset.account.labels)
+    assert set(dataset.splits["train"]["label"].to_pylist()) == set(dataset.report.labels)
     values_by_split = [
         [{normalise(text) for text in split["text"].to_pylist()} for split in dataset.splits.values()]
     ]

@@ -6,10 +6,10 @@ import pytest
 from preprocessing.datasets.dataset import read_dataset
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import KEY
-from preprocessing.hashing import SPLITS, TEST, VALIDATION, assign
-from preprocessing.labels.plain import Numbers, OneClass
+from preprocessing.hashing import SPLITS, TEST, VALIDATION, assign_splits
+from preprocessing.labels.plain import NumberReader, SingleLabelReader
 from preprocessing.settings import DataSettings
-from tests.preprocessing.helpers import dataset_of, messages, notes, split_of, write
+from tests.preprocessing.helpers import dataset_of, messages, notes, split_by_text, write
 from tests.toys import messages as toy_messages
 
 ALPHABETS = {
@@ -50,8 +50,8 @@ def test_near_copies_have_the_split_of_their_text(tmp_path, script, form):
         for text, label in rows
         for template in templates
     }
-    original_splits = split_of(dataset_of(tmp_path / "a.csv", rows))
-    copy_splits = split_of(
+    original_splits = split_by_text(dataset_of(tmp_path / "a.csv", rows))
+    copy_splits = split_by_text(
         dataset_of(tmp_path / "b.csv", [(copy, label) for copy, (_, label) in copies.items()])
     )
     assert copy_splits == {copy: original_splits[text] for copy, (text, _) in copies.items()}
@@ -71,9 +71,9 @@ def test_the_key_never_changes(tmp_path):
 def test_a_near_copy_of_a_test_row_is_not_trained_on(tmp_path):
     rows = toy_messages(60)
     test = write(tmp_path / "test.csv", [(f"{rows[0][0]}, 77!", rows[0][1])])
-    [skipped] = dataset_of(tmp_path / "a.csv", rows, test_data=test).account.skipped
+    [skipped] = dataset_of(tmp_path / "a.csv", rows, test_data=test).report.skipped
     assert (skipped.line, skipped.reason) == (2, "its near copy is also in the test file")
-    assert not dataset_of(tmp_path / "a.csv", rows, test_data=test, near_copies=False).account.skipped
+    assert not dataset_of(tmp_path / "a.csv", rows, test_data=test, near_copies=False).report.skipped
 
 
 def test_numbers_that_decide_the_label_make_different_texts(tmp_path):
@@ -82,8 +82,8 @@ def test_numbers_that_decide_the_label_make_different_texts(tmp_path):
         for street in random_texts("Latin", 12)
         for size in range(20, 70)
     ]
-    dataset = dataset_of(tmp_path / "a.csv", rows, label_reader=Numbers())
-    assert dataset.account.distinct_training_texts == len(dataset.splits["train"])
+    dataset = dataset_of(tmp_path / "a.csv", rows, label_reader=NumberReader())
+    assert dataset.report.distinct_training_texts == len(dataset.splits["train"])
 
 
 def test_a_few_templates_are_split_with_a_warning(tmp_path):
@@ -95,8 +95,10 @@ def test_a_folder_from_release_0_3_keeps_its_splits(tmp_path):
     settings = DataSettings(
         data=write(tmp_path / "a.csv", [(f"{text}?", label) for text, label in toy_messages(300)])
     )
-    for name, rows in read_dataset(settings, OneClass(), split_by=KEY).splits.items():
-        assert set(assign(rows[KEY].to_numpy().view(np.uint64), [TEST, VALIDATION])) == {SPLITS.index(name)}
+    for name, rows in read_dataset(settings, SingleLabelReader(), split_by=KEY).splits.items():
+        assert set(assign_splits(rows[KEY].to_numpy().view(np.uint64), [TEST, VALIDATION])) == {
+            SPLITS.index(name)
+        }
 
 
 def test_each_text_counts_once_with_its_most_frequent_label():

@@ -35,10 +35,10 @@ def test_chains_are_followed_so_that_a_second_use_changes_nothing():
 
 
 def test_rows_are_renamed_merged_and_removed(tmp_path):
-    account = dataset_of(tmp_path / "a.csv", ROWS, label_map={"BUG": "account", "delivery": None}).account
-    assert account.labels == {"account": 100, "billing": 50}
-    assert {row.reason for row in account.skipped} == {"label_map removes its class"}
-    assert len(account.skipped) == 50
+    report = dataset_of(tmp_path / "a.csv", ROWS, label_map={"BUG": "account", "delivery": None}).report
+    assert report.labels == {"account": 100, "billing": 50}
+    assert {row.reason for row in report.skipped} == {"label_map removes its class"}
+    assert len(report.skipped) == 50
 
 
 def test_a_renamed_indicator_column_is_merged_with_the_old_one(tmp_path):
@@ -46,7 +46,7 @@ def test_a_renamed_indicator_column_is_merged_with_the_old_one(tmp_path):
         indicator_rows = [(text, int(label == "bug"), int(label == "billing")) for text, label in rows]
         write(tmp_path / f"{name}.csv", delimited([("text", header, "other"), *indicator_rows]))
     settings = DataSettings(data=str(tmp_path), label_map={"old": "new"})
-    assert read_dataset(settings, label_reader=label_reader_for("multilabel")).account.labels == {
+    assert read_dataset(settings, label_reader=label_reader_for("multilabel")).report.labels == {
         "new": 50,
         "other": 50,
     }
@@ -55,8 +55,8 @@ def test_a_renamed_indicator_column_is_merged_with_the_old_one(tmp_path):
 def test_removing_an_entity_type_keeps_its_rows(tmp_path):
     lines = "".join(json.dumps({"text": text, "spans": [[0, 2, label]]}) + "\n" for text, label in ROWS)
     options = {"label_reader": label_reader_for("tagging"), "label_map": {"bug": None, "account": "billing"}}
-    account = dataset_of(tmp_path / "a.jsonl", lines, **options).account
-    assert (account.labels, account.skipped) == ({"billing": 100, "delivery": 50}, [])
+    report = dataset_of(tmp_path / "a.jsonl", lines, **options).report
+    assert (report.labels, report.skipped) == ({"billing": 100, "delivery": 50}, [])
 
 
 def test_a_task_without_classes_refuses_label_map(tmp_path):

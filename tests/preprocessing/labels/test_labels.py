@@ -9,10 +9,18 @@ import pytest
 from common.errors import InputError
 from preprocessing.labels.answers import AnswerReader
 from preprocessing.labels.lists import MultilabelReader
-from preprocessing.labels.plain import Numbers, PlainTextReader, TextPairReader
-from preprocessing.labels.spans import SpanReader, spans_in, spans_of_tags
+from preprocessing.labels.plain import NumberReader, PlainTextReader, TextPairReader
+from preprocessing.labels.spans import SpanReader, spans_from_tags, spans_in
 from preprocessing.settings import DataSettings
-from tests.preprocessing.helpers import dataset_of, delimited, notes, read_dataset, split_of, used, write
+from tests.preprocessing.helpers import (
+    dataset_of,
+    delimited,
+    notes,
+    read_dataset,
+    split_by_text,
+    texts_and_labels,
+    write,
+)
 
 TEXTS = [f"message {number} needs an answer" for number in range(60)]
 LISTS = [[], ["bug"], ["billing", "late fee"], ["bug", "late fee"]] * 15
@@ -68,14 +76,14 @@ def indicator_csv(yes, no):
 )
 def test_multilabel_data_in_every_supported_form(tmp_path, name, content):
     dataset = dataset_of(tmp_path / name, content, MultilabelReader())
-    assert [json.loads(label) for _, label in used(dataset)] == LISTS
-    assert dataset.account.labels == {"billing": 15, "bug": 30, "late fee": 30}
+    assert [json.loads(label) for _, label in texts_and_labels(dataset)] == LISTS
+    assert dataset.report.labels == {"billing": 15, "bug": 30, "late fee": 30}
 
 
 def test_a_single_label_is_not_split_at_its_comma_in_a_column_of_json_lists(tmp_path):
     lists = [["food, drink"], ["food, drink", "rent"]] * 30
     content = json_lines({"text": text, "labels": names} for text, names in zip(TEXTS, lists, strict=True))
-    assert set(dataset_of(tmp_path / "a.jsonl", content, MultilabelReader()).account.labels) == {
+    assert set(dataset_of(tmp_path / "a.jsonl", content, MultilabelReader()).report.labels) == {
         "food, drink",
         "rent",
     }
@@ -94,12 +102,12 @@ def test_a_file_in_which_an_indicator_column_is_blank(tmp_path):
     write(tmp_path / "1.csv", indicator_csv("x", ""))
     write(tmp_path / "2.csv", "text,late fee,bug,billing\na new text,,x,\nand another one,,,\n")
     dataset = read_dataset(DataSettings(data=str(tmp_path)), label_reader=MultilabelReader())
-    assert dataset.account.labels == {"billing": 15, "bug": 31, "late fee": 30}
+    assert dataset.report.labels == {"billing": 15, "bug": 31, "late fee": 30}
 
 
 def test_a_missing_or_invalid_indicator_skips_its_row(tmp_path):
     content = indicator_csv(1, 0) + "60,one more text,1,,0\n61,and another text,-1,0,0\n"
-    skipped = dataset_of(tmp_path / "a.csv", content, MultilabelReader()).account.skipped
+    skipped = dataset_of(tmp_path / "a.csv", content, MultilabelReader()).report.skipped
     assert [row.reason for row in skipped] == [
         f"neither 0 nor 1 in column {name!r}" for name in ("bug", "late fee")
     ]
@@ -107,7 +115,7 @@ def test_a_missing_or_invalid_indicator_skips_its_row(tmp_path):
 
 def test_spellings_of_one_label_are_merged_and_an_empty_column_is_kept(tmp_path):
     merged = dataset_of(tmp_path / "a.csv", list_csv(",".join) + 'one more,"BUG,bug"\n', MultilabelReader())
-    assert used(merged)[-1][1] == '["bug"]' and "merged into 'bug'" in notes(merged)
+    assert texts_and_labels(merged)[-1][1] == '["bug"]' and "merged into 'bug'" in notes(merged)
     content = delimited(
         [("text", "spam", "threat"), *((text, index % 2, 0) for index, text in enumerate(TEXTS))]
     )
@@ -132,24 +140,24 @@ def test_spellings_of_one_label_are_merged_and_an_empty_column_is_kept(tmp_path)
 )
 def test_numbers(tmp_path, cell, value):
     rows = [*zip(TEXTS, range(60), strict=True), ("the last text", cell)]
-    dataset = dataset_of(tmp_path / "a.csv", rows, Numbers())
+    dataset = dataset_of(tmp_path / "a.csv", rows, NumberReader())
     if isinstance(value, str):
-        assert value in dataset.account.skipped[0].reason
+        assert value in dataset.report.skipped[0].reason
     else:
-        assert float(used(dataset)[-1][1]) == value
+        assert float(texts_and_labels(dataset)[-1][1]) == value
 
 
 def test_neither_an_id_column_nor_an_outlier_sets_the_label_scale(tmp_path):
     prices = ["", 999_999, *(f"{50 + index % 5}.250" for index in range(400))]
     rows = [(index, f"message {index} is here", price) for index, price in enumerate(prices)]
     content = delimited([("id", "text", "price"), *rows]).replace("999999", "999999.0")
-    statistics = dataset_of(tmp_path / "a.csv", content, Numbers()).label_statistics
+    statistics = dataset_of(tmp_path / "a.csv", content, NumberReader()).label_statistics
     assert statistics == pytest.approx({"mean": 52.25, "spread": 1.41}, abs=0.15)
 
 
 def test_a_total_in_the_last_row_is_skipped(tmp_path):
     rows = [*zip(TEXTS, range(60), strict=True), ("Total:", 1770)]
-    assert "sums up" in dataset_of(tmp_path / "a.csv", rows, Numbers()).account.skipped[0].reason
+    assert "sums up" in dataset_of(tmp_path / "a.csv", rows, NumberReader()).report.skipped[0].reason
 
 
 def test_the_label_is_not_guessed_among_several_numeric_columns(tmp_path):
@@ -157,7 +165,7 @@ def test_the_label_is_not_guessed_among_several_numeric_columns(tmp_path):
         [("text", "year", "price"), *((text, 2025 + index % 2, index) for index, text in enumerate(TEXTS))]
     )
     with pytest.raises(InputError, match="name the label column"):
-        dataset_of(tmp_path / "a.csv", content, Numbers())
+        dataset_of(tmp_path / "a.csv", content, NumberReader())
 
 
 SENTENCE = "Ana Lim met Bo Cy in #Paris {}"
@@ -214,7 +222,7 @@ def span_json_lines(key, format_span):
     ],
 )
 def test_entities_in_every_supported_form(tmp_path, name, content):
-    rows = used(dataset_of(tmp_path / name, content, SpanReader()))
+    rows = texts_and_labels(dataset_of(tmp_path / name, content, SpanReader()))
     assert [(text, spans_in(label)) for text, label in rows] == [
         (SENTENCE.format(index), ENTITIES) for index in range(60)
     ]
@@ -238,15 +246,18 @@ def test_spans_are_validated(tmp_path, spans, outcome):
     )
     dataset = dataset_of(tmp_path / "a.jsonl", content, SpanReader())
     if isinstance(outcome, str):
-        assert outcome in dataset.account.skipped[0].reason
+        assert outcome in dataset.report.skipped[0].reason
     else:
-        assert (used(dataset)[-1][0], spans_in(used(dataset)[-1][1])) == ("  😀 Ana came", outcome)
+        assert (texts_and_labels(dataset)[-1][0], spans_in(texts_and_labels(dataset)[-1][1])) == (
+            "  😀 Ana came",
+            outcome,
+        )
 
 
 def test_a_bad_line_skips_its_entire_sentence(tmp_path):
     content = "Ana B-PER\nLim\n\n" + conll(SCHEMES["BIO"])
-    account = dataset_of(tmp_path / "a.conll", content, SpanReader()).account
-    assert (account.rows["read"], [row.line for row in account.skipped]) == (61, [2])
+    report = dataset_of(tmp_path / "a.conll", content, SpanReader()).report
+    assert (report.rows["read"], [row.line for row in report.skipped]) == (61, [2])
 
 
 def test_tags_are_read_as_seqeval_reads_them():
@@ -255,7 +266,7 @@ def test_tags_are_read_as_seqeval_reads_them():
     rng = random.Random(0)
     for _ in range(300):
         tags = rng.choices(["O", "B-a", "I-a", "B-b", "I-b"], k=8)
-        spans = spans_of_tags("w" * 8, tags)
+        spans = spans_from_tags("w" * 8, tags)
         entities = [(entity_type, start // 2, end // 2) for start, end, entity_type in spans]
         assert entities == get_entities(tags)
 
@@ -298,8 +309,8 @@ def squad():
 )
 def test_answers_in_every_supported_form(tmp_path, name, content):
     dataset = dataset_of(tmp_path / name, content, AnswerReader())
-    assert used(dataset) == [(question, '[[33, "7"]]') for question, _ in QUESTIONS]
-    splits = split_of(dataset)
+    assert texts_and_labels(dataset) == [(question, '[[33, "7"]]') for question, _ in QUESTIONS]
+    splits = split_by_text(dataset)
     assert all(
         splits[first[0]] == splits[second[0]]
         for first, second in zip(QUESTIONS[::2], QUESTIONS[1::2], strict=True)
@@ -311,7 +322,7 @@ def test_an_answer_must_be_in_its_context_and_squad_must_have_its_keys(tmp_path)
     content = squad().replace('"text": "7"', '"text": "8,000"', 1)
     assert (
         "not in its context"
-        in dataset_of(tmp_path / "a.json", content, AnswerReader()).account.skipped[0].reason
+        in dataset_of(tmp_path / "a.json", content, AnswerReader()).report.skipped[0].reason
     )
     with pytest.raises(InputError, match="looks like SQuAD's JSON, but it lacks 'context'"):
         dataset_of(tmp_path / "a.json", squad().replace("context", "passage"), AnswerReader())
@@ -323,7 +334,10 @@ def test_which_occurrence_is_the_answer(tmp_path, start, offset):
         (f"How many, {index}?", f"In 2015 there were 5, not 5, of {index}.", 5, start) for index in range(60)
     ]
     content = delimited([("question", "context", "answer", "answer_start"), *rows])
-    assert used(dataset_of(tmp_path / "a.csv", content, AnswerReader()))[0][1] == f'[[{offset}, "5"]]'
+    assert (
+        texts_and_labels(dataset_of(tmp_path / "a.csv", content, AnswerReader()))[0][1]
+        == f'[[{offset}, "5"]]'
+    )
 
 
 def test_a_context_stays_in_one_split_despite_a_group_column(tmp_path):
@@ -336,7 +350,8 @@ def test_a_context_stays_in_one_split_despite_a_group_column(tmp_path):
 def test_plain_text_is_never_taken_for_a_table(tmp_path):
     texts = [f'"Well,{index % 2}\tsaid number {index}' for index in range(60)]
     assert [
-        text for text, _ in used(dataset_of(tmp_path / "a.txt", "\n\n".join(texts), PlainTextReader()))
+        text
+        for text, _ in texts_and_labels(dataset_of(tmp_path / "a.txt", "\n\n".join(texts), PlainTextReader()))
     ] == texts
 
 
@@ -355,4 +370,4 @@ def test_the_longest_text_of_each_group(tmp_path):
     rows = [(text[:size], index % 2, index) for index, text in enumerate(TEXTS) for size in (12, 99, 18)]
     content = delimited([("text", "label", "source"), *rows])
     dataset = dataset_of(tmp_path / "a.csv", content, group="source", longest_of_group=True)
-    assert [text for text, _ in used(dataset)] == TEXTS and dataset.account.rows["skipped"] == 120
+    assert [text for text, _ in texts_and_labels(dataset)] == TEXTS and dataset.report.rows["skipped"] == 120

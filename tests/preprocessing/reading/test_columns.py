@@ -34,9 +34,9 @@ def csv_with_columns(**kinds):
     ],
 )
 def test_obvious_columns_are_detected(tmp_path, kinds, text, label):
-    account = dataset_of(tmp_path / "a.csv", csv_with_columns(**kinds)).account
-    assert account.to_json()["columns"] == {"text": text, "label": label, "group": None}
-    assert repr(label) in account.notes[0]
+    report = dataset_of(tmp_path / "a.csv", csv_with_columns(**kinds)).report
+    assert report.to_json()["columns"] == {"text": text, "label": label, "group": None}
+    assert repr(label) in report.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def backdate(folder, days):
 
 def test_what_is_left_out_is_reported(tmp_path):
     add_subfolders(tmp_path, "week-1", "week-2", "week-3", "archive", "other")
-    notes = read_dataset(DataSettings(data=str(tmp_path), window=2)).account.notes
+    notes = read_dataset(DataSettings(data=str(tmp_path), window=2)).report.notes
     assert "--window reads 'week-3', 'week-2', and leaves out 'week-1'." in notes
     assert "--window leaves out 'archive', 'other', since it reads only numbered subfolders." in notes
 

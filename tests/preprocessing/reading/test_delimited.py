@@ -6,7 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import InputError
-from tests.preprocessing.helpers import HEADER, cells, dataset_of, delimited, messages, read_as_table, used
+from tests.preprocessing.helpers import (
+    HEADER,
+    cells,
+    dataset_of,
+    delimited,
+    messages,
+    read_as_table,
+    texts_and_labels,
+)
 
 ROWS = [
     ("Café au lait, twice", "billing"),
@@ -56,15 +64,17 @@ CSV_VARIANTS = {
 @pytest.mark.parametrize("variant", CSV_VARIANTS)
 def test_every_csv_variant_gives_the_same_rows(tmp_path, variant):
     dataset = dataset_of(tmp_path / "data.csv", CSV_VARIANTS[variant])
-    assert used(dataset) == ROWS
-    assert dataset.account.skipped == []
+    assert texts_and_labels(dataset) == ROWS
+    assert dataset.report.skipped == []
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 2)])
 def test_another_encoding_is_refused_with_its_line_and_read_once_named(tmp_path, encoding, line):
     with pytest.raises(InputError, match=rf"data.csv, line {line}: .*--set encoding="):
         dataset_of(tmp_path / "data.csv", CLEAN.encode(encoding))
-    assert used(dataset_of(tmp_path / "data.csv", CLEAN.encode(encoding), encoding=encoding)) == ROWS
+    assert (
+        texts_and_labels(dataset_of(tmp_path / "data.csv", CLEAN.encode(encoding), encoding=encoding)) == ROWS
+    )
 
 
 def test_utf16_that_happens_to_be_valid_utf8_is_refused(tmp_path):

@@ -12,7 +12,15 @@ import pytest
 
 from common.errors import InputError
 from preprocessing.reading import files
-from tests.preprocessing.helpers import HEADER, cells, dataset_of, delimited, messages, read_as_table, used
+from tests.preprocessing.helpers import (
+    HEADER,
+    cells,
+    dataset_of,
+    delimited,
+    messages,
+    read_as_table,
+    texts_and_labels,
+)
 
 ROWS = [('Café, "two"\nlines', "bug"), *messages(30)]
 FRAME = pd.DataFrame(ROWS, columns=HEADER)
@@ -61,8 +69,8 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_same_rows(tmp_path, name):
     dataset = dataset_of(tmp_path / name, FORMATS[name]())
-    assert used(dataset) == ROWS
-    assert dataset.account.files[0].digest == hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()
+    assert texts_and_labels(dataset) == ROWS
+    assert dataset.report.files[0].digest == hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()
 
 
 def test_tfrecord(tmp_path):

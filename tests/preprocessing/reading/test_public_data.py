@@ -62,16 +62,16 @@ def test_every_table_has_the_known_row_count(name):
 )
 def test_defaults_are_enough(files, read, skipped, classes, text):
     settings = DataSettings(**{option: str(DATA / name) for option, name in files.items()})
-    account = read_dataset(settings).account.to_json()
-    assert (account["rows"]["read"], account["rows"]["skipped"]) == (read, skipped)
-    assert (len(account["labels"]), account["columns"]["text"]) == (classes, text)
+    report = read_dataset(settings).report.to_json()
+    assert (report["rows"]["read"], report["rows"]["skipped"]) == (read, skipped)
+    assert (len(report["labels"]), report["columns"]["text"]) == (classes, text)
 
 
 def test_rotten_tomatoes_needs_its_group():
     data = str(DATA / "rotten-tomatoes")
     with pytest.raises(InputError, match="--group SentenceId"):
         read_dataset(DataSettings(data=data))
-    skipped = read_dataset(DataSettings(data=data, group="SentenceId")).account.skipped
+    skipped = read_dataset(DataSettings(data=data, group="SentenceId")).report.skipped
     assert [row.line for row in skipped if "near copy" not in row.reason] == [2007]
 
 
@@ -85,5 +85,5 @@ def test_rotten_tomatoes_needs_its_group():
     ],
 )
 def test_conll_and_squad_files_have_the_known_row_count(name, label_reader, rows):
-    counts = read_dataset(DataSettings(data=str(DATA / name)), label_reader=label_reader).account.rows
+    counts = read_dataset(DataSettings(data=str(DATA / name)), label_reader=label_reader).report.rows
     assert (counts["read"], counts["skipped"]) == (rows, 0)

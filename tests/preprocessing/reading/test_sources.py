@@ -10,7 +10,7 @@ from common.errors import InputError
 from preprocessing.reading.sources import Source, find_files, find_sources
 from preprocessing.settings import DataSettings
 from tests import ROOT
-from tests.preprocessing.helpers import HEADER, delimited, messages, read_dataset, used, write
+from tests.preprocessing.helpers import HEADER, delimited, messages, read_dataset, texts_and_labels, write
 
 CLUTTER = [".DS_Store", "~$a.xlsx", "README.md", "LICENSE", "_SUCCESS", "a.csv~", ".cache/c.csv"]
 BEAM_ARGS = ["--project=example", "--temp_location=gs://example/temp"]
@@ -75,7 +75,7 @@ def test_a_beam_file_system():
         def open(self, path, *_):
             return io.BytesIO(objects[path].encode())
 
-    assert used(read_dataset(DataSettings(data="memory://bucket/data"))) == messages(40)
+    assert texts_and_labels(read_dataset(DataSettings(data="memory://bucket/data"))) == messages(40)
     assert find_files("memory://bucket/data/?.csv") == ["memory://bucket/data/1.csv"]
     assert find_files("memory://bucket/data-old/[3].csv") == ["memory://bucket/data-old/[3].csv"]
     with pytest.raises(InputError, match="Cannot open unknown://"):
@@ -104,12 +104,12 @@ def test_a_query_is_staged_and_its_digest_ignores_row_order(tmp_path, query_resu
     settings = DataSettings(query="SELECT 1")
     query_result += [dict(zip(HEADER, row, strict=True)) for row in messages(30)]
     first = read_dataset(settings, BEAM_ARGS)
-    assert sorted(used(first)) == sorted(messages(30))
+    assert sorted(texts_and_labels(first)) == sorted(messages(30))
 
     query_result.reverse()
     (source,) = find_sources(settings, BEAM_ARGS, str(tmp_path))
     assert os.listdir(tmp_path) == ["query.jsonl"]
-    assert read_dataset(DataSettings(data=source.path)).account.digest == first.account.digest
+    assert read_dataset(DataSettings(data=source.path)).report.digest == first.report.digest
 
 
 @pytest.mark.parametrize(("beam_args", "cause"), [([], "--project=PROJECT"), (BEAM_ARGS, "no rows")])

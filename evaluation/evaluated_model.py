@@ -23,7 +23,7 @@ _NO_RENAMES = LabelMap({})
 
 
 @dataclass(frozen=True)
-class JudgedModel:
+class EvaluatedModel:
     manifest: Manifest
     call_signature: SignatureCaller
     # The hashes of the texts that the model was trained on, and their near-copy keys.
@@ -40,7 +40,7 @@ class JudgedModel:
         read_file: Callable[[str], bytes | None],
         call_signature: SignatureCaller,
         label_map: LabelMap,
-    ) -> JudgedModel:
+    ) -> EvaluatedModel:
         """`read_file` returns the content of one of the model's files, or None if there is no such file."""
         key_files = filter(None, map(read_file, (TRAINED_ROWS, TRAINED_NEAR_COPIES)))
         keys = np.concatenate([np.load(io.BytesIO(content)) for content in key_files])
@@ -48,7 +48,7 @@ class JudgedModel:
         return cls(manifest, call_signature, keys, record, label_map)
 
     @classmethod
-    def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_RENAMES) -> JudgedModel:
+    def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_RENAMES) -> EvaluatedModel:
         """Returns the version in `folder`, which makes its predictions in this process."""
 
         def read(name: str) -> bytes | None:
@@ -74,6 +74,6 @@ class JudgedModel:
         # Release 0.3 stored no near-copy keys, so the near copies of each seen row are marked here too.
         return np.isin(rows[NEAR_COPY_KEY], np.asarray(rows[NEAR_COPY_KEY])[seen])
 
-    def does_same_job(self, other: Manifest) -> bool:
+    def has_same_task_and_inputs(self, other: Manifest) -> bool:
         """Returns whether the other model has the same task and inputs."""
         return all(list(self.manifest[key]) == list(other[key]) for key in ("task", "inputs"))
