@@ -146,7 +146,7 @@ class Simulator:
             vector_counts = (
                 np.ones(len(missing), int)
                 if tokens.opens is None
-                else np.bincount(tokens.ids.value_rowids(), pieces.opens, len(missing)).astype(int)
+                else np.bincount(tokens.ids.value_rowids(), tokens.opens, len(missing)).astype(int)
             )
             features = learner.features(rows, np.arange(len(rows))).astype(np.float16)
             self._features.update(

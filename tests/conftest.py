@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,23 @@ from tests import ROOT, cli, toys  # noqa: F401 - `cli` sets the environment bef
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# What `.ci/run` cannot provide. In CI, a skip for any other reason is a failure.
+ALLOWED_SKIPS = (
+    "the public data sets",
+    "can use this machine's GPU",
+    "network namespace",
+    "Flink job server",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        if not any(reason in str(report.longrepr) for reason in ALLOWED_SKIPS):
+            report.outcome, report.longrepr = "failed", f"CI does not allow this skip: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -184,8 +184,10 @@ def _unigram_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[
             character_map = step["precompiled_charsmap"] or ""
         elif kind in _CHARACTER_NORMALIZERS and not character_map:
             normalizers.append(kind)
-        elif len(pattern.get("String", "")) >= len(step.get("content", "?")) and not (
-            normalizers or character_map
+        elif (
+            "String" in pattern
+            and len(pattern["String"]) >= len(step["content"])
+            and not (normalizers or character_map)
         ):
             replacements.append((pattern["String"], step["content"]))
         else:
