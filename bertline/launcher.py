@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     except (SetupFailed, OSError) as error:
         sys.exit(f"bertline: {error}")
     except KeyboardInterrupt:
-        sys.exit("bertline: Stopped. The next command goes on building the runtime.")
+        sys.exit("bertline: Stopped. The next command resumes building the runtime.")
     os.execve(python, [python, "-m", "commands.cli.main", *argv], pipeline_environment(CODE, in_place))
 
 

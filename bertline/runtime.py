@@ -49,7 +49,7 @@ class Runtime:
         self.folder, self.python = folder, folder / "bin" / "python"
         # A part's marker is written once it is installed, so what a kill interrupts is done again.
         self._markers = folder / "complete"
-        # Downloads outlast only a failed build, so that deleting the runtime frees all of its space.
+        # Downloads are kept only after a failed build, so that a retry can reuse them.
         self._downloads = folder / "downloads"
 
     @classmethod
@@ -142,7 +142,7 @@ class Runtime:
         if status:
             raise SetupFailed(
                 "The libraries could not be installed; the cause is above. Check the network and the free "
-                "disk space, or set UV_DEFAULT_INDEX to a mirror of PyPI. The next command goes on from here."
+                "disk space, or set UV_DEFAULT_INDEX to a mirror of PyPI. The next command resumes from here."
             )
 
 

@@ -45,7 +45,7 @@ def _serve_requests(name: str, version: Path, manifest: Manifest, console: Conso
     console.result(json.dumps({"version": name, "inputs": manifest["inputs"]}))
     for request in map(json.loads, sys.stdin):
         rows = ([text.encode(errors="replace") for text in row] for row in request["rows"])
-        _print_predictions(version, manifest, rows, request["explain"], console)
+        _print_predictions(version, manifest, rows, request["explain"], console, escaped=True)
 
 
 def _input_rows(texts: list[str], row_size: int) -> Iterator[list[bytes]]:
@@ -71,7 +71,12 @@ def _split_line(number: int, line: bytes, row_size: int) -> list[bytes]:
 
 
 def _print_predictions(
-    version: Path, manifest: Manifest, rows: Iterator[list[bytes]], with_explanations: bool, console: Console
+    version: Path,
+    manifest: Manifest,
+    rows: Iterator[list[bytes]],
+    with_explanations: bool,
+    console: Console,
+    escaped: bool = False,
 ) -> None:
     from models.inference.explanation import explain
     from models.inference.predictor import predict, split_into_chunks
@@ -86,4 +91,4 @@ def _print_predictions(
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if with_explanations:
                 prediction["explanation"] = explain(task, str(version), texts, max_length)
-            console.result(json.dumps({**texts, **prediction}, ensure_ascii=False))
+            console.result(json.dumps({**texts, **prediction}, ensure_ascii=escaped))

@@ -6,7 +6,7 @@ import traceback
 from common.progress import log
 from components import artifacts
 from evaluation.comparison import Comparison
-from evaluation.review import Review
+from evaluation.review import ReportContents
 from registry.serving_folder import DETAILS, SUSPECT_LABELS
 from registry.versions import SUSPECTS, Manifest
 
@@ -14,7 +14,7 @@ from registry.versions import SUSPECTS, Manifest
 def write_review(folder: str, examples: str, model: str, manifest: Manifest, comparison: Comparison) -> None:
     try:
         read_rows = functools.partial(artifacts.read_rows, examples)
-        review = Review(comparison, manifest, artifacts.read_json(model, SUSPECTS), read_rows)
+        review = ReportContents(comparison, manifest, artifacts.read_json(model, SUSPECTS), read_rows)
         if table := review.suspect_labels_csv():
             artifacts.write_text(folder, SUSPECT_LABELS, table)
         artifacts.write_json(folder, DETAILS, review.details())

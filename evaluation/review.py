@@ -22,7 +22,7 @@ from registry.versions import Manifest
 
 
 @dataclass(frozen=True)
-class Review:
+class ReportContents:
     comparison: Comparison
     manifest: Manifest
     suspects: Mapping[str, Any]  # the result of `find_suspects`

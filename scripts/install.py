@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# The launcher's own dependencies, apart from the system's packages.
+# The launcher's own dependencies, kept separate from the system's packages.
 TOOLS = ROOT / ".tools" / "python{}.{}".format(*sys.version_info)
 _INSTALL_TOOLS = ["-m", "pip", "install", "--quiet", "--upgrade", "--target", str(TOOLS), "py-rattler", "uv"]
 

@@ -21,9 +21,9 @@ ALLOWED_SKIPS = (
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI"):
-        if not any(reason in str(report.longrepr) for reason in ALLOWED_SKIPS):
-            report.outcome, report.longrepr = "failed", f"CI does not allow this skip: {report.longrepr}"
+    is_allowed = any(reason in str(report.longrepr) for reason in ALLOWED_SKIPS)
+    if report.skipped and os.environ.get("CI") and not is_allowed:
+        report.outcome, report.longrepr = "failed", f"CI does not allow this skip: {report.longrepr}"
     return report
 
 

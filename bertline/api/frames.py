@@ -1,7 +1,6 @@
 """Hands a data frame to the pipeline's process as a JSON Lines file, which exists only during the call."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -10,13 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bertline.api.process import InputError
+from bertline.api.values import plain_value
 from bertline.runtime import cache_folder
 
 
 @contextlib.contextmanager
 def frame_as_file(frame: Any) -> Iterator[Path]:
     """The file is named after its content, so a second run on the same frame finds that nothing is new."""
-    content, folder = _json_lines(frame).encode(errors="backslashreplace"), cache_folder() / "frames"
+    import fcntl  # Windows lacks it, and should get the launcher's message and not an import error.
+
+    content, folder = _json_lines(frame).encode(), cache_folder() / "frames"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
@@ -34,19 +37,20 @@ def frame_as_file(frame: Any) -> Iterator[Path]:
 
 
 def _json_lines(frame: Any) -> str:
-    if hasattr(frame, "write_ndjson"):  # Polars
-        return str(frame.write_ndjson())
-    if hasattr(frame, "to_pylist"):  # Arrow
+    rows = plain_value(_rows(frame))
+    # A file of one JSON object would be searched for the list that holds its rows.
+    return "".join(json.dumps(row) + "\n" for row in ([rows] if len(rows) == 1 else rows))
+
+
+def _rows(frame: Any) -> list[dict[Any, Any]]:
+    if hasattr(frame, "to_dicts"):  # Polars
+        frame = frame.to_dicts()
+    elif hasattr(frame, "to_pylist"):  # Arrow
         frame = frame.to_pylist()
     elif hasattr(frame, "iloc") and hasattr(frame, "columns"):  # pandas
-        return str(frame.to_json(orient="records", lines=True, double_precision=15, date_format="iso"))
+        if not frame.columns.is_unique:
+            raise InputError("Two columns of the data frame have the same name. Rename one of them.")
+        frame = frame.to_dict("records")
     if not isinstance(frame, list) or not all(isinstance(row, dict) for row in frame):
-        raise TypeError(
-            f"Give data as a path, a data frame or a list of dicts, not as {type(frame).__name__}."
-        )
-    return "".join(json.dumps(row, default=_plain_value) + "\n" for row in frame)
-
-
-def _plain_value(value: Any) -> Any:
-    """Returns a NumPy value as the Python one, and anything else, such as a date, as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+        raise InputError(f"Give a path, a data frame or a list of dicts, not a {type(frame).__name__}.")
+    return frame

@@ -10,6 +10,7 @@ from typing import Any
 from bertline.api.frames import frame_as_file
 from bertline.api.process import Process
 from bertline.api.results import CheckResult, EvaluationResult, RunResult
+from bertline.api.values import plain_value
 
 type PathLike = str | os.PathLike[str]
 
@@ -38,7 +39,9 @@ def evaluate(
 
     `model` and `against` are each an output folder, for its live version, or one version's folder.
     """
-    options = [f"--against={os.fspath(against)}"] if against else []
+    options = [f"--against={os.path.expanduser(against)}"] if against else []
+    settings = {name: value for name, value in settings.items() if value is not None}
+    data = os.path.expanduser(data) if isinstance(data, str | os.PathLike) else data
     return _call(EvaluationResult, "evaluate", model, settings | {"data": data}, *options)
 
 
@@ -51,21 +54,22 @@ def _call[Result: (RunResult, CheckResult, EvaluationResult)](
             if name in _DATA_SETTINGS and not isinstance(value, str | os.PathLike | None):
                 value = stack.enter_context(frame_as_file(value))
             arguments.append(_option(name, value))
-        process = Process(arguments if target is None else [*arguments, "--", os.fspath(target)])
+        process = Process(arguments if target is None else [*arguments, "--", os.path.expanduser(target)])
         stack.callback(process.stop)
         process.stdin.close()
         output = process.stdout.read()
-        if process.wait() not in _PASSED_AND_REJECTED:
+        if process.wait() not in _PASSED_AND_REJECTED or not output:
             raise process.error()
     values = json.loads(output)
-    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
+    return kind(
+        **{field.name: values[field.metadata.get("key", field.name)] for field in dataclasses.fields(kind)}
+    )
 
 
 def _option(name: str, value: Any) -> str:
     """Returns a setting as the command line takes it. JSON is valid YAML, so --set reads lists and dicts."""
-    if name in ("text", "label") and isinstance(value, str):
+    value = plain_value(value)
+    if name in ("text", "label", "slices") and isinstance(value, str):
         value = [value]  # a name such as "[body]" would otherwise be read as a list
-    if hasattr(value, "tolist"):  # a NumPy number, or a data frame's columns
-        value = value.tolist()
-    text = os.fspath(value) if isinstance(value, str | os.PathLike) else json.dumps(value, ensure_ascii=False)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return f"--data={text}" if name == "data" else f"--set={name}={text}"

@@ -14,7 +14,7 @@ class Model:
     """One version of a model. It does not follow pushes and rollbacks; call `load` again for that."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
+        self.path = os.path.expanduser(path)
         """The version's folder."""
         self._lock = threading.Lock()
         self._start()
@@ -23,22 +23,28 @@ class Model:
         """Returns a dict for each text or pair of texts, as `bertline predict` prints it."""
         if isinstance(texts, str) or hasattr(texts, "columns"):
             raise InputError("Give a list of texts, such as [text] or one column of a data frame.")
+        if hasattr(texts, "to_pylist"):  # an Arrow column
+            texts = texts.to_pylist()
         rows = [self._row(number, item) for number, item in enumerate(texts)]
         with self._lock:
             # A forked process must not share its parent's pipes, or each could read the other's predictions.
-            if self._owner != os.getpid() or not self._process.is_running():
+            if self._owner != os.getpid() or not self._stop.alive or not self._process.is_running():
                 self._start()
             return self._exchange({"rows": rows, "explain": explain}, replies=len(rows))
 
     def close(self) -> None:
         """Frees the model's memory. A later `predict` loads it again."""
-        self._stop()
+        with self._lock:
+            self._stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self.path,)
 
     def __repr__(self) -> str:
         return f"Model({self.path!r})"

@@ -1,4 +1,4 @@
-"""What `run`, `check` and `evaluate` return. The fields are the keys that the commands print with --json."""
+"""What `run`, `check` and `evaluate` return. The commands print the same values with --json."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -26,8 +26,8 @@ class CheckResult:
     """The number of rows in each class."""
     columns: dict[str, Any]
     notes: list[str]
-    giveaway: str | None
-    """A description of label leakage, which would stop a run."""
+    label_leakage: str | None = field(metadata={"key": "giveaway"})
+    """How the texts give their labels away, if they do. That would stop a run."""
     max_length: int
     truncated_share: float
     unknown_share: float

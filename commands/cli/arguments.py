@@ -52,7 +52,9 @@ def build_parser() -> argparse.ArgumentParser:
     tune = command("tune", "find the best learning rate, epochs and encoder, and write a settings file")
     _add_run_options(tune)
     tune.add_argument("--budget", metavar="TIME", default="30m", help="such as 90s or 2h (default: 30m)")
-    tune.add_argument("--encoders", metavar="NAME", nargs="+", help="others to try (default: two larger)")
+    tune.add_argument(
+        "--encoders", metavar="NAME", nargs="+", help="others to try (default: two larger encoders)"
+    )
     tune.add_argument("--output", metavar="FILE", help="default: CONFIG.tuned.yaml, or else OUT/tuned.yaml")
 
     models = command("models", "list the pushed versions and the gate's last decision")

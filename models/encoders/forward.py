@@ -36,7 +36,7 @@ def encode(
     batch: PackedBatch,
     *,
     output_positions: tf.Tensor | None = None,
-    below: CachedLayers | None = None,
+    cached_layers: CachedLayers | None = None,
     dropout: Dropout | None = None,
     dtype: tf.DType = tf.float32,
 ) -> tf.Tensor:
@@ -45,7 +45,7 @@ def encode(
     The layers compute in `dtype`. Leave out `dropout` only if no gradient will be taken.
     """
     ops = _TensorFlowOperations(architecture, weights, batch, dropout, dtype)
-    start = below or CachedLayers(
+    start = cached_layers or CachedLayers(
         0, embed(ops, architecture, batch.token_ids, batch.positions, batch.segment_ids)
     )
     return tf.cast(run_layers(ops, architecture, start.hidden, start.layers, output_positions), tf.float32)

@@ -18,7 +18,7 @@ INITIAL_STDDEV = 0.02
 # These L2 penalties are tried in turn, each fit starting from the last, until validation loss stops falling.
 _PENALTIES = (1e-1, 1e-2, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6)
 _ITERATIONS, _QUICK_ITERATIONS = 60, 30
-# Features that barely vary are not magnified further, or the first steps of fine-tuning would swamp them.
+# Caps the gain, which would otherwise magnify fine-tuning's first changes to a nearly constant feature.
 _MIN_FEATURE_STDDEV = 0.1
 
 type HeadWeights = dict[str, np.ndarray]
@@ -73,8 +73,8 @@ def is_trainable(name: str) -> bool:
 class LinearFit:
     """Fits a linear head to fixed features by L-BFGS with an L2 penalty, after standardizing them."""
 
-    def __init__(self, objective: Objective, scaling: HeadWeights) -> None:
-        self._objective, self._scaling, self.width = objective, scaling, objective.width
+    def __init__(self, objective: Objective, standardization: HeadWeights) -> None:
+        self._objective, self._scaling, self.width = objective, standardization, objective.width
         self._penalty = _PENALTIES[1]
         self._traced_loss = tf.function(self._loss_and_gradient, autograph=False, reduce_retracing=True)
 

@@ -32,7 +32,7 @@ _SCORE_STRIDE = 7
 
 
 class MaskedLanguageModeling(Task):
-    """A target is a class and its kind, WORD or NEXT. `next_sentence` appends two logits for NEXT."""
+    """A target is a class and its kind: MASKED_TOKEN, or NEXT_SENTENCE, which has two logits of its own."""
 
     label_reader = label_reader_for("mlm")
     primary_metric = "accuracy"

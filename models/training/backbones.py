@@ -118,11 +118,11 @@ class EncoderBackbone:
         layer, layers = layer_number(weight_name), self.architecture.layers
         if layer is not None and self.architecture.shared_layers:
             return 1.0
-        # The height is 0 for the embeddings, and 1 for the top layer and the head.
-        height = float(is_head(weight_name)) if layer is None else (layer + 1) / layers
-        if self.frozen_layers and round(height * layers) <= self.frozen_layers:
+        # The relative depth is 0 for the embeddings, and 1 for the top layer and the head.
+        relative_depth = float(is_head(weight_name)) if layer is None else (layer + 1) / layers
+        if self.frozen_layers and round(relative_depth * layers) <= self.frozen_layers:
             return 0.0
-        return _BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** height
+        return _BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** relative_depth
 
     def features(
         self,
@@ -148,9 +148,9 @@ class EncoderBackbone:
         dropout: Dropout | None,
         dtype: tf.DType,
     ) -> tf.Tensor:
-        below = None if frozen_states is None else CachedLayers(self.frozen_layers, frozen_states)
+        cached_layers = None if frozen_states is None else CachedLayers(self.frozen_layers, frozen_states)
         encode_tokens = functools.partial(
-            encode, self.architecture, weights, below=below, dropout=dropout, dtype=dtype
+            encode, self.architecture, weights, cached_layers=cached_layers, dropout=dropout, dtype=dtype
         )
         return self.task.features(self.pooling, batch, encode_tokens)
 

@@ -144,12 +144,12 @@ def fit_head(
     settings: TrainingSettings,
 ) -> tuple[dict[str, np.ndarray], tuple[OutOfFoldPredictions, ...], float]:
     """Returns the fitted head, the out-of-fold predictions, and the seconds spent on label noise."""
-    scaling = standardizing_weights(training.split.rows)
-    linear = LinearFit(task, scaling)
+    standardization = standardizing_weights(training.split.rows)
+    linear = LinearFit(task, standardization)
 
     def fit(training: Split, held_out: Split) -> dict[str, np.ndarray]:
         if settings.hidden_layers:
-            return _train_mlp_head(task, head | scaling, training, held_out, settings)
+            return _train_mlp_head(task, head | standardization, training, held_out, settings)
         return linear.fit_best_penalty(training, held_out)
 
     fitted = fit(training.split, validation.split)

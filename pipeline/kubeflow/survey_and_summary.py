@@ -13,7 +13,7 @@ from common.progress import log
 from common.storage import storage_path
 from components import artifacts
 from pipeline import outcome
-from pipeline.inputs import inspect_inputs as survey_inputs
+from pipeline.inputs import inspect_inputs
 from pipeline.kubeflow.checks import check_in_pod
 from pipeline.privacy import RUN_FOLDERS, make_private
 from pipeline.settings import Settings
@@ -29,7 +29,7 @@ def Survey(survey: OutputArtifact[HyperParameters], settings: Parameter[str]) ->
     check_in_pod(parsed_settings)
     if parsed_settings.private_folders:
         make_private(parsed_settings.out, RUN_FOLDERS)
-    inputs = survey_inputs(parsed_settings)
+    inputs = inspect_inputs(parsed_settings)
     unchanged = outcome.summary_if_unchanged(parsed_settings, inputs)
     artifacts.write_json(survey.uri, "survey.json", {})
     for name, value in (dataclasses.asdict(inputs) | {"run": new_run_id()}).items():

@@ -49,8 +49,8 @@ def draw_charts(
     target = details.get("target_precision")
     charts: dict[str, tuple[Any, ...]] = {
         "confusion": (_plot_confusion, details.get("confusion")),
-        "values": (_plot_values, details.get("values")),
-        "ranks": (_plot_ranks, details.get("ranks")),
+        "values": (_plot_predicted_vs_true, details.get("values")),
+        "ranks": (_plot_recall_at_k, details.get("ranks")),
         "calibration": (_plot_calibration, details.get("calibration")),
         "coverage": (_plot_coverage, details.get("coverage"), target, run.get("metrics")),
         "curves": (_plot_loss_curves, training.get("curves")),
@@ -81,7 +81,7 @@ def _shorten(label: str | None) -> str:
     return text if len(text) <= _MAX_LABEL_CHARACTERS else f"{text[:half]}…{text[1 - half :]}"
 
 
-def _label_rows(axes: Axes, names: Sequence[str], height: float = _HEIGHT) -> None:
+def _set_y_labels(axes: Axes, names: Sequence[str], height: float = _HEIGHT) -> None:
     left = min(0.08 + 0.0165 * max(map(len, names)), 0.52)
     axes.figure.set_size_inches(_WIDTH, height)  # type: ignore[union-attr]
     axes.set_position((left, 0.55 / height, 0.97 - left, 1 - 0.6 / height))
@@ -103,20 +103,20 @@ def _plot_confusion(axes: Axes, counts: Sequence[Sequence[Any]]) -> None:
         label = str(count) if count < 1000 else f"{count / 1000:.0f}k"
         axes.text(column, row, label, ha="center", va="center", fontsize=9)
     numbered = [f"{_shorten(name)}  {number}" for number, name in enumerate(names, 1)]
-    _label_rows(axes, numbered, height=1.2 + 0.27 * len(names))
+    _set_y_labels(axes, numbered, height=1.2 + 0.27 * len(names))
     axes.set_xticks(range(len(names)), map(str, range(1, len(names) + 1)), fontsize=10)
     axes.set_xlabel("predicted class, numbered as the rows")
     axes.spines[:].set_visible(False)
 
 
-def _plot_values(axes: Axes, points: Points) -> None:
+def _plot_predicted_vs_true(axes: Axes, points: Points) -> None:
     true, predicted = np.transpose(points)
     axes.plot([true.min(), true.max()], [true.min(), true.max()], color=_GREY, linestyle="--")
     axes.plot(true, predicted, ".", alpha=0.4, color=_PRIMARY)
     axes.set(xlabel="label", ylabel="predicted")
 
 
-def _plot_ranks(axes: Axes, points: Points) -> None:
+def _plot_recall_at_k(axes: Axes, points: Points) -> None:
     axes.plot(*np.transpose(points), marker=".")
     axes.set(xlabel="k", ylabel="recall at k")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -165,7 +165,7 @@ def _bars_against_live(axes: Axes, names: Sequence[str], current: Any, live: Any
     else:
         axes.barh(positions - 0.2, current, 0.4, label="this run")
         axes.barh(positions + 0.2, live, 0.4, label="live model")
-    _label_rows(axes, names)
+    _set_y_labels(axes, names)
     if live is not None:
         axes.set_ylim(top=-1.5)
         axes.legend(fontsize=9, ncols=2, loc="upper left", borderaxespad=0.1, columnspacing=1, handlelength=1)
@@ -193,7 +193,7 @@ def _plot_labels(axes: Axes, counts: Mapping[str, int], live: Mapping[str, int])
 
 def _plot_step_times(axes: Axes, seconds: Mapping[str, float]) -> None:
     axes.bar_label(axes.barh(range(len(seconds)), list(seconds.values()), 0.7), padding=3, fontsize=9)
-    _label_rows(axes, list(seconds))
+    _set_y_labels(axes, list(seconds))
     axes.set_xlabel("seconds")
     axes.margins(x=0.18)
 

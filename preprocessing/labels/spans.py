@@ -131,8 +131,8 @@ def _is_comment(fields: Sequence[str]) -> bool:
 def _stored_label(text: str, cell: str) -> str:
     try:
         parsed: Any = json.loads(cell) if cell.strip() else []
-        in_words = isinstance(parsed, dict) and "spans" in parsed
-        parsed = parsed["spans"] if in_words else parsed
+        pretokenized = isinstance(parsed, dict) and "spans" in parsed
+        parsed = parsed["spans"] if pretokenized else parsed
         # `cell_text` turns a list of one span into that span.
         is_single_span = isinstance(parsed, dict) or (parsed and not isinstance(parsed[0], list | dict))
         spans = sorted({_parse_span(text, item) for item in ([parsed] if is_single_span else parsed)})
@@ -140,7 +140,7 @@ def _stored_label(text: str, cell: str) -> str:
         raise BadLabel("its spans are not a list of start, end and label") from None
     if any(first[1] > second[0] for first, second in itertools.pairwise(spans)):
         raise BadLabel("two of its spans overlap")
-    return json.dumps({"spans": spans, "words": in_words})
+    return json.dumps({"spans": spans, "words": pretokenized})
 
 
 def _parse_span(text: str, item: Any) -> Span:

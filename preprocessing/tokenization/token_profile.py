@@ -51,8 +51,8 @@ def profile_tokens(
 
     lengths = token_counts + 2 + (len(texts) - 1) * tokenizer.vocabulary.separators
     # A high limit costs short rows nothing, so the default leaves room for longer texts than the data has.
-    sufficient = 2 ** math.ceil(math.log2(np.quantile(lengths, _LENGTH_QUANTILE)))
-    max_length = max_length or min(max(sufficient, _MIN_DEFAULT_LENGTH), max_positions)
+    rounded_quantile = 2 ** math.ceil(math.log2(np.quantile(lengths, _LENGTH_QUANTILE)))
+    max_length = max_length or min(max(rounded_quantile, _MIN_DEFAULT_LENGTH), max_positions)
     return TokenProfile(
         rows=rows,
         max_length=max_length,

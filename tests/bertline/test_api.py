@@ -35,7 +35,7 @@ def settings(tmp_path_factory, encoder):
         "encoder": encoder,
         "freeze_encoder": True,
         "label_map": {"bug": "défaut 🐛"},
-        "floors": {"accuracy": np.float64(0.5)},
+        "floors": {"accuracy": np.float32(0.5)},
         "group": None,
         "out": tmp_path_factory.mktemp("out"),
     }
@@ -102,8 +102,14 @@ def test_bad_input_raises_with_the_command_s_message(tmp_path, capsys):
     assert "Did you mean" in capsys.readouterr().err
     with pytest.raises(bertline.InputError, match=str(tmp_path)):
         bertline.load(tmp_path)
-    with pytest.raises(TypeError, match="not as Series"):
+    with pytest.raises(bertline.InputError, match="not a Series"):
         bertline.check(data=pd.Series(["a"]))
+
+
+def test_a_missing_label_does_not_rename_the_classes():
+    for labels in ([1, None, 2], pd.array([1, None, 2], "Int64"), pd.Categorical([1, None, 2])):
+        with frame_as_file(pd.DataFrame({0: labels})) as path:
+            assert path.read_text() == '{"0": 1}\n{"0": null}\n{"0": 2}\n'
 
 
 def test_each_kind_of_frame_gives_the_same_private_rows():
