@@ -1,5 +1,6 @@
 """The Python API, through real processes."""
 
+import gc
 import json
 import signal
 import stat
@@ -74,6 +75,8 @@ def test_what_is_not_a_list_of_texts_is_refused(model, texts):
 
 
 def test_an_interrupted_call_does_not_answer_the_next(model):
+    # Python ignores an interrupt that lands in a finalizer, and earlier tests leave many to run.
+    gc.collect()
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
