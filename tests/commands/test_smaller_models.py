@@ -75,7 +75,7 @@ def test_a_teacher_that_is_incompatible_is_refused(teacher, tmp_path, encoder):
         assert "would teach the next" in failure_output(
             "run", *data[1:], "--teacher", teacher / folder, "--out", teacher / "out"
         )
-    assert "has 2" in failure_output(*data, "--encoder", encoder, "--set=layers=3")
+    assert "has only 2" in failure_output(*data, "--encoder", encoder, "--set=layers=3")
 
 
 def test_a_bfloat16_export_needs_no_new_training_and_keeps_its_float32_weights(teacher, encoder, tmp_path):
