@@ -1,7 +1,5 @@
 """Bertline and its peers side by side, as the tables of docs/benchmarks.md."""
 
-from __future__ import annotations
-
 import os
 import platform
 from pathlib import Path

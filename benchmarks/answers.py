@@ -1,7 +1,5 @@
 """A pushed `qa` model beside transformers with the same checkpoint, on all of XQuAD's English questions."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from benchmarks.common import parser_with_peer, run_peer
@@ -23,11 +21,13 @@ def main() -> None:
     task, source = task_for(manifest), Source(str(arguments.data / "xquad" / "xquad.en.json"), "test")
     rows = read_source(source, DataSettings(), task.label_reader).rows.to_pydict()
 
-    ours = task.predict(lambda texts, signature: predictor.predict(str(version), texts, signature), rows)
+    ours = task.metrics.predict(
+        lambda texts, signature: predictor.predict(str(version), texts, signature), rows
+    )
     folder = open_checkpoint(manifest["encoder"]["name"]).folder
     theirs = run_peer(arguments.peer, "answer", folder, questions=rows["text"], contexts=rows["text_pair"])
-    print("Bertline:", task.metrics(ours, rows))
-    print("transformers:", task.metrics({"answer": theirs["answers"]}, rows))
+    print("Bertline:", task.metrics.compute(ours, rows))
+    print("transformers:", task.metrics.compute({"answer": theirs["answers"]}, rows))
     print(f"The same answer: {np.mean(ours['answer'] == theirs['answers']):.1%} of {len(rows['text']):,}")
 
 

@@ -1,7 +1,5 @@
 """Shared by the benchmarks: the examples' data, and calls to the peer, a PyTorch reference process."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 from pathlib import Path

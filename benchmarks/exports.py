@@ -1,7 +1,5 @@
 """Runs each version's Hugging Face export in transformers, and compares it with the ONNX export."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 import tempfile
@@ -29,7 +27,7 @@ def largest_difference(model: PortableModel, peer: str, folder: Path) -> float:
     huggingface.write_head_config(model, folder)
     onnx_graph.write_onnx(model, folder / "model.onnx")
     texts = [_TEXTS, _TEXTS[::-1]][: len(model.manifest["inputs"])]
-    reference = run_peer(peer, "exported", folder, texts=texts, kind=model.task.transformers_class)
+    reference = run_peer(peer, "exported", folder, texts=texts, kind=model.task.head.transformers_class)
     inputs = {name: reference.get(name, 0 * reference["input_ids"]) for name in onnx_graph.INPUTS}
     [actual] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)
     expected, is_real = reference["outputs"], reference["attention_mask"] > 0

@@ -6,8 +6,6 @@ It uses the pipeline's real readers, splits, head solver, decoding and gates. To
 affordable, it skips TFX and the export, and caches the encoder's output for each text.
 """
 
-from __future__ import annotations
-
 import argparse
 import collections
 import csv
@@ -120,7 +118,9 @@ class Simulator:
             for table, split in zip(tables, prepared.splits, strict=True)
         )
         head, _, _ = fit_head(task, {}, train, validation, self._settings)
-        fitted = task.validate(head_outputs(head, validation.split.rows).numpy(), validation.split.targets)
+        fitted = task.objective.validate(
+            head_outputs(head, validation.split.rows).numpy(), validation.split.targets
+        )
 
         def call_signature(texts: Rows, signature: str) -> Predictions:
             outputs = head_outputs(head, self._encode(prepared, texts["text"]))
@@ -132,7 +132,7 @@ class Simulator:
                 outputs=lambda _: outputs,
                 window_outputs=lambda _: outputs,
             )
-            return to_numpy(to_dense(task.serve(model, {"text": tf.constant(texts["text"])})))
+            return to_numpy(to_dense(task.head.serve(model, {"text": tf.constant(texts["text"])})))
 
         return call_signature
 
@@ -141,7 +141,7 @@ class Simulator:
             learner, task = self._learner or self._new_learner(prepared), prepared.task
             labels = [prepared.dataset.splits["train"][LABEL][0].as_py()] * len(missing)
             [tokens] = prepared.tokenize([missing])
-            rows = task.examples(prepared.layout, [tokens], labels).rows
+            rows = task.objective.examples(prepared.layout, [tokens], labels).rows
             # A text has one feature vector, or in tagging one for each word.
             vector_counts = (
                 np.ones(len(missing), int)
@@ -195,7 +195,7 @@ def run_scenarios(
             return ScenarioResult(False, reasons, None)
         texts, labels = zip(*corpus.renamed(weeks.unused, week.label_map), strict=True)
         unused = {"text": texts, LABEL: labels}
-        true_score = model.task.row_scores(model.predict(unused), unused).mean()
+        true_score = model.task.metrics.row_scores(model.predict(unused), unused).mean()
         return ScenarioResult(True, reasons, model.manifest["gate"]["overall"]["score"] - float(true_score))
 
     return {name: result(name, weeks.build((BAD_WEEKS | GOOD_WEEKS)[name])) for name in scenarios}

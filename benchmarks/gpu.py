@@ -82,7 +82,7 @@ def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: 
         "variables": variable_statistics,
         "rate": _LEARNING_RATE,
         "losses": [float(learner.update([[batch]])) for batch in checked_batches],
-        "config": config | {"num_labels": learner.task.width},
+        "config": config | {"num_labels": learner.task.objective.width},
     }
     (folder / "step.json").write_text(json.dumps(description))
     np.savez_compressed(folder / "batches.npz", **arrays)

@@ -3,8 +3,6 @@
 `--encoder electra` uses an ELECTRA with random weights.
 """
 
-from __future__ import annotations
-
 import argparse
 import shutil
 import sys

@@ -3,8 +3,6 @@
 python peer.py COMMAND ENCODER_FOLDER INPUT.npz OUTPUT.npz
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import sys

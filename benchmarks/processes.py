@@ -1,7 +1,5 @@
 """Each contestant in a process of its own, so that its memory is its own too."""
 
-from __future__ import annotations
-
 import contextlib
 import multiprocessing
 import subprocess

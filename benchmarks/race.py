@@ -1,7 +1,5 @@
 """The whole command, with defaults, against a tuned PyTorch script."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from pathlib import Path

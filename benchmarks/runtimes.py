@@ -1,7 +1,5 @@
 """Serving from raw text, in each runtime. Each imports only its own, so that its peak memory is honest."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Time and peak memory from ExampleGen through Transform, and of `check`, as the rows grow."""
 
-from __future__ import annotations
-
 import argparse
 import csv
 import os

@@ -3,8 +3,6 @@
 The peer has been through ONNX Runtime's optimizer for BERT. It is given `tokenizers`, and is spared the head.
 """
 
-from __future__ import annotations
-
 import argparse
 import collections
 from collections.abc import Mapping
@@ -64,7 +62,7 @@ def report(arguments: argparse.Namespace) -> None:
 def sample(case: Case) -> Rows:
     size, tokens = case.checkpoint.architecture, np.diff(case.sample.rows.row_splits).mean()
     batches = max(round(_WORK / (12 * size.layers * size.width**2 * 32 * tokens)), 1)
-    texts = case.texts[: len(case.task.inputs(len(case.texts)))]
+    texts = case.texts[: len(case.task.head.inputs(len(case.texts)))]
     return list(zip(*texts, strict=True))[: 32 * batches]
 
 
@@ -116,7 +114,7 @@ def compare(
 def _export_untrained(case: Case, folder: Path, precision: str) -> None:
     """The time that a model takes does not depend on what it has learnt."""
     task, backbone, split = case.task, case.backbone, case.sample
-    weights = case.checkpoint.weights() | task.new_head(backbone.architecture, split, case.settings)
+    weights = case.checkpoint.weights() | task.objective.new_head(backbone.architecture, split, case.settings)
     few = np.arange(4)
     some = split._replace(
         rows=split.rows.take(few),
@@ -124,13 +122,13 @@ def _export_untrained(case: Case, folder: Path, precision: str) -> None:
         example_index=None,
     )
     learner = Learner(backbone, task, weights, detect_hardware(case.settings, 0), case.settings)
-    model = Candidate("untrained", weights, task.validate(learner.outputs(some), some.targets))
+    model = Candidate("untrained", weights, task.objective.validate(learner.outputs(some), some.targets))
     write_saved_model(
         str(folder),
         backbone,
         model,
         case.layout,
         lambda texts: case.tokenize(texts.values()),
-        task.inputs(len(case.texts)),
+        task.head.inputs(len(case.texts)),
         tf.as_dtype(precision),
     )

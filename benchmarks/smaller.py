@@ -1,7 +1,5 @@
 """The race's Banking77 model: its student, their ONNX exports, and bulk scoring."""
 
-from __future__ import annotations
-
 import argparse
 import csv
 import json

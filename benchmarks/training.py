@@ -1,7 +1,5 @@
 """Compares fine-tuning throughput with PyTorch's, on ordinary batches and on batches grouped by length."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 from typing import Any
@@ -68,8 +66,8 @@ def _compare(
     timed_rows = case.sample._replace(rows=rows.take(ordinary.ravel()))
     contestants = [Contestant(_step_runner, backbone, timed_rows, settings) for backbone in backbones]
     peer_inputs = token_arrays(_split_pairs(rows) if task.is_bi_encoder else rows) | {
-        "kind": "" if task.is_bi_encoder else task.transformers_class,
-        "width": max(task.width, 2),
+        "kind": "" if task.is_bi_encoder else task.head.transformers_class,
+        "width": max(task.objective.width, 2),
         "precision": detect_hardware(settings, architecture.width).dtype.name,
     }
     with peer_command(arguments.peer, "train", case.checkpoint.folder, **peer_inputs) as command:

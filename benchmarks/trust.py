@@ -1,7 +1,5 @@
 """Measures on Banking77 how well suspect labels, abstention and explanations work."""
 
-from __future__ import annotations
-
 import argparse
 import csv
 import random

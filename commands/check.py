@@ -1,7 +1,5 @@
 """`bertline check`: describes the data as a run would read it, without training."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

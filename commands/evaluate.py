@@ -112,7 +112,7 @@ def _summarize(
     task, overall = comparison.task, comparison.overall
     low, high = overall.interval()
     reasons = [
-        f"Its {task.primary_metric} is {overall.score:.1%} (95% interval {low:.1%} to {high:.1%}) on "
+        f"Its {task.metrics.primary_metric} is {overall.score:.1%} (95% interval {low:.1%} to {high:.1%}) on "
         f"{overall.rows:,} rows."
     ]
     against = None
@@ -123,7 +123,7 @@ def _summarize(
         )
         against = {
             "model": str(versions[1]),
-            "metrics": task.metrics(comparison.other_predictions, comparison.rows),
+            "metrics": task.metrics.compute(comparison.other_predictions, comparison.rows),
             "verdict": verdict,
             "change": overall.change,
             "change_interval": overall.change_interval(),
@@ -141,7 +141,7 @@ def _summarize(
             "scored": overall.rows,
         },
         "metrics": comparison.metrics,
-        "positive_class": task.positive_class,
+        "positive_class": task.metrics.positive_class,
         "against": against,
     }
 

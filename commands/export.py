@@ -41,14 +41,14 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         from models.export.portable import PortableModel
 
         model, staged = PortableModel.from_version(version), Path(scratch.name, "export")
-        config = model.task.transformers_config(model.validation)
+        config = model.task.head.transformers_config(model.validation)
         rows = _test_rows(model, arguments.test_data)
         onnx_file = _write(model, arguments.format, staged, config)
         findings, reason = _compare(model, onnx_file, staged, rows, arguments)
         if not reason:
             staged.rename(output)
     summary = {"status": "rejected" if reason else "written", "reasons": [reason] if reason else []}
-    metric = model.task.primary_metric
+    metric = model.task.metrics.primary_metric
     sentence = (
         f"On {findings['rows']:,} test rows its {metric} is {findings['exported'][metric]:.1%}, and the "
         f"SavedModel's is {findings['saved_model'][metric]:.1%}."
@@ -120,17 +120,19 @@ def _compare(
 
     settings, version = model.manifest["settings"], str(model.source.path)
     task = model.task.with_positive_class(settings.get("positive_class"))
-    expected = task.predict(functools.partial(predictor.predict_many, version), rows)
-    exported = task.predict(parity.OnnxModel(model, onnx_file).predict, rows)
+    expected = task.metrics.predict(functools.partial(predictor.predict_many, version), rows)
+    exported = task.metrics.predict(parity.OnnxModel(model, onnx_file).predict, rows)
     texts = {name: rows[name] for name in model.manifest["inputs"]}
     agreement = parity.tokenizer_agreement(version, folder / "tokenizer.json", texts)
     difference = parity.largest_difference(expected, exported)
-    score_drop = float(np.mean(task.row_scores(expected, rows) - task.row_scores(exported, rows)))
+    score_drop = float(
+        np.mean(task.metrics.row_scores(expected, rows) - task.metrics.row_scores(exported, rows))
+    )
     findings = {
         "rows": len(rows[LABEL]),
-        "positive_class": task.positive_class,
-        "saved_model": task.metrics(expected, rows),
-        "exported": task.metrics(exported, rows),
+        "positive_class": task.metrics.positive_class,
+        "saved_model": task.metrics.compute(expected, rows),
+        "exported": task.metrics.compute(exported, rows),
         "largest_difference": difference,
     }
     if agreement < _MIN_TOKENIZER_AGREEMENT:

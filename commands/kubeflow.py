@@ -1,7 +1,5 @@
 """`bertline kubeflow`: compiles, runs or schedules the pipeline on Kubeflow Pipelines or Vertex AI."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from pathlib import Path

@@ -1,7 +1,5 @@
 """`bertline models`: lists the versions in a serving folder, and the gate's last decision."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from typing import Any

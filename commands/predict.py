@@ -1,7 +1,5 @@
 """`bertline predict`: makes predictions for texts on the command line or standard input, or for a file."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json
@@ -86,7 +84,7 @@ def _print_predictions(
     for batch in itertools.batched(rows, _BATCH_LINES, strict=False):
         chunks = split_into_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
         outputs = (predict(str(version), chunk) for chunk, _ in chunks)
-        predictions = itertools.chain.from_iterable(map(task.to_json_rows, outputs))
+        predictions = itertools.chain.from_iterable(map(task.head.to_json_rows, outputs))
         for row, prediction in zip(batch, predictions, strict=True):
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if with_explanations:

@@ -1,7 +1,5 @@
 """`bertline purge`: removes the stored copies of rows that have been deleted from the data."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import csv

@@ -1,7 +1,5 @@
 """`bertline report`: opens the report of the last run that reached a decision, or of an earlier run."""
 
-from __future__ import annotations
-
 import argparse
 import tempfile
 import webbrowser

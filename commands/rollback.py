@@ -1,7 +1,5 @@
 """`bertline rollback`: makes an earlier version live."""
 
-from __future__ import annotations
-
 import argparse
 
 from common.console import Console

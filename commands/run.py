@@ -1,7 +1,5 @@
 """`bertline run`: runs the pipeline on this machine, prints the summary and calls the notify command."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import time

@@ -1,7 +1,5 @@
 """`bertline schedule`: prints or installs a systemd timer or a crontab line that calls `bertline run`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

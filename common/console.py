@@ -1,7 +1,5 @@
 """Terminal output. Only Bertline's messages are shown; what libraries print goes to the log file."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """Hashes of a run's inputs. This module avoids TensorFlow, so an unchanged run is detected quickly."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib.metadata
 import json

@@ -1,7 +1,5 @@
 """Checksums that detect damaged files in an output folder."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Reads and writes the files inside artifacts."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """Runs a plain function over a few large items on any Beam runner."""
 
-from __future__ import annotations
-
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence

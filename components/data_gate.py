@@ -3,8 +3,6 @@
 TFX's ExampleValidator only records anomalies. It never fails a run, so this component does.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

@@ -3,8 +3,6 @@
 No TFMA threshold is set, because `metrics_validator.validate_metrics` compares only point estimates.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

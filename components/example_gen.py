@@ -1,7 +1,5 @@
 """ExampleGen: reads the user's files, and writes three splits of tf.Examples and an ingestion report."""
 
-from __future__ import annotations
-
 import functools
 import io
 import json

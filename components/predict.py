@@ -1,7 +1,5 @@
 """Predict: runs the exported candidate and the live model on the raw test texts, and scores each row."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import json

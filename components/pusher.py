@@ -1,7 +1,5 @@
 """An atomic executor for TFX's Pusher. The standard one copies straight into the serving folder."""
 
-from __future__ import annotations
-
 import json
 import os
 from typing import Any

@@ -1,7 +1,5 @@
 """Scores many texts with an exported model, on Beam."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 from common.progress import progress

@@ -1,7 +1,5 @@
 """The run_fn of TFX's Trainer: trains on Transform's examples, and exports the model with its manifest."""
 
-from __future__ import annotations
-
 import dataclasses
 import io
 import json
@@ -90,7 +88,9 @@ def run_fn(arguments: FnArgs) -> None:
     job_folders = JobPaths(os.path.join(checkpoints, job_id), arguments.model_run_dir)
     trained = multi_worker.run_as_chief(job, job_folders) if multi_worker.role() else job.run(job_folders)
 
-    thresholds = task.fit_thresholds(trained.best.outputs, trained.best.targets, trained.best.validation)
+    thresholds = task.objective.fit_thresholds(
+        trained.best.outputs, trained.best.targets, trained.best.validation
+    )
     best = dataclasses.replace(trained.best, validation=trained.best.validation | thresholds)
     transform, dtype = SavedTransform(arguments.transform_graph_path), tf.as_dtype(settings.serving_precision)
     write_saved_model(folder, job.backbone, best, layout, transform, profile["inputs"], dtype)
@@ -102,7 +102,7 @@ def run_fn(arguments: FnArgs) -> None:
     rows = [{LABEL: split.labels, KEY: split.column(KEY), ROW: split.column(ROW)} for split in labelled]
     suspects = find_suspects(task, trained.out_of_fold, rows, _read_keys(ancestors, TRAINED_ROWS))
     files[SUSPECTS] = json.dumps(suspects).encode()
-    encoder = encoder_files(checkpoint, profile["layers"], task.pretrained_head, task.is_bi_encoder)
+    encoder = encoder_files(checkpoint, profile["layers"], task.objective.pretrained_head, task.is_bi_encoder)
     files |= {f"{ENCODER_FOLDER}/{name}": content for name, content in encoder.items()}
     for name, content in files.items():
         io_utils.write_bytes_file(os.path.join(folder, name), content)
@@ -142,7 +142,7 @@ def _was_trained_on_labels(source: object) -> TypeGuard[VersionCheckpoint]:
 
 
 def _warm_start_weights(profile: dict[str, Any], parent: Manifest, folder: str) -> dict[str, np.ndarray]:
-    keep_head = task_for(profile).pretrained_head and parent["task"] == profile["task"]
+    keep_head = task_for(profile).objective.pretrained_head and parent["task"] == profile["task"]
     return {name: value for name, value in exported_weights(folder).items() if keep_head or not is_head(name)}
 
 

@@ -1,7 +1,5 @@
 """TFX's Transform, extended to take the vocabulary and maximum length, which are known only at run time."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, ClassVar
 

@@ -51,7 +51,7 @@ class TransformedSplit:
         return [label.decode() for label in self.features[LABEL].numpy()[:, 0]]
 
     def examples(self, task: Task, layout: Layout, labels: Sequence[str] | None = None) -> Split:
-        return task.examples(layout, tokens_from_features(self.features), labels or self.labels)
+        return task.objective.examples(layout, tokens_from_features(self.features), labels or self.labels)
 
     def digests(self) -> Digests:
         """Returns hashes of the texts and labels in any row order, and of the tokens in this order."""

@@ -1,7 +1,5 @@
 """Measures a candidate model, to give the gate its evidence."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from common.errors import InputError
@@ -37,19 +35,19 @@ def evaluate_candidate(
             "--encoder."
         )
     task, scores, predictions = comparison.task, comparison.scores, comparison.predictions
-    weights = task.row_weights(comparison.rows)
+    weights = task.metrics.row_weights(comparison.rows)
     weights = weights / weights.mean()
     on_known_classes = comparison.on_known_classes()
     # The live model's old test set had no rows of new classes, so its old score says nothing about them.
     has_old_score = comparison.other and not (on_known_classes and on_known_classes.rows == len(scores))
     answered = scores[~predictions["abstain"]] if "abstain" in predictions else scores[:0]
     return comparison, Evidence(
-        metric=task.primary_metric,
+        metric=task.metrics.primary_metric,
         metrics=comparison.metrics,
-        trivial_model=task.trivial_model,
+        trivial_model=task.metrics.trivial_model,
         against_trivial=PairedComparison.of(scores * weights, comparison.trivial_scores * weights),
         weighted=bool(np.ptp(weights)),
-        positive_class=task.positive_class,
+        positive_class=task.metrics.positive_class,
         against_live=comparison.overall if comparison.other else None,
         on_known_classes=on_known_classes,
         shortfall=live.manifest["gate"]["shortfall"] if live else 0.0,
@@ -62,20 +60,22 @@ def evaluate_candidate(
 
 
 def compare_with_teacher(comparison: Comparison, teacher: EvaluatedModel) -> PairedComparison:
-    teacher_scores = comparison.task.row_scores(teacher.predict(comparison.rows), comparison.rows)
+    teacher_scores = comparison.task.metrics.row_scores(teacher.predict(comparison.rows), comparison.rows)
     return PairedComparison.of(comparison.scores, teacher_scores)
 
 
 def must_pass_failures(model: EvaluatedModel, path: str, settings: DataSettings) -> list[int]:
     """Returns the line numbers of the must-pass examples that the model gets wrong."""
     task, rows = model.task, read_must_pass(path, settings, model.manifest["task"]).rows.to_pydict()
-    scores = task.row_scores(model.predict(rows), rows)
-    return [line for line, score in zip(rows["line"], scores, strict=True) if score < task.passing_score]
+    scores = task.metrics.row_scores(model.predict(rows), rows)
+    return [
+        line for line, score in zip(rows["line"], scores, strict=True) if score < task.metrics.passing_score
+    ]
 
 
 def _score_when_pushed(live: Manifest, comparison: Comparison) -> tuple[int, float] | None:
     """Returns the live version's number of test rows and its score, or None if the test is now harder."""
     old = live["gate"]["overall"]
-    limit = _MAX_DIFFICULTY_RATIO * task_for(live).difficulty(old["rows"])
-    is_comparable = comparison.task.difficulty(len(comparison.scores)) <= limit
+    limit = _MAX_DIFFICULTY_RATIO * task_for(live).metrics.difficulty(old["rows"])
+    is_comparable = comparison.task.metrics.difficulty(len(comparison.scores)) <= limit
     return (old["rows"], old["score"]) if is_comparable else None

@@ -60,22 +60,22 @@ class Comparison:
 
     @functools.cached_property
     def scores(self) -> np.ndarray:
-        return self.task.row_scores(self.predictions, self.rows)
+        return self.task.metrics.row_scores(self.predictions, self.rows)
 
     @functools.cached_property
     def trivial_scores(self) -> np.ndarray:
-        return self.task.trivial_scores(self.predictions, self.rows)
+        return self.task.metrics.trivial_scores(self.predictions, self.rows)
 
     @functools.cached_property
     def reference_scores(self) -> np.ndarray:
         """The other model's row scores, or the trivial model's if there is no other model."""
         if self.other_predictions is None:
             return self.trivial_scores
-        return self.task.row_scores(self.other_predictions, self.rows)
+        return self.task.metrics.row_scores(self.other_predictions, self.rows)
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        return self.task.metrics(self.predictions, self.rows)
+        return self.task.metrics.compute(self.predictions, self.rows)
 
     @property
     def overall(self) -> PairedComparison:
@@ -102,10 +102,10 @@ class Comparison:
             return None
         rows = take_rows({**self.rows, LABEL: labels}, kept)
         return PairedComparison.of(
-            self.task.row_scores(
-                take_rows(self.task.with_classes(self.predictions, keep_if_known), kept), rows
+            self.task.metrics.row_scores(
+                take_rows(self.task.metrics.with_classes(self.predictions, keep_if_known), kept), rows
             ),
-            self.task.row_scores(take_rows(self.other_predictions, kept), rows),
+            self.task.metrics.row_scores(take_rows(self.other_predictions, kept), rows),
         )
 
     def slice_values(self) -> dict[str, list[tuple[str, ...]]]:
@@ -137,7 +137,7 @@ class Comparison:
 
     def confusions(self) -> list[tuple[str | None, str | None, int]]:
         """Returns the confusion matrix as a manifest stores it: (label, prediction, count), largest first."""
-        records = self.task.prediction_records(self.predictions, self.rows)
+        records = self.task.metrics.prediction_records(self.predictions, self.rows)
         counts = collections.Counter((record.true, record.predicted) for record in records)
         return [(*pair, count) for pair, count in counts.most_common()]
 

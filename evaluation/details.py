@@ -1,7 +1,5 @@
 """The report's details on the scored rows: intervals, per-class metrics and examples with users' texts."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,13 +23,14 @@ def report_details(comparison: Comparison, task_name: str) -> dict[str, Any]:
     task, rows, other_predictions = comparison.task, comparison.rows, comparison.other_predictions
     return {
         "task": task_name,
-        "headline": task.primary_metric,
-        "trivial_model": task.trivial_model,
+        "headline": task.metrics.primary_metric,
+        "trivial_model": task.metrics.trivial_model,
         "trivial_score": float(comparison.trivial_scores.mean()),
-        "intervals": _metric_intervals(comparison) | {task.primary_metric: comparison.overall.interval()},
-        "live": task.metrics(other_predictions, rows) if other_predictions else None,
-        **_class_details(task.labels, task.prediction_records(comparison.predictions, rows)),
-        **task.report_charts(comparison.predictions, rows),
+        "intervals": _metric_intervals(comparison)
+        | {task.metrics.primary_metric: comparison.overall.interval()},
+        "live": task.metrics.compute(other_predictions, rows) if other_predictions else None,
+        **_class_details(task.labels, task.metrics.prediction_records(comparison.predictions, rows)),
+        **task.metrics.report_charts(comparison.predictions, rows),
         **_example_rows(comparison),
         "label_counts": task.label_counts,
         "target_precision": task.options.get("target_precision"),
@@ -56,14 +55,14 @@ def _metric_intervals(comparison: Comparison) -> dict[str, tuple[float, float]]:
     rows = {name: comparison.rows[name] for name in (*TEXT_COLUMNS, LABEL) if name in comparison.rows}
     group_of_row = np.random.default_rng(0).permutation(row_count) % groups
     replicates = [
-        task.metrics(take_rows(comparison.predictions, kept), take_rows(rows, kept))
+        task.metrics.compute(take_rows(comparison.predictions, kept), take_rows(rows, kept))
         for kept in (np.flatnonzero(group_of_row != group) for group in range(groups))
     ]
     scale, intervals = scipy.stats.t.ppf(0.975, groups - 1) * np.sqrt(groups - 1), {}
     for name, value in comparison.metrics.items():
         # With no variance, as when every row is right, the jackknife gives no interval.
         if half_width := float(scale * np.std([metrics[name] for metrics in replicates])):
-            low, high = task.metric_bounds(name)
+            low, high = task.metrics.metric_bounds(name)
             intervals[name] = (max(value - half_width, low), min(value + half_width, high))
     return intervals
 
@@ -105,17 +104,17 @@ def _class_details(labels: Sequence[str], records: Sequence[PredictionRecord]) -
 def _example_rows(comparison: Comparison) -> dict[str, Any]:
     """Returns the most confident mistakes, and the rows that only one of the two models gets right."""
     task, rows, predictions = comparison.task, comparison.rows, comparison.predictions
-    if not (predicted := task.format_prediction(predictions, rows)):
+    if not (predicted := task.metrics.format_prediction(predictions, rows)):
         return {}
     table = {name: rows[name] for name in (*TEXT_COLUMNS, KEY, "file", "line") if name in rows}
-    table |= {"given": task.format_label(rows), "predicted": predicted}
-    correct = comparison.scores >= task.passing_score
+    table |= {"given": task.metrics.format_label(rows), "predicted": predicted}
+    correct = comparison.scores >= task.metrics.passing_score
     masks = {"mistakes": ~correct}
     if comparison.other_predictions:
-        table["live"] = task.format_prediction(comparison.other_predictions, rows)
-        was_correct = comparison.reference_scores >= task.passing_score
+        table["live"] = task.metrics.format_prediction(comparison.other_predictions, rows)
+        was_correct = comparison.reference_scores >= task.metrics.passing_score
         masks |= {"broken": was_correct & ~correct, "mended": correct & ~was_correct}
-    order = np.argsort(-task.confidence(predictions, rows), kind="stable")
+    order = np.argsort(-task.metrics.confidence(predictions, rows), kind="stable")
     return {
         name: {
             "count": int(mask.sum()),

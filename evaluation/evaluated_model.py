@@ -65,8 +65,8 @@ class EvaluatedModel:
         return {label_key(name) for name in map(self.label_map, self.manifest["label_counts"]) if name}
 
     def predict(self, rows: Rows) -> Predictions:
-        predictions = self.task.predict(self.call_signature, rows)
-        return self.task.with_classes(predictions, self.label_map) if self.label_map else predictions
+        predictions = self.task.metrics.predict(self.call_signature, rows)
+        return self.task.metrics.with_classes(predictions, self.label_map) if self.label_map else predictions
 
     def has_seen(self, rows: Rows) -> np.ndarray:
         """Returns a mask of the rows that are in the model's training data, or have a near copy there."""

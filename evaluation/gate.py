@@ -5,8 +5,6 @@ measurement, add a field to `Evidence` and fill it in `evaluation/candidate.py`.
 one, goes in `GateSettings`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

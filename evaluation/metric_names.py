@@ -1,7 +1,5 @@
 """Formats metric names and values for messages and reports."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from preprocessing.label_names import label_key

@@ -1,7 +1,5 @@
 """Writes a version's model card. It may be shared, so it quotes no text, label, column or file name."""
 
-from __future__ import annotations
-
 import re
 import time
 

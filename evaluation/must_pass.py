@@ -1,7 +1,5 @@
 """The file of examples that every model must get right."""
 
-from __future__ import annotations
-
 from common.errors import InputError
 from preprocessing.datasets.parsed_file import ParsedFile, read_source
 from preprocessing.labels.by_task import label_reader_for

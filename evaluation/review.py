@@ -1,7 +1,5 @@
 """Collects what a run's report shows beyond the verdict: test details, the baseline and suspect labels."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,7 +56,7 @@ class ReportContents:
             for split in ("train", "validation")
         )
         predictions = tfidf_predictions(task, train, validation, test)
-        return task.metrics(predictions, test) if predictions else None
+        return task.metrics.compute(predictions, test) if predictions else None
 
     @property
     def _text_names(self) -> list[str]:
@@ -72,7 +70,7 @@ class ReportContents:
         for split in {suspect["split"] for suspect in suspects}:
             numbers = sorted(suspect["row"] for suspect in suspects if suspect["split"] == split)
             rows = dict(self.read_rows(split, self._text_names, np.array(numbers)))
-            rows["given"] = self.comparison.task.format_label(rows)
+            rows["given"] = self.comparison.task.metrics.format_label(rows)
             for index, number in enumerate(numbers):
                 by_position[split, number] = {name: rows[name][index] for name in names}
         ranked = [by_position[suspect["split"], suspect["row"]] for suspect in suspects]

@@ -1,7 +1,5 @@
 """Settings for the gate."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, field_validator

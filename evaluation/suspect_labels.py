@@ -1,7 +1,5 @@
 """Finds labels that are probably wrong, from the out-of-fold predictions of a head on the frozen encoder."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
@@ -33,7 +31,7 @@ def find_suspects(
     """
     if not (out_of_fold and has_suspect_labels(task)):
         return {"checked": 0, "rows": []}
-    validation = task.validate(out_of_fold[1].outputs, out_of_fold[1].targets)
+    validation = task.objective.validate(out_of_fold[1].outputs, out_of_fold[1].targets)
     split_ids = np.repeat(range(len(out_of_fold)), [len(part.rows) for part in out_of_fold])
     indices, outputs, targets = (np.concatenate(column) for column in zip(*out_of_fold, strict=True))
     keys = np.concatenate([split[KEY][part.rows] for part, split in zip(out_of_fold, splits, strict=True)])
@@ -42,14 +40,14 @@ def find_suspects(
         return {"checked": 0, "rows": []}
     split_ids, indices, outputs, targets = (array[unseen] for array in (split_ids, indices, outputs, targets))
     p_wrong = probability_wrong(task.label_likelihoods(outputs, targets))
-    losses = task.losses(outputs, targets).numpy()
+    losses = task.objective.losses(outputs, targets).numpy()
     ranked = np.flatnonzero(p_wrong > LIKELY_WRONG)
     ranked = ranked[np.lexsort((-losses[ranked], -p_wrong[ranked]))][:_MAX_SUSPECTS]
     if not len(ranked):
         return {"checked": len(indices), "rows": []}
     rows = {LABEL: [splits[split_ids[row]][LABEL][indices[row]] for row in ranked]}
     predictions = task.predictions(outputs[ranked], validation)
-    suggestions = task.format_prediction(predictions, rows)
+    suggestions = task.metrics.format_prediction(predictions, rows)
     disagreements = task.contradicts_label(predictions, rows, validation)
     suspects = [
         {

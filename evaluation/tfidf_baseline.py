@@ -1,7 +1,5 @@
 """The report's baseline: a linear model on the TF-IDF of word unigrams and bigrams."""
 
-from __future__ import annotations
-
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -20,7 +18,7 @@ _LOGITS_PER_MARGIN = 3.0
 
 
 def has_baseline(task: Task) -> TypeGuard[PooledTask]:
-    return isinstance(task, PooledTask) and task.width <= _MAX_CLASSES
+    return isinstance(task, PooledTask) and task.objective.width <= _MAX_CLASSES
 
 
 def tfidf_predictions(task: PooledTask, train: Rows, validation: Rows, test: Rows) -> Predictions | None:
@@ -49,9 +47,11 @@ def tfidf_predictions(task: PooledTask, train: Rows, validation: Rows, test: Row
         return scipy.sparse.hstack([first.multiply(second), abs(first - second)], "csr")
 
     held_out = scipy.sparse.vstack([vectorize(validation), vectorize(test)])
-    outputs = _fit_and_predict(vectorize(train), task.targets(train[LABEL]), task.width, held_out)
+    outputs = _fit_and_predict(vectorize(train), task.targets(train[LABEL]), task.objective.width, held_out)
     validation_outputs, test_outputs = np.split(outputs, [len(validation[LABEL])])
-    return task.predictions(test_outputs, task.validate(validation_outputs, task.targets(validation[LABEL])))
+    return task.predictions(
+        test_outputs, task.objective.validate(validation_outputs, task.targets(validation[LABEL]))
+    )
 
 
 def _fit_and_predict(features: Any, targets: np.ndarray, class_count: int, held_out: Any) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Checks that an encoder and a task suit the texts, both for `bertline check` and for the pipeline."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +49,7 @@ def job_profile(
     return {
         "task": settings.task,
         "task_options": task.options,
-        "inputs": task.inputs(len(ingestion_report["columns"]["text"])),
+        "inputs": task.head.inputs(len(ingestion_report["columns"]["text"])),
         "label_counts": task.label_counts,
         "encoder": {"name": settings.encoder, "digest": checkpoint.digest()},
         "layers": student_architecture(checkpoint, settings).layers,

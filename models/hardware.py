@@ -1,7 +1,5 @@
 """Chooses the distribution strategy, precision and compiler from the devices present."""
 
-from __future__ import annotations
-
 import math
 import os
 import pickle

@@ -1,7 +1,5 @@
 """Does the work of the Profile and Transform components in this process, without a pipeline."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -65,7 +63,7 @@ class PreparedDataset:
             )
             for column in zip(*chunks, strict=True)
         ]
-        return self.task.examples(self.layout, columns, labels or table[LABEL].to_pylist())
+        return self.task.objective.examples(self.layout, columns, labels or table[LABEL].to_pylist())
 
     @functools.cached_property
     def splits(self) -> list[Split]:

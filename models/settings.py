@@ -1,7 +1,5 @@
 """Settings for the encoder and its training."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt

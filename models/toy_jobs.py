@@ -47,14 +47,14 @@ class ToyJob:
         texts = [" ".join([word, *rng.choice(_TOKENS[5:], rng.integers(3, 12))]) for word in first_words]
         columns = [texts] * (2 if task_name in ("qa", "embedding") else 1)
         tokenized = task.tokenize(Tokenizer(_LAYOUT.vocabulary), map(tf.constant, columns))
-        split = task.examples(_LAYOUT, tokenized, [_label(task_name, word) for word in first_words])
+        split = task.objective.examples(_LAYOUT, tokenized, [_label(task_name, word) for word in first_words])
         weights = {
             weight_name: rng.normal(weight_name.endswith("/scale"), 0.05, shape).astype(np.float32)
             for weight_name, _, shape in FAMILIES["bert"].layout(_ARCHITECTURE)
         }
         architecture = dataclasses.replace(_ARCHITECTURE, dropout=dropout, attention_dropout=dropout)
         backbone = EncoderBackbone.of(architecture, task, _SETTINGS, _LAYOUT.max_length)
-        return cls(backbone, weights | task.new_head(architecture, split, _SETTINGS), split)
+        return cls(backbone, weights | task.objective.new_head(architecture, split, _SETTINGS), split)
 
     def learner(self, hardware: Hardware) -> Learner:
         return Learner(self.backbone, self.backbone.task, self.weights, hardware, _SETTINGS)

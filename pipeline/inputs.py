@@ -1,7 +1,5 @@
 """Computes digests of everything that a run reads from outside the pipeline, without importing TFX."""
 
-from __future__ import annotations
-
 import hashlib
 import uuid
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The start and end of a run on every orchestrator: change detection, report, retention and notification."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

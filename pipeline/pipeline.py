@@ -1,7 +1,5 @@
 """The TFX graph. Every orchestrator runs the same one."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

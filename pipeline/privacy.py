@@ -1,7 +1,5 @@
 """Restricts the folders that contain the user's texts to their owner."""
 
-from __future__ import annotations
-
 import stat
 from pathlib import Path
 

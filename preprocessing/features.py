@@ -1,7 +1,5 @@
 """The names of the features that pipeline steps exchange and that the serving signatures take."""
 
-from __future__ import annotations
-
 TEXT_COLUMNS = ("text", "text_pair")
 LABEL = "label"
 # A row's index in its split. Beam does not preserve order, and reproducible training needs it.

@@ -3,8 +3,6 @@
 These hashes must never change, or rows that an earlier model was trained on would move into the test split.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 import unicodedata

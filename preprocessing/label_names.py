@@ -1,7 +1,5 @@
 """Decides when two labels name the same class, by their spelling or through the `label_map` setting."""
 
-from __future__ import annotations
-
 import functools
 import unicodedata
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Transform's preprocessing_fn: the tokenizing graph that training and the exported model share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Loads and calls a version in a fresh process, as a model server would, before it goes live."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

@@ -3,8 +3,6 @@
 Nothing here imports TensorFlow.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Settings for the output folder."""
 
-from __future__ import annotations
-
 from pydantic import Field
 
 from preprocessing.settings import SettingsSection

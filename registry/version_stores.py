@@ -1,7 +1,5 @@
 """Adds and removes versions on a disk or in a bucket, so that a server never loads a partial one."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import shutil

@@ -1,7 +1,5 @@
 """Finds a pushed version, reads its manifest and checks its files. Nothing here imports TensorFlow."""
 
-from __future__ import annotations
-
 import io
 from pathlib import Path
 from typing import Any

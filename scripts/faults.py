@@ -7,8 +7,6 @@ Filling the disk mounts a small tmpfs, which needs a mount namespace:
 unshare -rm python -m scripts.faults --disk
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import functools

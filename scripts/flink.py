@@ -6,8 +6,6 @@ Beam's job server and worker pool listen on every interface, whatever their opti
 they are sent. Everything therefore runs in a network namespace that has only a loopback interface.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

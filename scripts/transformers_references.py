@@ -7,8 +7,6 @@ Run it from the repository's root after `make install`, with a Python that has P
 The tests only read what it stores, so they do not need PyTorch.
 """
 
-from __future__ import annotations
-
 import json
 import string
 import subprocess

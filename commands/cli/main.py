@@ -1,7 +1,5 @@
 """Runs one command. Only that command's module is imported, so that light commands start quickly."""
 
-from __future__ import annotations
-
 import gc
 import importlib
 import os

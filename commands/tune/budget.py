@@ -1,7 +1,5 @@
 """The time limit of a search, which is shared by all the commands that resume it."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import signal

@@ -1,7 +1,5 @@
 """Runs `bertline tune`: starts or resumes a search, and writes the best settings to a file."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """Searches over encoders, learning rates and epochs with Optuna. The test split is never used."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import time
@@ -157,7 +155,7 @@ class Search:
             try:
                 settings = self._settings.model_copy(update={"encoder": encoder})
                 prepared = PreparedDataset(self._dataset, settings)
-                if prepared.task.outputs_vocabulary_logits and encoder != self._encoders[0]:
+                if prepared.task.objective.outputs_vocabulary_logits and encoder != self._encoders[0]:
                     raise InputError("losses over different vocabularies cannot be compared.")
                 self._prepared[encoder] = prepared
             except InputError as error:

@@ -67,7 +67,7 @@ def check_gate_settings(task: Task, settings: GateSettings) -> None:
         for name in (name for name in getattr(settings, setting) if name not in names):
             raise InputError(
                 f"{setting}.{name}: this job has no such metric. It has {', '.join(names)}."
-                + task.how_to_get_metric(name)
+                + task.metrics.how_to_get_metric(name)
             )
     if settings.class_floor is not None and not task.label_reader.has_classes:
         raise InputError("class_floor: this task has no classes. Leave the setting out.")
@@ -146,11 +146,13 @@ def _check_new_rows(
         if not sample[LABEL]:
             continue
         predictions, files = live.predict(sample), np.array(sample["file"])
-        subsets.append((task.prediction_records(predictions, sample), description))
+        subsets.append((task.metrics.prediction_records(predictions, sample), description))
         for file, count in collections.Counter(sample["file"]).items():
             if sample is new_rows and _MIN_FILE_ROWS <= count < len(files):
                 in_file = np.flatnonzero(files == file)
-                records = task.prediction_records(take_rows(predictions, in_file), take_rows(sample, in_file))
+                records = task.metrics.prediction_records(
+                    take_rows(predictions, in_file), take_rows(sample, in_file)
+                )
                 subsets.append((records, f"{description} of {file}"))
     agreement = AgreementCheck(live, _class_counts(live), max(len(subsets), 1))
     for records, description in subsets:

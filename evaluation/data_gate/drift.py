@@ -1,7 +1,5 @@
 """Measures how far the new training data has drifted from the live model's training data."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The result of a check on new data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

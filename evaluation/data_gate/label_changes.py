@@ -1,7 +1,5 @@
 """Compares the new data's labels with those that the live version was trained on."""
 
-from __future__ import annotations
-
 import collections
 import math
 import shlex

@@ -1,7 +1,5 @@
 """The encoder's layers in TensorFlow, with custom gradients that make fewer passes over memory."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

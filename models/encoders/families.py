@@ -4,8 +4,6 @@ Our names for the encoder's weights are `words`, `positions`, `segments`, `norm/
 `LAYER/MODULE/...`, as in `3/inner/kernel`. A task's weights start with `head/`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Pools the tokens' vectors into one vector for each sequence."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import tensorflow as tf

@@ -4,8 +4,6 @@ A family selects its blocks through `Architecture`. A backend supplies `Operatio
 forward.py, and ONNX's are in models/export/onnx_graph.py.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """Writes the model as a folder that transformers can load."""
 
-from __future__ import annotations
-
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -28,7 +26,7 @@ _POOLING_MODES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"
 def write_weights(model: PortableModel, folder: Path) -> None:
     """Writes all weights, and a config for the encoder alone. `write_head_config` completes the folder."""
     source = model.source
-    prefix = source.family.prefix if model.task.transformers_class else ""
+    prefix = source.family.prefix if model.task.head.transformers_class else ""
     encoder = source.to_huggingface(source.weight_specs(), model.weights)
     stored = {prefix + name: value for name, value in encoder.items()}
     stored |= source.to_huggingface(_head_specs(model), model.weights)
@@ -47,8 +45,8 @@ def read_back(model: PortableModel, folder: Path) -> PortableModel:
 
 def write_head_config(model: PortableModel, folder: Path) -> None:
     """Adds the head to config.json, and writes the other files that are needed to load it."""
-    class_suffix, family = model.task.transformers_class, model.source.family
-    config = _encoder_config(model) | model.task.transformers_config(model.validation)
+    class_suffix, family = model.task.head.transformers_class, model.source.family
+    config = _encoder_config(model) | model.task.head.transformers_config(model.validation)
     config["architectures"] = [family.name + (class_suffix or "Model")]
     if _needs_custom_class(model):
         config |= {
@@ -75,7 +73,7 @@ def _encoder_config(model: PortableModel) -> dict[str, Any]:
 
 
 def _head_specs(model: PortableModel) -> list[WeightSpec]:
-    if kind := model.task.pretrained_head:
+    if kind := model.task.objective.pretrained_head:
         return list(model.source.family.head_specs(kind, model.source.architecture, next_sentence=False))
     if not model.pooling and len(model.dense_layers) > 1:
         raise InputError(

@@ -1,7 +1,5 @@
 """Runs an ONNX export through the task's decoding, so that it can be compared with the SavedModel."""
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 from typing import Any
@@ -42,7 +40,10 @@ class OnnxModel(ServingGraph):
 
     def predict(self, texts: Rows, signature: str) -> Predictions:
         task = self._model.task
-        functions = {"serving_default": functools.partial(task.serve, self), **task.extra_signatures(self)}
+        functions = {
+            "serving_default": functools.partial(task.head.serve, self),
+            **task.head.extra_signatures(self),
+        }
         function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
         return predictor.concatenate_predictions(
             to_numpy(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
@@ -61,7 +62,7 @@ class OnnxModel(ServingGraph):
 
     def outputs(self, sequences: Sequences) -> tf.Tensor:
         # The export has the calibration folded in, and the task's decoding will apply it again.
-        scale, shift = self._model.task.output_scaling(self.validation)
+        scale, shift = self._model.task.head.output_scaling(self.validation)
         return (self.vectors(sequences) - shift) / scale
 
     def _run(self, *arrays: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class PortableModel:
             first, last = layers[0], layers[-1]
             weights[f"{first}/kernel"] = kernel = weights[f"{first}/kernel"] * stored["head/gain"]
             weights[f"{first}/bias"] = weights[f"{first}/bias"] - stored["head/centre"] @ kernel
-            scale, shift = map(np.float32, task.output_scaling(model.validation))
+            scale, shift = map(np.float32, task.head.output_scaling(model.validation))
             weights[f"{last}/kernel"] = weights[f"{last}/kernel"] * scale
             weights[f"{last}/bias"] = weights[f"{last}/bias"] * scale + shift
         return model
@@ -66,7 +66,7 @@ class PortableModel:
 
     @property
     def head(self) -> ExportedHead:
-        return _HEADS[self.task.transformers_class]
+        return _HEADS[self.task.head.transformers_class]
 
     @property
     def pooling(self) -> str | None:

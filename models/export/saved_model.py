@@ -1,7 +1,5 @@
 """Writes the SavedModel, which takes raw text."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,7 +55,7 @@ def write_saved_model(
         counts = [tf.size(column) for column in texts.values()]
         check = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must have the same size")
         with tf.control_dependencies([check]):
-            return to_dense(task.serve(graph, texts))
+            return to_dense(task.head.serve(graph, texts))
 
     def serving_examples(examples: tf.Tensor) -> Any:
         features = dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string))
@@ -87,7 +85,7 @@ def write_saved_model(
         "embed": signature(on_cpu(graph.embed), TEXT_COLUMNS[:1]),
         **{
             name: signature(on_cpu(function), inputs)
-            for name, function in task.extra_signatures(graph).items()
+            for name, function in task.head.extra_signatures(graph).items()
         },
     }
     module = tf.Module()

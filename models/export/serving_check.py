@@ -3,8 +3,6 @@
 Run this module in a fresh process. It reads the model's folder from standard input, as a JSON string.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

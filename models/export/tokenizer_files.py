@@ -1,7 +1,5 @@
 """Writes the Hugging Face tokenizer files of an export."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

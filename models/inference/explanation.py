@@ -1,7 +1,5 @@
 """Explains a prediction by occlusion: the model predicts again with each word of the text left out."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re
@@ -36,7 +34,7 @@ def explain(task: Task, folder: str, texts: Mapping[str, str], max_length: int) 
     variants = {name: [text] * (len(spans) + 1) for name, text in texts.items()}
     for row, (name, start, end) in enumerate(spans, 1):
         variants[name][row] = f"{texts[name][:start]} {texts[name][end:]}"
-    original_score, *occluded_scores = task.explanation_score(predictor.predict(folder, variants))
+    original_score, *occluded_scores = task.head.explanation_score(predictor.predict(folder, variants))
     weighted_spans = [
         {
             "input": name,
@@ -47,7 +45,7 @@ def explain(task: Task, folder: str, texts: Mapping[str, str], max_length: int) 
         }
         for (name, start, end), score in zip(spans, occluded_scores, strict=True)
     ]
-    return sorted(weighted_spans, key=lambda span: -task.importance(span["weight"]))
+    return sorted(weighted_spans, key=lambda span: -task.head.importance(span["weight"]))
 
 
 def _word_spans(text: str, max_words: int | None) -> list[tuple[int, int]]:

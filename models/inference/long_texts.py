@@ -1,7 +1,5 @@
 """Tags a very long text in overlapping segments, since tokenizing needs 200 bytes of memory per character."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Calls an exported model."""
 
-from __future__ import annotations
-
 import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The tasks, by the name that `--task` takes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -87,6 +87,18 @@ class Task(abc.ABC):
             tokenizer.tokenize(column, unlimited=self.uses_windows, offsets=offsets) for column in columns
         ]
 
+    @property
+    def objective(self) -> Task:
+        return self
+
+    @property
+    def head(self) -> Task:
+        return self
+
+    @property
+    def metrics(self) -> Task:
+        return self
+
     # Training objective
 
     pretrained_head: str | None = None  # the kind of head to load from a checkpoint that has one
@@ -226,7 +238,7 @@ class Task(abc.ABC):
         return self
 
     @abc.abstractmethod
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         """Returns the metrics that are reported for the test split."""
 
     @abc.abstractmethod

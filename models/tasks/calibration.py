@@ -1,7 +1,5 @@
 """Temperature scaling, calibration error, and the confidence below which a classifier abstains."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -143,7 +143,7 @@ class Classification(PooledTask):
     def with_positive_class(self, name: str | None) -> Classification:
         return Classification(self.label_counts, self.options | {"positive_class": name})
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         correct, count = self.row_scores(predictions, rows), len(rows[LABEL])
         keys, ids = np.unique([*map(label_key, (*predictions["label"], *rows[LABEL]))], return_inverse=True)
         # These give each class's true positives, predictions and true rows.

@@ -1,7 +1,5 @@
 """Embedding: a bi-encoder, trained with in-batch negatives to place each text near its partner."""
 
-from __future__ import annotations
-
 import collections
 import math
 from collections.abc import Sequence
@@ -96,7 +94,7 @@ class Embedding(Task):
         """Returns the number of candidates that each text is ranked against."""
         return len(_blocks(row_count)[0])
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         ranks = predictions["rank"]
         return {
             "recall": float(np.mean(ranks == 1)),

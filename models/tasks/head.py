@@ -1,7 +1,5 @@
 """The head, which maps the encoder's vectors to a task's outputs, and a solver for linear heads."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 

@@ -6,8 +6,6 @@ the text. The noise rate and the model's temperature are fitted by maximum likel
 each row's probability. Noise follows the class frequencies, so a rare class's hard rows do not pass for it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

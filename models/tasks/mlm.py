@@ -1,7 +1,5 @@
 """Continued pretraining on unlabelled text: masked-token and, optionally, next-sentence prediction."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -181,7 +179,7 @@ class MaskedLanguageModeling(Task):
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return predictions["commonest"] / np.maximum(predictions["masked"], 1)
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         perplexity = np.exp(predictions["loss"].sum(dtype=float) / max(predictions["masked"].sum(), 1))
         return {"perplexity": float(perplexity), "accuracy": float(self.row_scores(predictions, rows).mean())}
 

@@ -1,7 +1,5 @@
 """Multi-label classification: any number of labels for each text, with a threshold for each label."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -110,7 +108,7 @@ class Multilabel(PooledTask):
         selected = predictions["selected"] & (names != "")
         return {**predictions, "labels": np.broadcast_to(names, selected.shape), "selected": selected}
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return _f1_metrics(*self._matrices(_selected(predictions), rows))
 
     def metric_names(self) -> list[str]:

@@ -1,7 +1,5 @@
 """The base class of the tasks that make one prediction for each text or pair of texts."""
 
-from __future__ import annotations
-
 import abc
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Extractive question answering: the answer is a span of the context."""
 
-from __future__ import annotations
-
 import collections
 import json
 import re
@@ -148,7 +146,7 @@ class QuestionAnswering(Task):
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return self.row_scores({"answer": np.full(len(rows[LABEL]), "", object)}, rows)
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         return {
             "exact_match": float(_exact_matches(predictions, rows).mean()),
             "f1": float(self.row_scores(predictions, rows).mean()),

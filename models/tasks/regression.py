@@ -1,7 +1,5 @@
 """Regression: a number for each text or pair of texts, in the units of the label."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -80,7 +78,7 @@ class Regression(PooledTask):
     def difficulty(self, row_count: int) -> float:
         return float(1 / self.options["spread"])
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         from scipy.stats import rankdata
 
         predicted, true = predictions["value"].astype(float), np.array(rows[LABEL], float)

@@ -1,7 +1,5 @@
 """The trained model inside the SavedModel's graph, from which each task builds its signatures."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol

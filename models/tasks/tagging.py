@@ -1,7 +1,5 @@
 """Tagging of entities: the first token of each word gets a BIO tag."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import re
@@ -146,7 +144,7 @@ class Tagging(Task):
                 column[row] = (types if name == "types" else predictions[name][row][:count])[types != ""]
         return columns | {"count": np.array([len(types) for types in columns["types"]])}
 
-    def metrics(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         counts: Mapping[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
         for predicted_spans, true_spans in _span_sets(predictions, rows):
             for column, spans in enumerate((predicted_spans & true_spans, predicted_spans, true_spans)):

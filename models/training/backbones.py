@@ -152,10 +152,10 @@ class EncoderBackbone:
         encode_tokens = functools.partial(
             encode, self.architecture, weights, cached_layers=cached_layers, dropout=dropout, dtype=dtype
         )
-        return self.task.features(self.pooling, batch, encode_tokens)
+        return self.task.objective.features(self.pooling, batch, encode_tokens)
 
     def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
-        return self.task.outputs(self.architecture, weights, features, dropout)
+        return self.task.objective.outputs(self.architecture, weights, features, dropout)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Knowledge distillation: computes a teacher's logits for a smaller student to train on."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import numpy as np
@@ -45,7 +43,7 @@ class Teacher:
         architecture = self.version.architecture
         if type(task) is not type(self.task):
             problem = f"was trained for {self.manifest['task']}; use the same --task"
-        elif task.outputs_vocabulary_logits:
+        elif task.objective.outputs_vocabulary_logits:
             problem = "is a language model, which cannot be distilled; pass it as --encoder"
         elif unshared_labels := sorted(set(task.labels) ^ set(self.task.labels)):
             problem = f"and this data differ in the labels {format_list(unshared_labels)}"
@@ -55,7 +53,7 @@ class Teacher:
             problem = f"has a different vocabulary from {student.name}"
         elif max_length > architecture.positions:
             problem = f"reads at most {architecture.positions} tokens; lower max_length"
-        elif not task.width and architecture.width != student.architecture.width:
+        elif not task.objective.width and architecture.width != student.architecture.width:
             problem = f"produces vectors of a different width from {student.name}"
         else:
             return
@@ -76,7 +74,7 @@ class Teacher:
         log.info("running the teacher on %s rows", f"{len(combined.rows):,}")
         hardware = detect_hardware(settings, architecture.width)
         outputs = Learner(teacher, self.task, weights, hardware, settings).outputs(combined)
-        scale, shift = self.task.output_scaling(self.manifest["training"]["validation"])
-        student_scale, student_shift = backbone.task.output_scaling({})
+        scale, shift = self.task.head.output_scaling(self.manifest["training"]["validation"])
+        student_scale, student_shift = backbone.task.head.output_scaling({})
         logits = (outputs * scale + shift - student_shift) / student_scale
         return combined._replace(teacher_logits=logits.astype(np.float32))

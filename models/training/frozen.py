@@ -1,7 +1,5 @@
 """Fits the head on the frozen encoder's features, and cross-validates it to find wrong labels."""
 
-from __future__ import annotations
-
 import time
 import zlib
 from dataclasses import dataclass
@@ -114,7 +112,7 @@ def frozen_start(
         else:
             outputs = learner.outputs(validation)
     outputs, targets = validation.averaged_by_example(outputs)
-    metrics = task.validate(outputs, targets)
+    metrics = task.objective.validate(outputs, targets)
     write_metrics("frozen", metrics, 0)
     return FrozenStart(Candidate(origin, head, metrics, outputs, targets), rate, out_of_fold, extra_seconds)
 

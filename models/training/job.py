@@ -55,9 +55,9 @@ class Job:
         warm = bool(parent_weights)
         architecture, rows = student_architecture(checkpoint, settings), training_rows(splits)
         backbone, schedule = plan_training(architecture, task, max_length, rows, settings, warm)
-        weights = dict(parent_weights or checkpoint.weights(task.pretrained_head))
+        weights = dict(parent_weights or checkpoint.weights(task.objective.pretrained_head))
         training, validation, *unlabelled = splits
-        if task.pretrained_head and not any(map(is_head, weights)):
+        if task.objective.pretrained_head and not any(map(is_head, weights)):
             log.info("the encoder has no trained head for this task, so a new one is trained")
         if settings.teacher:
             training = Teacher(settings.teacher).with_teacher_logits(

@@ -1,7 +1,5 @@
 """Caches the output of the frozen layers, so that training steps only run the layers above them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A model's variables and its training step, under any distribution strategy."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -184,7 +182,7 @@ class Learner:
     def outputs(self, split: Split) -> np.ndarray:
         """Returns the outputs for all of a split's targets, reduced to what the task needs to validate."""
         weights = self.head()
-        if self.task.outputs_vocabulary_logits:
+        if self.task.objective.outputs_vocabulary_logits:
             weights[WORD_EMBEDDINGS] = tf.constant(self._variables[WORD_EMBEDDINGS].numpy())
         results = []
         for start in range(0, len(split.rows), _BLOCK_ROWS):
@@ -194,12 +192,14 @@ class Learner:
             for offset in range(0, len(features), _BLOCK_TARGETS):
                 block = slice(offset, offset + _BLOCK_TARGETS)
                 outputs = self.backbone.outputs(weights, tf.constant(features[block]))
-                results.append(self.task.reduce_outputs(outputs, targets[block]))
+                results.append(self.task.objective.reduce_outputs(outputs, targets[block]))
         return from_chief(self._strategy, lambda: np.concatenate(results))
 
     def _loss_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
         """Returns the weights of the task loss and the distillation loss, with shape [targets, 2]."""
-        weights = self.task.loss_weights(split.targets[self.backbone.target_indices(split.rows, indices)])
+        weights = self.task.objective.loss_weights(
+            split.targets[self.backbone.target_indices(split.rows, indices)]
+        )
         is_labelled = indices < (split.labelled_rows or len(split.rows))
         weights = weights * np.repeat(is_labelled, self.backbone.target_counts(split.rows, indices))
         return np.column_stack([weights, np.ones(len(weights))])
@@ -242,7 +242,7 @@ class Learner:
         with tf.GradientTape() as tape:
             features = self.backbone.features(self._variables, batch, dropout, self._hardware.dtype)
             outputs = self.backbone.outputs(self._variables, features, dropout)
-            loss = tf.reduce_sum(self.task.losses(outputs, targets) * loss_weights[:, 0])
+            loss = tf.reduce_sum(self.task.objective.losses(outputs, targets) * loss_weights[:, 0])
             if teacher_logits.shape[1]:
                 squared_errors = tf.square(outputs - teacher_logits)
                 loss += self._distillation_weight * tf.reduce_sum(squared_errors * loss_weights[:, 1:])

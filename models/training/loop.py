@@ -1,7 +1,5 @@
 """The training loop, with validation after each epoch and early stopping."""
 
-from __future__ import annotations
-
 import collections
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -134,9 +132,11 @@ def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
     task, (outputs, targets) = learner.task, validation.averaged_by_example(learner.outputs(validation))
     attempt.epochs += 1
     is_finite = np.isfinite(outputs).all()
-    attempt.collapse = task.detect_collapse(outputs, targets) if is_finite else "its outputs are not numbers"
+    attempt.collapse = (
+        task.objective.detect_collapse(outputs, targets) if is_finite else "its outputs are not numbers"
+    )
     if not attempt.collapse:
-        metrics = attempt.epoch_metrics[attempt.epochs] = task.validate(outputs, targets)
+        metrics = attempt.epoch_metrics[attempt.epochs] = task.objective.validate(outputs, targets)
         log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, metrics)
         write_metrics(attempt.name, metrics, attempt.step)
         if attempt.best is None or metrics["loss"] < attempt.best.validation["loss"]:

@@ -1,7 +1,5 @@
 """AdamW on TensorFlow's fused kernel, with gradient clipping and loss scaling."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import tensorflow as tf

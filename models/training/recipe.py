@@ -1,7 +1,5 @@
 """The training recipe: fit the head on frozen features, fine-tune, and keep the lowest validation loss."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from collections.abc import Callable
@@ -120,7 +118,7 @@ def compact_embeddings(
     Returns the initial weights, the original ids of those tokens, and the splits with the new ids. The table
     is half of a small encoder's weights, and the optimizer would otherwise update all of it at every step.
     """
-    is_used = np.full(len(pretrained[WORD_EMBEDDINGS]), backbone.task.outputs_vocabulary_logits)
+    is_used = np.full(len(pretrained[WORD_EMBEDDINGS]), backbone.task.objective.outputs_vocabulary_logits)
     for split in splits:
         is_used[split.rows.token_ids] = True
     new_ids = np.cumsum(is_used, dtype=np.int32) - 1
@@ -128,7 +126,7 @@ def compact_embeddings(
         split._replace(rows=dataclasses.replace(split.rows, token_ids=new_ids[split.rows.token_ids]))
         for split in splits
     ]
-    head = backbone.task.new_head(backbone.architecture, splits[0], settings)
+    head = backbone.task.objective.new_head(backbone.architecture, splits[0], settings)
 
     def is_needed(name: str) -> bool:
         # A pretrained model may have more layers than this run uses, or more weights in its head.
@@ -189,4 +187,4 @@ def _collapse_message(attempt: Attempt) -> str:
 
 
 def _log_validation(task: Task, candidate: Candidate) -> None:
-    log.info("%s: validation %s", candidate.origin, task.describe_validation(candidate.validation))
+    log.info("%s: validation %s", candidate.origin, task.objective.describe_validation(candidate.validation))

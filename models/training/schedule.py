@@ -1,7 +1,5 @@
 """Chooses the default number of epochs, learning rate and frozen layers."""
 
-from __future__ import annotations
-
 import math
 
 from models.encoders.families import Architecture
@@ -34,7 +32,7 @@ def plan_training(
     if settings.teacher:
         # A student's steps are cheap, and the teacher's logits keep it from overfitting the labels.
         epochs, rate = 2 * epochs, 2 * rate
-    elif task.can_freeze_lowest_layers and gains_from_freezing and not warm_start:
+    elif task.objective.can_freeze_lowest_layers and gains_from_freezing and not warm_start:
         frozen_layers = layers // 3 if frozen_layers is None else frozen_layers
         # An encoder tolerates a higher learning rate when its lowest layers are frozen.
         rate *= 2 if frozen_layers and is_narrow else 1

@@ -1,7 +1,5 @@
 """Makes predictions for a file on Beam, keeping its columns and row order."""
 
-from __future__ import annotations
-
 import argparse
 import heapq
 import itertools
@@ -67,7 +65,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
                 for name, column in zip(manifest["inputs"], columns, strict=True)
             }
             outputs: Iterator[Columns] = map(
-                task.to_columns, _predict_on_beam(version, texts, settings, scratch.name)
+                task.head.to_columns, _predict_on_beam(version, texts, settings, scratch.name)
             )
             if arguments.explain:
                 outputs = _with_explanations(outputs, version, manifest, texts)

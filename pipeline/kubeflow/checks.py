@@ -1,7 +1,5 @@
 """Validates the settings before a spec is compiled, submitted or run."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """A client for Kubeflow Pipelines, built on the kfp SDK."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """The interface that the clients for Kubeflow Pipelines and Vertex AI both implement."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

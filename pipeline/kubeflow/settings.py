@@ -1,7 +1,5 @@
 """Settings for a run on Kubeflow Pipelines or Vertex AI."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 from pydantic import Field

@@ -1,7 +1,5 @@
 """Compiles the pipeline with TFX's KubeflowV2DagRunner, and adds what that runner leaves out."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The entry point of every container. It repairs the orchestrator's request, and then calls TFX's."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

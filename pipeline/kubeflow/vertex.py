@@ -1,7 +1,5 @@
 """A client for Vertex AI's pipeline runs, schedules and training jobs, built on its SDK."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import uuid

@@ -1,7 +1,5 @@
 """Verifies TFX's local cache with checksums. TFX itself trusts any artifact whose folder exists."""
 
-from __future__ import annotations
-
 import re
 import shutil
 from collections.abc import Iterable

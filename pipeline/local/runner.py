@@ -1,7 +1,5 @@
 """Runs the pipeline with TFX's LocalDagRunner, showing progress and pruning old artifacts."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import shutil

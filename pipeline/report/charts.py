@@ -1,7 +1,5 @@
 """The report's charts, each drawn as an SVG and embedded in a data URL."""
 
-from __future__ import annotations
-
 import base64
 import collections
 import io

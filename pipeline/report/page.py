@@ -1,7 +1,5 @@
 """Renders the report's template from a run's folder and the versions' manifests."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Sequence
 from datetime import datetime

@@ -1,7 +1,5 @@
 """Draws BERT's masked-token and next-sentence examples, afresh for each epoch."""
 
-from __future__ import annotations
-
 import numpy as np
 import tensorflow as tf
 

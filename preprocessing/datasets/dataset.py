@@ -1,7 +1,5 @@
 """Builds the train, validation and test splits from data files, and reports what happened to every row."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The report of which files were read and what happened to each of their rows."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass

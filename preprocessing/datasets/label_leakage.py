@@ -1,7 +1,5 @@
 """Finds label leakage: a class's name, or a code for it, that appears in the texts themselves."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Sequence

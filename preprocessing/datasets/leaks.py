@@ -1,7 +1,5 @@
 """Finds overlap between the splits: shared keys, and held-out texts that are part of a training text."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 from collections.abc import Callable, Mapping, Sequence

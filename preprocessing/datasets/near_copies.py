@@ -4,8 +4,6 @@
 "whereismycard". Like the hashes in `preprocessing.hashing`, these keys must never change.
 """
 
-from __future__ import annotations
-
 import collections
 import itertools
 import re

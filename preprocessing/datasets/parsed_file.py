@@ -1,7 +1,5 @@
 """Parses one data file: chooses its columns, skips its bad rows and hashes its texts."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

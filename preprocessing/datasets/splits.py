@@ -1,7 +1,5 @@
 """Assigns each row to a split, or records why it is left out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

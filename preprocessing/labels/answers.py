@@ -4,8 +4,6 @@ A stored label is a JSON list of `[start, text]`, where `start` is a character o
 list is empty if the question has no answer.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import re

@@ -1,7 +1,5 @@
 """The part of a task that reads its data. It does not import TensorFlow, so Beam's workers start quickly."""
 
-from __future__ import annotations
-
 import abc
 import collections
 from collections.abc import Callable, Collection, Mapping, Sequence

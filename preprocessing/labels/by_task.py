@@ -1,7 +1,5 @@
 """The label reader of each task. Commands that only read data look it up here, without loading TensorFlow."""
 
-from __future__ import annotations
-
 from common.errors import InputError
 from preprocessing.labels.answers import AnswerReader
 from preprocessing.labels.base import LabelReader

@@ -1,7 +1,5 @@
 """Merges the spellings of class names, and checks that the training split covers every class."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 A stored label is a sorted JSON list of class names.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import re

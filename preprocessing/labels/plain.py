@@ -1,7 +1,5 @@
 """Reads labels that are a single class or a single number, and data that has no labels."""
 
-from __future__ import annotations
-
 import math
 import re
 import unicodedata

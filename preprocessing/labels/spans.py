@@ -4,8 +4,6 @@ A stored label is `{"spans": [[start, end, type], ...], "words": true}`, with ch
 means that the text came already split into words, which were then joined with single spaces.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

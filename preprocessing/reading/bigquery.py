@@ -1,7 +1,5 @@
 """Runs a BigQuery query and stages its rows as a JSON Lines file."""
 
-from __future__ import annotations
-
 import functools
 import json
 import uuid

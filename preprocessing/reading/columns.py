@@ -1,7 +1,5 @@
 """Finds the columns that hold the text, the label and the group."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Sequence
 

@@ -1,7 +1,5 @@
 """The `window` setting: only the latest dated subfolders are read. It is unrelated to `windows`."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

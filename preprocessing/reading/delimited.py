@@ -1,7 +1,5 @@
 """Reads CSV, TSV and plain lines of text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 

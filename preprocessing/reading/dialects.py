@@ -4,8 +4,6 @@ The csv module does the parsing. The detection is ours, because general-purpose 
 mistake commas in a text for separators, and drop every line above a stray quote or a ragged row.
 """
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """Reads local and remote files, unpacks archives, and decodes bytes as text."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import os

@@ -1,7 +1,5 @@
 """Turns rows of cells, from a delimited file or a worksheet, into a table with named columns."""
 
-from __future__ import annotations
-
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence

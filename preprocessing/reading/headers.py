@@ -1,7 +1,5 @@
 """Finds the header row among a file's first rows, if there is one."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import Counter

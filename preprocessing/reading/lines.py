@@ -1,7 +1,5 @@
 """Splits a text file into lines, numbered as in an editor."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Common names of text and label columns, and how column names are compared."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence

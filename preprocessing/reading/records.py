@@ -1,7 +1,5 @@
 """Reads the formats whose records have named fields: JSON, JSON Lines, Parquet and TFRecord."""
 
-from __future__ import annotations
-
 import io
 import json
 import math

@@ -1,7 +1,5 @@
 """The table that every reader returns, with helpers for building tables and for wording messages."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

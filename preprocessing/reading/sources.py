@@ -1,7 +1,5 @@
 """Finds the files that a run reads, and the role of each: data, validation, test or unlabelled."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re

@@ -1,7 +1,5 @@
 """Detects a file's format and reads it as a table of strings."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Reads Excel workbooks (.xlsx)."""
 
-from __future__ import annotations
-
 import io
 import warnings
 from collections.abc import Iterator, Sequence

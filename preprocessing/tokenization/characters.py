@@ -6,8 +6,6 @@ because RE2, ICU and Python each use a different Unicode version and would disag
 characters. A server then needs no Unicode data of its own.
 """
 
-from __future__ import annotations
-
 import base64
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Builds the encoder's input sequences from tokenized texts, in training and in the exported model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The second stage of the in-graph tokenizer: splits words into the vocabulary's subword tokens."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

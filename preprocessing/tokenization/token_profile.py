@@ -1,7 +1,5 @@
 """Token statistics of a data set under an encoder's tokenizer, and the `max_length` that they suggest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A checkpoint's tokenizer as a TensorFlow graph, which gives the same ids as Hugging Face `tokenizers`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tensorflow as tf

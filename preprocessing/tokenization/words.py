@@ -1,7 +1,5 @@
 """The first stage of the in-graph tokenizer: normalizes texts and splits them into words."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

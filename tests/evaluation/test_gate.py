@@ -83,12 +83,12 @@ def test_simulated_26_weeks_of_equal_models(fresh_rows):
 
 def test_a_first_model_must_beat_the_majority_class():
     task, labels = Classification({"ok": 950, "spam": 50}), ["ok"] * 95 + ["spam"] * 5
-    trivial = task.trivial_scores({}, {"label": labels})
+    trivial = task.metrics.trivial_scores({}, {"label": labels})
     assert "does not beat the majority class (95.0%)" in failures(trivial, trivial=trivial)[0]
     assert failures(correct_rows(97, 100), trivial=trivial)
     assert not failures(correct_rows(100, 100), trivial=trivial)
     # The majority is that of the test rows, whatever it was in training.
-    assert task.trivial_scores({}, {"label": ["ok"] * 47 + ["spam"] * 53}).mean() == 0.53
+    assert task.metrics.trivial_scores({}, {"label": ["ok"] * 47 + ["spam"] * 53}).mean() == 0.53
 
 
 def test_small_losses_do_not_add_up():
@@ -191,8 +191,8 @@ def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
     task = Classification({"fraud": 50, "legit": 950})
     labels = {"label": ["fraud"] * 4 + ["legit"] * 96}
     predictions = {"label": np.array(["fraud"] * 3 + ["legit"] * 95 + ["fraud"] * 2), "score": np.ones(100)}
-    metrics = task.metrics(predictions, labels)
-    assert (task.positive_class, metrics["positive_precision"], metrics["positive_recall"]) == (
+    metrics = task.metrics.compute(predictions, labels)
+    assert (task.metrics.positive_class, metrics["positive_precision"], metrics["positive_recall"]) == (
         "fraud",
         0.6,
         0.75,
@@ -211,7 +211,7 @@ def test_the_score_interval_is_the_wilson_interval():
 def test_metrics_compare_labels_by_name():
     task = Classification({"no": 5, "yes": 3})
     predictions = {"label": np.array(["Yes", "no", "gone", "yes"]), "score": np.array([0.9, 0.9, 0.5, 0.5])}
-    metrics = task.metrics(predictions, {"label": ["yes", "no", "yes", "no"]})
+    metrics = task.metrics.compute(predictions, {"label": ["yes", "no", "yes", "no"]})
     expected = dict.fromkeys(("accuracy", "f1", "positive_precision", "positive_recall"), 0.5)
     assert metrics == pytest.approx(expected | {"macro_f1": (0.5 + 2 / 3) / 3, "ece": 0.3})
 
@@ -255,7 +255,7 @@ def test_sampling_noise_and_another_vocabulary_are_not_drift():
 def test_the_validation_loss_does_not_depend_on_the_outputs_scale():
     task, targets = Classification({"a": 1, "b": 1}), np.arange(200) % 2
     outputs = np.eye(2)[targets] * 2 + np.random.default_rng(0).normal(size=(200, 2))
-    plain, scaled = task.validate(outputs, targets), task.validate(100 * outputs, targets)
+    plain, scaled = task.objective.validate(outputs, targets), task.objective.validate(100 * outputs, targets)
     assert scaled["loss"] == pytest.approx(plain["loss"], abs=1e-4)
     assert scaled["temperature"] == pytest.approx(100 * plain["temperature"], rel=1e-3)
 
@@ -263,6 +263,6 @@ def test_the_validation_loss_does_not_depend_on_the_outputs_scale():
 def test_predicting_one_class_is_a_collapse_only_if_the_logits_are_uninformative():
     task, targets = Classification({"a": 9, "b": 1}), (np.arange(100) < 10).astype(int)
     constant = np.tile([2.0, 0.0], (100, 1))
-    assert task.detect_collapse(constant, targets) == "it predicts 'a' for every text"
-    assert task.detect_collapse(constant + np.outer(targets, [0, 1.9]), targets) is None
-    assert task.detect_collapse(constant, np.zeros(100, int)) is None
+    assert task.objective.detect_collapse(constant, targets) == "it predicts 'a' for every text"
+    assert task.objective.detect_collapse(constant + np.outer(targets, [0, 1.9]), targets) is None
+    assert task.objective.detect_collapse(constant, np.zeros(100, int)) is None

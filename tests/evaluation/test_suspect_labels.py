@@ -28,7 +28,7 @@ def suspects_in(encoder, task, rows, max_length=16, seen=False):
     layout, tokenizer = Layout(checkpoint.vocabulary, max_length), Tokenizer(checkpoint.vocabulary)
     texts, labels = ([[row[side] for row in part] for part in parts] for side in (0, 1))
     splits = [
-        task.examples(layout, [tokenizer.tokenize(tf.constant(split_texts))], split_labels)
+        task.objective.examples(layout, [tokenizer.tokenize(tf.constant(split_texts))], split_labels)
         for split_texts, split_labels in zip(texts, labels, strict=True)
     ]
     trained = Job.of(checkpoint, task, max_length, splits, TrainingSettings(freeze_encoder=True)).run(None)
@@ -59,7 +59,9 @@ def test_a_weak_model_s_mistakes_are_not_listed_but_planted_labels_are(rare_frac
     def listed(std, planted):
         logits = rng.normal(np.log(rare_fraction / (1 - rare_fraction)), std, rows)
         targets = ((rng.random(rows) < scipy.special.expit(logits)) ^ planted).astype(np.int32)
-        outputs = np.column_stack([np.zeros(rows), logits]) + np.log(task.loss_weights(np.arange(2)))
+        outputs = np.column_stack([np.zeros(rows), logits]) + np.log(
+            task.objective.loss_weights(np.arange(2))
+        )
         return probability_wrong(task.label_likelihoods(outputs, targets)) > LIKELY_WRONG
 
     assert not listed(1.5, np.zeros(rows, bool)).any()

@@ -14,7 +14,10 @@ def overconfident(rng, rows, classes=5):
 
 def test_a_temperature_from_validation_holds_on_other_rows():
     rng, task = np.random.default_rng(0), Classification(dict.fromkeys("abcde", 1))
-    validation, (outputs, targets) = task.validate(*overconfident(rng, 2000)), overconfident(rng, 20_000)
+    validation, (outputs, targets) = (
+        task.objective.validate(*overconfident(rng, 2000)),
+        overconfident(rng, 20_000),
+    )
     raw, calibrated = (task.predictions(outputs, fit)["score"] for fit in ({"temperature": 1}, validation))
     correct = outputs.argmax(1) == targets
     assert calibration_error(raw, correct) > 0.15 and calibration_error(calibrated, correct) < 0.02
@@ -27,7 +30,7 @@ def test_multilabel_is_calibrated_and_its_thresholds_select_the_same_labels():
         (2 * logits).astype(np.float32),
         rng.random(logits.shape) < scipy.special.expit(logits),
     )
-    validation = task.validate(outputs, targets)
+    validation = task.objective.validate(outputs, targets)
     predictions = task.predictions(outputs, validation)
     assert validation["temperature"] == pytest.approx(2, rel=0.1)
     micro_f1 = 2 * (predictions["selected"] & targets).sum() / (predictions["selected"].sum() + targets.sum())
@@ -39,7 +42,7 @@ def test_a_low_threshold_at_a_low_temperature_does_not_select_every_text():
     targets[10:, 0] = False
     outputs = np.where(targets, 0.5, -0.5).astype(np.float32)
     outputs[:, 0] = np.where(targets[:, 0], -2, -7)
-    validation = task.validate(outputs, targets)
+    validation = task.objective.validate(outputs, targets)
     assert 0 < validation["thresholds"][0] < 5e-7
     np.testing.assert_array_equal(task.predictions(outputs, validation)["selected"], targets)
 

@@ -56,8 +56,8 @@ def test_it_learns_and_passes_the_gate(job):
     assert job.summary["status"] == "pushed" and job.summary["rows"]["skipped"] == 0
     assert job.summary["training"]["epochs"] > 0 and not job.summary["training"]["collapses"]
     overall = job.manifest["gate"]["overall"]["score"]
-    assert overall == pytest.approx(job.summary["metrics"][task_for(job.manifest).primary_metric])
-    assert list(job.summary["metrics"]) == task_for(job.manifest).metric_names()
+    assert overall == pytest.approx(job.summary["metrics"][task_for(job.manifest).metrics.primary_metric])
+    assert list(job.summary["metrics"]) == task_for(job.manifest).metrics.metric_names()
     assert json.loads(command("check", job.folder / "job.yaml", "--json"))["rows"] == job.summary["rows"]
 
 
@@ -71,7 +71,7 @@ def test_its_report_and_model_card_have_the_parts_that_suit_the_task(job):
     assert titles == {"Tokens in a row", "Learning curves", "Time by step", *job.case.charts}
     assert ("TF-IDF" in report.read_text()) == task.finds_suspect_labels
     assert report.with_name("suspect-labels.csv").exists() == task.finds_suspect_labels
-    assert f"| {task.primary_metric} |" in Path(job.model, "MODEL_CARD.md").read_text()
+    assert f"| {task.metrics.primary_metric} |" in Path(job.model, "MODEL_CARD.md").read_text()
 
 
 def test_explain_finds_a_key_word_or_is_refused(job):
@@ -120,7 +120,7 @@ def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
                 np.testing.assert_allclose(row, expected, atol=1e-4, rtol=1e-4, equal_nan=False, err_msg=name)
             else:
                 np.testing.assert_array_equal(row, expected, err_msg=name)
-    assert len(json.loads(json.dumps(task.to_json_rows(batched), allow_nan=False))) == len(texts)
+    assert len(json.loads(json.dumps(task.head.to_json_rows(batched), allow_nan=False))) == len(texts)
     empty = predictor.predict(job.model, {name: [] for name in inputs})
     assert {len(values) for values in empty.values()} == {0}
 

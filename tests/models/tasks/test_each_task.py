@@ -43,7 +43,7 @@ def checkpoint(encoder):
 def examples(checkpoint, task, columns, labels, max_length=16):
     tokenizer = Tokenizer(checkpoint.vocabulary)
     tokenized = [tokenizer.tokenize(tf.constant(column), offsets=True) for column in columns]
-    return task.examples(Layout(checkpoint.vocabulary, max_length), tokenized, labels)
+    return task.objective.examples(Layout(checkpoint.vocabulary, max_length), tokenized, labels)
 
 
 def fit_head(backbone, weights, split):
@@ -155,16 +155,18 @@ def test_each_label_gets_its_own_threshold_and_a_rare_label_the_shared_one():
     rng, task = np.random.default_rng(0), TASKS["multilabel"](dict.fromkeys("abc", 1))
     targets = rng.random((2000, 3)) < [0.5, 0.1, 0.001]
     outputs = 3 * targets + rng.normal([-1.5, -4, -3], 0.5, targets.shape)
-    validation = task.validate(outputs, targets)
+    validation = task.objective.validate(outputs, targets)
     common, underconfident, rare = scipy.special.logit(validation["thresholds"]) * validation["temperature"]
     assert (common, underconfident) == pytest.approx((0, -2.5), abs=0.6) and underconfident < rare <= common
 
 
 def test_a_duplicate_partner_is_not_used_as_a_negative():
     task, vectors = TASKS["embedding"]({}), np.eye(3, dtype="f")[[0, 0, 1, 2]]
-    validation = task.validate(np.hstack([vectors, vectors]), np.array([[1, 1], [2, 1], [3, 2], [4, 3]]))
+    validation = task.objective.validate(
+        np.hstack([vectors, vectors]), np.array([[1, 1], [2, 1], [3, 2], [4, 3]])
+    )
     assert validation == pytest.approx({"loss": 0, "recall": 1}, abs=1e-6)
-    assert task.validate(np.ones((3, 4), "f"), np.array([[1, 1], [2, 2], [3, 3]]))["recall"] == 0
+    assert task.objective.validate(np.ones((3, 4), "f"), np.array([[1, 1], [2, 2], [3, 3]]))["recall"] == 0
 
 
 def test_class_weights_move_the_decision(checkpoint):
@@ -189,10 +191,10 @@ def test_class_weights_move_the_decision(checkpoint):
 
 
 def beats_the_trivial_model(task, predictions, rows):
-    weights = task.row_weights(rows)
+    weights = task.metrics.row_weights(rows)
     scores = (
         score(predictions, rows) * weights / weights.mean()
-        for score in (task.row_scores, task.trivial_scores)
+        for score in (task.metrics.row_scores, task.metrics.trivial_scores)
     )
     return not apply_rules(
         Evidence("score", {"score": 0}, "", PairedComparison.of(*scores)), GateSettings()
@@ -246,6 +248,6 @@ def test_devices_and_padding_do_not_change_a_token_level_loss(checkpoint, two_de
     for hardware in (ONE_DEVICE, Hardware(two_devices, tf.float32, True, "")):
         learner = Learner(backbone, task, weights, hardware, options)
         losses = [learner.step(split, np.arange(7), 1e-3, 0) for _ in range(2)]
-        results.append([*losses, task.validate(learner.outputs(split), split.targets)["loss"]])
+        results.append([*losses, task.objective.validate(learner.outputs(split), split.targets)["loss"]])
     np.testing.assert_allclose(*results, rtol=1e-4)
     assert results[0][1] < results[0][0]

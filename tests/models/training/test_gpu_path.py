@@ -106,9 +106,9 @@ def test_each_op_of_a_signature_has_a_gpu_kernel_or_is_placed_on_the_cpu(name, t
     toy_job = ToyJob.of(name)
     task, split, tokenizer = toy_job.backbone.task, toy_job.split, Tokenizer(toy_job.layout.vocabulary)
     outputs = toy_job.learner(gpu(tf.float32, False)).outputs(split)
-    metrics = task.validate(outputs, split.targets)
+    metrics = task.objective.validate(outputs, split.targets)
     model = loop.Candidate(
-        "", toy_job.weights, metrics | task.fit_thresholds(outputs, split.targets, metrics)
+        "", toy_job.weights, metrics | task.objective.fit_thresholds(outputs, split.targets, metrics)
     )
     inputs = TEXT_COLUMNS[: 1 + (name == "qa")]
     write_saved_model(

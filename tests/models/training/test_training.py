@@ -111,7 +111,7 @@ def test_micro_batches_give_the_same_update_as_a_whole_batch(
 def train_compiled(encoder, precision):
     job = ClassifierJob(encoder, dropout=0.1)
     learner, (data, validation) = job.learner(precision=precision, xla=True)
-    before = job.task.validate(learner.outputs(validation), validation.targets)
+    before = job.task.objective.validate(learner.outputs(validation), validation.targets)
     attempt = Attempt("compiled", Schedule(epochs=6, peak_rate=1e-2, patience=6))
     train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt, warmup=0.1)
     assert attempt.step == 42
