@@ -1,13 +1,12 @@
 """Finds labels that are probably wrong, from the out-of-fold predictions of a head on the frozen encoder."""
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
 from models.tasks.base import Task
 from models.tasks.label_noise import LIKELY_WRONG, probability_wrong
-from models.tasks.pooled import PooledTask
 from models.training.frozen import OutOfFoldPredictions
 from preprocessing.features import KEY, LABEL, ROW
 from preprocessing.hashing import SPLITS
@@ -16,8 +15,7 @@ from preprocessing.labels.base import Rows
 _MAX_SUSPECTS = 2000
 
 
-def has_suspect_labels(task: Task) -> TypeGuard[PooledTask]:
-    """Returns whether the task supports the search for wrong labels."""
+def has_suspect_labels(task: Task) -> bool:
     return task.finds_suspect_labels
 
 
@@ -29,7 +27,7 @@ def find_suspects(
     Both sequences hold the training split and then the validation split, with the columns LABEL, KEY and
     ROW. Rows in `seen_keys` are skipped, because an earlier run trained the encoder on their labels.
     """
-    if not (out_of_fold and has_suspect_labels(task)):
+    if not (out_of_fold and task.finds_suspect_labels):
         return {"checked": 0, "rows": []}
     validation = task.objective.validate(out_of_fold[1].outputs, out_of_fold[1].targets)
     split_ids = np.repeat(range(len(out_of_fold)), [len(part.rows) for part in out_of_fold])
@@ -39,16 +37,16 @@ def find_suspects(
     if not unseen.any():
         return {"checked": 0, "rows": []}
     split_ids, indices, outputs, targets = (array[unseen] for array in (split_ids, indices, outputs, targets))
-    p_wrong = probability_wrong(task.label_likelihoods(outputs, targets))
+    p_wrong = probability_wrong(task.objective.label_likelihoods(outputs, targets))
     losses = task.objective.losses(outputs, targets).numpy()
     ranked = np.flatnonzero(p_wrong > LIKELY_WRONG)
     ranked = ranked[np.lexsort((-losses[ranked], -p_wrong[ranked]))][:_MAX_SUSPECTS]
     if not len(ranked):
         return {"checked": len(indices), "rows": []}
     rows = {LABEL: [splits[split_ids[row]][LABEL][indices[row]] for row in ranked]}
-    predictions = task.predictions(outputs[ranked], validation)
+    predictions = task.head.predictions(outputs[ranked], validation)
     suggestions = task.metrics.format_prediction(predictions, rows)
-    disagreements = task.contradicts_label(predictions, rows, validation)
+    disagreements = task.metrics.contradicts_label(predictions, rows, validation)
     suspects = [
         {
             "split": SPLITS[split_ids[row]],

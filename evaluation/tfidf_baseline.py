@@ -1,12 +1,11 @@
 """The report's baseline: a linear model on the TF-IDF of word unigrams and bigrams."""
 
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from models.tasks.base import Predictions, Task
-from models.tasks.pooled import PooledTask
 from preprocessing.features import LABEL, TEXT_COLUMNS, WORD_PATTERN
 from preprocessing.labels.base import Rows
 
@@ -17,11 +16,11 @@ _MAX_TERMS, _MAX_TOTAL_CHARACTERS = 60_000, 20_000_000
 _LOGITS_PER_MARGIN = 3.0
 
 
-def has_baseline(task: Task) -> TypeGuard[PooledTask]:
-    return isinstance(task, PooledTask) and task.objective.width <= _MAX_CLASSES
+def has_baseline(task: Task) -> bool:
+    return task.has_tfidf_baseline and task.objective.width <= _MAX_CLASSES
 
 
-def tfidf_predictions(task: PooledTask, train: Rows, validation: Rows, test: Rows) -> Predictions | None:
+def tfidf_predictions(task: Task, train: Rows, validation: Rows, test: Rows) -> Predictions | None:
     """Returns the test predictions, calibrated on `validation` like the model's, or None without words."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
@@ -47,11 +46,11 @@ def tfidf_predictions(task: PooledTask, train: Rows, validation: Rows, test: Row
         return scipy.sparse.hstack([first.multiply(second), abs(first - second)], "csr")
 
     held_out = scipy.sparse.vstack([vectorize(validation), vectorize(test)])
-    outputs = _fit_and_predict(vectorize(train), task.targets(train[LABEL]), task.objective.width, held_out)
+    objective = task.objective
+    outputs = _fit_and_predict(vectorize(train), objective.targets(train[LABEL]), objective.width, held_out)
     validation_outputs, test_outputs = np.split(outputs, [len(validation[LABEL])])
-    return task.predictions(
-        test_outputs, task.objective.validate(validation_outputs, task.targets(validation[LABEL]))
-    )
+    calibration = objective.validate(validation_outputs, objective.targets(validation[LABEL]))
+    return task.head.predictions(test_outputs, calibration)
 
 
 def _fit_and_predict(features: Any, targets: np.ndarray, class_count: int, held_out: Any) -> np.ndarray:
@@ -60,13 +59,13 @@ def _fit_and_predict(features: Any, targets: np.ndarray, class_count: int, held_
     from sklearn.svm import LinearSVC
 
     if targets.dtype.kind == "f":
-        return Ridge().fit(features, targets).predict(held_out)[:, None]
+        return np.reshape(Ridge().fit(features, targets).predict(held_out), (-1, 1))
 
     def margins(in_class: np.ndarray) -> np.ndarray:
         if in_class.all() or not in_class.any():
             return np.full(held_out.shape[0], 2.0 if in_class[0] else -2.0)
         svm = LinearSVC(dual=True, tol=0.1, random_state=0)
-        return svm.fit(features, in_class).decision_function(held_out)
+        return np.asarray(svm.fit(features, in_class).decision_function(held_out))
 
     indicators = targets if targets.ndim == 2 else targets[:, None] == np.arange(class_count)
-    return _LOGITS_PER_MARGIN * np.column_stack([margins(in_class) for in_class in indicators.T])
+    return np.column_stack([_LOGITS_PER_MARGIN * margins(in_class) for in_class in indicators.T])

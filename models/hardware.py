@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -77,7 +78,7 @@ def detect_hardware(
 
 def _gpu_memory() -> int:
     devices = device_lib.list_local_devices()
-    return min(device.memory_limit for device in devices if device.device_type == "GPU")
+    return min(int(device.memory_limit) for device in devices if device.device_type == "GPU")
 
 
 def from_chief[Value](strategy: tf.distribute.Strategy, compute: Callable[[], Value]) -> Value:
@@ -93,13 +94,13 @@ def from_chief[Value](strategy: tf.distribute.Strategy, compute: Callable[[], Va
         per_replica = strategy.experimental_distribute_values_from_function(
             lambda context: tf.constant(words * (context.replica_id_in_sync_group == 0), tf.int64)
         )
-        return strategy.reduce("SUM", per_replica, axis=None).numpy()
+        return np.asarray(strategy.reduce("SUM", per_replica, axis=None))
 
     message = pickle.dumps(compute()) if strategy.extended.should_checkpoint else b""
     [word_count] = broadcast(np.array([math.ceil(len(message) / 8)]))
     words = np.frombuffer(message.ljust(8 * word_count), np.int64)
     chunks = (words[start : start + _MESSAGE_WORDS] for start in range(0, word_count, _MESSAGE_WORDS))
-    return pickle.loads(b"".join(broadcast(chunk).tobytes() for chunk in chunks))
+    return cast(Value, pickle.loads(b"".join(broadcast(chunk).tobytes() for chunk in chunks)))
 
 
 def best_precision(capabilities: list[tuple[int, int]]) -> str:

@@ -13,7 +13,7 @@ class ModelSettings(SettingsSection):
     max_length: int | None = Field(None, ge=8)
     layers: int | None = Field(None, ge=1)
     teacher: str | None = None
-    # The settings below apply only to the tasks that list them in `Task.settings`.
+    # The settings below apply only to the tasks that list them in `Task.supported_settings`.
     hidden_layers: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
     class_weights: Literal["balanced"] | dict[str, PositiveFloat] | None = None
     windows: bool = False

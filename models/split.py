@@ -20,11 +20,10 @@ class Split(NamedTuple):
     labelled_rows: int | None = None
 
     def averaged_by_example(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the outputs and targets for `Task.validate`, averaged over each example's windows."""
+        """Returns the outputs and targets for `Objective.validate`, averaged over each example's windows."""
         if self.example_index is None:
             return outputs, self.targets
         starts = np.flatnonzero(np.diff(self.example_index, prepend=-1))
         window_counts = np.diff(starts, append=len(outputs))
-        return np.add.reduceat(outputs, starts) / window_counts[:, None].astype(outputs.dtype), self.targets[
-            starts
-        ]
+        means = np.add.reduceat(outputs, starts) / window_counts[:, None].astype(outputs.dtype)
+        return means, self.targets[starts]

@@ -34,8 +34,6 @@ _MAX_SKIPPED_TRIALS = 40
 _ENCODING_EPOCHS = 0.3
 _PRUNING_STAGES = 3
 _MAX_CRASHES = 3
-# `Task.validate` returns one of these for each task. Higher is better.
-_VALIDATION_SCORES = ("accuracy", "row_f1", "closeness", "f1", "exact_windows", "recall")
 
 # The settings in which a trial differs from the user's.
 type Changes = dict[str, Any]
@@ -113,9 +111,8 @@ class Search:
             log.warning("it failed: %s", str(error).strip().partition("\n")[0][:300])
             self._study.tell(trial, state=TrialState.PRUNED)
         else:
-            metrics = result.best.validation
-            scores = {name: value for name, value in metrics.items() if name in ("loss", *_VALIDATION_SCORES)}
-            trial.set_user_attr("figures", scores)
+            metrics, score = result.best.validation, prepared.task.objective.validation_score
+            trial.set_user_attr("figures", {name: metrics[name] for name in ("loss", score)})
             log.info("validation loss %.4f, in %.0f s", metrics["loss"], seconds)
             # A resumed trial was only timed in part.
             trial.set_user_attr("pace", None if result.summary["resumed_from_step"] else seconds / cost)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from models.encoders import blocks
 from models.encoders.blocks import Dropout, Weights
-from models.encoders.families import Architecture
+from models.encoders.families import WORD_EMBEDDINGS, Architecture
 from models.encoders.transformer import embed, run_layers
 from preprocessing.batching.packing import PackedBatch
 
@@ -51,7 +51,27 @@ def encode(
     return tf.cast(run_layers(ops, architecture, start.hidden, start.layers, output_positions), tf.float32)
 
 
-class _TensorFlowOperations:
+class TensorFlowLayers:
+    """Implements `transformer.Layers`."""
+
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        self._architecture, self._weights, self._activations = architecture, weights, ACTIVATIONS
+
+    def dense(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        return blocks.dense(self._weights, name, inputs)
+
+    def layer_norm(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        return blocks.layer_norm(self._weights, name, inputs, self._architecture.norm_epsilon)
+
+    def activation(self, kind: str, inputs: tf.Tensor) -> tf.Tensor:
+        return self._activations[kind](inputs)
+
+    def tied_dense(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
+        logits = tf.matmul(inputs, self._weights[WORD_EMBEDDINGS], transpose_b=True)
+        return tf.nn.bias_add(logits, self._weights[f"{name}/bias"])
+
+
+class _TensorFlowOperations(TensorFlowLayers):
     """Implements `transformer.Operations` for one batch."""
 
     gather, add, minimum = staticmethod(tf.gather), staticmethod(operator.add), staticmethod(tf.minimum)
@@ -64,22 +84,13 @@ class _TensorFlowOperations:
         dropout: Dropout | None,
         dtype: tf.DType,
     ) -> None:
-        self._architecture, self._weights, self._batch, self._dtype = architecture, weights, batch, dtype
-        self._dropout = dropout or Dropout(None)
+        super().__init__(architecture, weights)
+        self._batch, self._dropout, self._dtype = batch, dropout or Dropout(None), dtype
         # In inference, TensorFlow fuses its own GELU with the preceding matrix product.
         self._activations = ACTIVATIONS if dropout else {**ACTIVATIONS, "gelu": tf.nn.gelu}
 
     def weight(self, name: str) -> tf.Tensor:
         return self._weights[name]
-
-    def dense(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
-        return blocks.dense(self._weights, name, inputs)
-
-    def layer_norm(self, name: str, inputs: tf.Tensor) -> tf.Tensor:
-        return blocks.layer_norm(self._weights, name, inputs, self._architecture.norm_epsilon)
-
-    def activation(self, kind: str, inputs: tf.Tensor) -> tf.Tensor:
-        return self._activations[kind](inputs)
 
     def embedding_dropout(self, inputs: tf.Tensor) -> tf.Tensor:
         # The embeddings are float32, and everything from here on is in the compute dtype.

@@ -10,16 +10,24 @@ from typing import Protocol
 from models.encoders.families import WORD_EMBEDDINGS, Architecture
 
 
-class Operations[Tensor](Protocol):
-    """The array operations of one backend, on a flat list of tokens. `name` identifies stored weights."""
+class Layers[Tensor](Protocol):
+    """One backend's layers that work on each token separately. `name` identifies stored weights."""
+
+    def dense(self, name: str, inputs: Tensor) -> Tensor: ...
+    def layer_norm(self, name: str, inputs: Tensor) -> Tensor: ...
+    def activation(self, kind: str, inputs: Tensor) -> Tensor: ...
+
+    def tied_dense(self, name: str, inputs: Tensor) -> Tensor:
+        """Returns the output of a dense layer whose kernel is the transposed table of word embeddings."""
+
+
+class Operations[Tensor](Layers[Tensor], Protocol):
+    """All the array operations of one backend, on a flat list of tokens."""
 
     def weight(self, name: str) -> Tensor: ...
     def gather(self, values: Tensor, indices: Tensor) -> Tensor: ...
     def add(self, first: Tensor, second: Tensor) -> Tensor: ...
     def minimum(self, values: Tensor, limit: int) -> Tensor: ...
-    def dense(self, name: str, inputs: Tensor) -> Tensor: ...
-    def layer_norm(self, name: str, inputs: Tensor) -> Tensor: ...
-    def activation(self, kind: str, inputs: Tensor) -> Tensor: ...
     def embedding_dropout(self, inputs: Tensor) -> Tensor: ...
     def residual_dropout(self, inputs: Tensor) -> Tensor: ...
 
@@ -79,3 +87,11 @@ def run_layers[Tensor](
         inner = ops.activation(architecture.activation, ops.dense(f"{layer}/inner", hidden))
         hidden = add_and_norm(f"{layer}/outer_norm", hidden, ops.dense(f"{layer}/outer", inner))
     return hidden
+
+
+def masked_lm_logits[Tensor](
+    ops: Layers[Tensor], architecture: Architecture, hidden: Tensor, scope: str
+) -> Tensor:
+    """Returns a logit for each token of the vocabulary. The names of the weights start with `scope`."""
+    hidden = ops.activation(architecture.activation, ops.dense(f"{scope}/transform", hidden))
+    return ops.tied_dense(f"{scope}/words", ops.layer_norm(f"{scope}/norm", hidden))

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from models.encoders.checkpoint import Arrays
 from models.encoders.families import WORD_EMBEDDINGS, Architecture
-from models.encoders.transformer import embed, run_layers
+from models.encoders.transformer import embed, masked_lm_logits, run_layers
 from models.export.portable import PortableModel
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -48,10 +48,8 @@ def _dense_head(graph: _Graph, model: PortableModel, hidden: str) -> tuple[str, 
 
 def _masked_lm_head(graph: _Graph, model: PortableModel, hidden: str) -> tuple[str, int]:
     architecture = model.source.architecture
-    hidden = graph.activation(architecture.activation, graph.dense("head/transform", hidden))
-    # This is a copy of the embedding table, since the quantizer would transpose a shared one in place.
-    graph.weights["head/words/kernel"] = model.weights[WORD_EMBEDDINGS].T
-    return graph.dense("head/words", graph.layer_norm("head/norm", hidden)), architecture.vocabulary_size
+    logits = masked_lm_logits(graph, architecture, hidden, model.task.objective.scope)
+    return logits, architecture.vocabulary_size
 
 
 def _l2_normalize_head(graph: _Graph, model: PortableModel, hidden: str) -> tuple[str, int]:
@@ -141,6 +139,11 @@ class _Graph:
 
     def dense(self, name: str, inputs: str) -> str:
         return self.add(self.op("MatMul", inputs, self.weight(f"{name}/kernel")), self.weight(f"{name}/bias"))
+
+    def tied_dense(self, name: str, inputs: str) -> str:
+        # This is a copy of the embedding table, since the quantizer would transpose a shared one in place.
+        self.weights[f"{name}/kernel"] = self.weights[WORD_EMBEDDINGS].T
+        return self.dense(name, inputs)
 
     def layer_norm(self, name: str, inputs: str) -> str:
         scale, bias = self.weight(f"{name}/scale"), self.weight(f"{name}/bias")

@@ -1,14 +1,16 @@
 """Writes the SavedModel, which takes raw text."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from models.encoders.families import is_kernel, layer_number
 from models.export.serving_check import WARMUP_FILE
+from models.tasks.base import Metrics
 from models.tasks.serving_graph import Results, ServingGraph, Texts, on_cpu, to_dense
 from models.training.backbones import EncoderBackbone
 from models.training.loop import Candidate
@@ -17,6 +19,11 @@ from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 
 # These are invented, since the warm-up file ships with the model. They also exercise Unicode handling.
 _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
+
+
+class TrainedTask(NamedTuple):
+    backbone: EncoderBackbone
+    validation: Metrics
 
 
 def write_saved_model(
@@ -28,22 +35,35 @@ def write_saved_model(
     inputs: Sequence[str],
     dtype: tf.DType = tf.float32,
 ) -> None:
-    """Writes a SavedModel whose encoder layers compute in `dtype`.
+    """Writes a SavedModel for one task, whose encoder layers compute in `dtype`."""
+    tasks = {backbone.task.name: TrainedTask(backbone, model.validation)}
+    write_tasks(folder, tasks, model.weights, layout, transform, inputs, dtype)
+
+
+def write_tasks(
+    folder: str,
+    tasks: Mapping[str, TrainedTask],
+    trained: Mapping[str, np.ndarray],
+    layout: Layout,
+    transform: Callable[[Texts], list[TokenizedTexts]],
+    inputs: Sequence[str],
+    dtype: tf.DType = tf.float32,
+) -> None:
+    """Writes a SavedModel that serves each task under its name. `trained` has the encoder and every head.
 
     The graph is rebuilt from the weights, so it keeps none of training's devices, strategy or precision.
     """
     with tf.device("CPU:0"):
-        weights = {
-            name: tf.Variable(value, trainable=False, name=name) for name, value in model.weights.items()
-        }
+        weights = {name: tf.Variable(value, trainable=False, name=name) for name, value in trained.items()}
         # These are copies, so that warm starts and other export formats still have the float32 weights.
         rounded = {
             name: tf.Variable(tf.cast(value, dtype), trainable=False, name=f"rounded/{name}")
-            for name, value in model.weights.items()
+            for name, value in trained.items()
             if dtype != tf.float32 and is_kernel(name) and layer_number(name) is not None
         }
-    graph = ServingGraph(backbone, weights | rounded, model.validation, layout, transform, dtype)
-    task = backbone.task
+    first = next(iter(tasks.values()))
+    graph = ServingGraph(first.backbone, weights | rounded, first.validation, layout, transform, dtype)
+    heads = [(name, task.backbone.task.head, graph.for_task(*task)) for name, task in tasks.items()]
     specs = {name: tf.TensorSpec([None], tf.string, name) for name in inputs}
 
     @tf.function(input_signature=[specs], autograph=False)
@@ -55,7 +75,10 @@ def write_saved_model(
         counts = [tf.size(column) for column in texts.values()]
         check = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must have the same size")
         with tf.control_dependencies([check]):
-            return to_dense(task.head.serve(graph, texts))
+            results: Results = {}
+            for name, head, task_graph in heads:
+                results |= _prefixed(name, head.serve(task_graph, texts))
+            return to_dense(results)
 
     def serving_examples(examples: tf.Tensor) -> Any:
         features = dict.fromkeys(inputs, tf.io.FixedLenFeature([], tf.string))
@@ -70,9 +93,10 @@ def write_saved_model(
             "length": token_ids.row_lengths(),
         }
 
-    def signature(function: Callable[[Texts], Results], names: Sequence[str]) -> Any:
+    def signature(function: Callable[[Texts], Results], names: Sequence[str], task_name: str = "") -> Any:
         traced = tf.function(
-            lambda *columns: function(dict(zip(names, columns, strict=True))), autograph=False
+            lambda *columns: _prefixed(task_name, function(dict(zip(names, columns, strict=True)))),
+            autograph=False,
         )
         return traced.get_concrete_function(*(specs[name] for name in names))
 
@@ -83,11 +107,10 @@ def write_saved_model(
         ),
         "tokenize": signature(on_cpu(tokenize), inputs),
         "embed": signature(on_cpu(graph.embed), TEXT_COLUMNS[:1]),
-        **{
-            name: signature(on_cpu(function), inputs)
-            for name, function in task.head.extra_signatures(graph).items()
-        },
     }
+    for name, head, task_graph in heads:
+        for key, function in _prefixed(name, head.extra_signatures(task_graph)).items():
+            signatures[key] = signature(on_cpu(function), inputs, name)
     module = tf.Module()
     module.weights, module.rounded, module.transform = weights, rounded, transform
     tf.saved_model.save(
@@ -95,6 +118,10 @@ def write_saved_model(
     )
     # The pre-push check compares these responses on the CPU, and a GPU would round them differently.
     on_cpu(_write_warmup)(os.path.join(folder, WARMUP_FILE), predict, inputs)
+
+
+def _prefixed[Value](task_name: str, values: dict[str, Value]) -> dict[str, Value]:
+    return {f"{task_name}_{key}": value for key, value in values.items()} if task_name else values
 
 
 def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """Calls an exported model."""
 
 import functools
+import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_text  # noqa: F401 - registers the tokenizer's op
 
-from models.inference.long_texts import SEGMENT_CHARACTERS, tag_in_segments
-from models.tasks.base import Predictions
+from models.tasks import TASKS
+from models.tasks.base import LONG_TEXT_CHARACTERS, Predictions
 from models.tasks.serving_graph import to_numpy
-from registry.versions import DamagedVersion
+from preprocessing.labels.base import Rows
+from registry.versions import MANIFEST, DamagedVersion
 
 _TIMED_CALLS = 51
 # Outputs such as entities are padded to the longest row, so a call's memory grows with its number of rows
@@ -39,17 +41,15 @@ def predict(
 ) -> Predictions:
     function = load(folder).signatures[signature]
 
-    def call(**columns: Sequence[str | bytes]) -> Predictions:
-        return to_numpy(
-            function(**{name: tf.constant(column, tf.string) for name, column in columns.items()})
-        )
+    def call(rows: Rows) -> Predictions:
+        return to_numpy(function(**{name: tf.constant(column, tf.string) for name, column in rows.items()}))
 
-    if "entities" in function.structured_outputs and len(texts["text"]) == 1:
-        [text] = texts["text"]
-        if len(text) > SEGMENT_CHARACTERS:
-            text = text if isinstance(text, str) else text.decode(errors="replace")
-            return tag_in_segments(lambda segment: call(text=[segment]), text)
-    return call(**texts)
+    is_one_row = signature == "serving_default" and len(texts["text"]) == 1
+    if is_one_row and len(texts["text"][0]) > LONG_TEXT_CHARACTERS:
+        with tf.io.gfile.GFile(f"{folder}/{MANIFEST}", "rb") as file:
+            stored = json.load(file)
+        return TASKS[stored["task"]](stored["label_counts"]).head.predict_long_text(call, texts)
+    return call(texts)
 
 
 def split_into_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict[str, Sequence[Any]], int]]:

@@ -1,4 +1,4 @@
-"""The interface that every task implements.
+"""The interface of a task, and of its three parts: the training objective, the serving head and the metrics.
 
 Targets, head outputs and losses have one row for each *output position*. That is a whole sequence in tasks
 such as classification, and each token that the task selects in tagging, question answering and MLM.
@@ -18,9 +18,11 @@ from models.encoders.blocks import Dropout, Weights
 from models.encoders.checkpoint import Checkpoint
 from models.encoders.families import Architecture
 from models.encoders.pooling import EncodeTokens
+from models.metric_specs import MetricSpec
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.head import HeadWeights, head_outputs, new_head
+from models.tasks.head import HEAD_SCOPE, HeadWeights, head_outputs, new_head
+from models.tasks.label_noise import Likelihoods
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch
 from preprocessing.features import LABEL, TEXT_COLUMNS
@@ -33,8 +35,12 @@ type Predictions = Mapping[str, np.ndarray]
 # Calls the named signature of the model that is being evaluated.
 type SignatureCaller = Callable[[Rows, str], Predictions]
 type Metrics = dict[str, Any]
+# The settings and label statistics that a task is built from, stored as `task_options`.
+type Options = dict[str, Any]
 
 _TASK_SETTINGS = ("hidden_layers", "class_weights", "windows", "pairs", "next_sentence", "target_precision")
+# Tokenizing takes 200 bytes of memory for each character, so a longer text goes to `predict_long_text`.
+LONG_TEXT_CHARACTERS = 200_000
 
 
 class PredictionRecord(NamedTuple):
@@ -45,69 +51,29 @@ class PredictionRecord(NamedTuple):
     probability: float = 0.0
 
 
-class Task(abc.ABC):
-    """A kind of problem, built from the label counts and the options that each manifest stores."""
+class Objective(abc.ABC):
+    """The part of a task that training uses: its examples, the head's layers, the loss and validation."""
 
-    label_reader: ClassVar[LabelReader]
-    supported_settings: ClassVar[tuple[str, ...]] = ()  # those of `_TASK_SETTINGS` that apply
     uses_windows = False  # a long text is split into windows instead of being truncated
     is_cross_encoder = False  # a pair is one sequence, as in a cross-encoder
     is_bi_encoder = False  # each text of a pair is encoded separately, as in a bi-encoder
-
-    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
-        self.label_counts, self.options = dict(label_counts), dict(options or {})
-        self.labels = sorted(label_counts)
-
-    @classmethod
-    def choose_options(
-        cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int
-    ) -> dict[str, Any]:
-        """Returns the task's options. Raises InputError for a setting that does not apply to it."""
-        options = {name: getattr(settings, name) for name in _TASK_SETTINGS if getattr(settings, name)}
-        if unsupported := [name for name in options if name not in cls.supported_settings]:
-            raise InputError(f"{unsupported[0]}: this setting does not apply to the task {settings.task}.")
-        return options
-
-    @classmethod
-    def of(
-        cls,
-        label_counts: Mapping[str, int],
-        statistics: Mapping[str, Any],
-        settings: ModelSettings,
-        checkpoint: Checkpoint,
-        text_columns: int,
-    ) -> Task:
-        """Returns the task for a data set. The label reader's `statistics` become part of its options."""
-        return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, text_columns)})
-
-    def tokenize(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[TokenizedTexts]:
-        """Returns each text column tokenized as Transform does it for this task, without its graph."""
-        offsets = self.label_reader.has_offsets
-        return [
-            tokenizer.tokenize(column, unlimited=self.uses_windows, offsets=offsets) for column in columns
-        ]
-
-    @property
-    def objective(self) -> Task:
-        return self
-
-    @property
-    def head(self) -> Task:
-        return self
-
-    @property
-    def metrics(self) -> Task:
-        return self
-
-    # Training objective
-
     pretrained_head: str | None = None  # the kind of head to load from a checkpoint that has one
     can_freeze_lowest_layers = False  # whether it validates as well with the encoder's lowest layers frozen
     outputs_vocabulary_logits = False  # whether the head has a logit for every token of the vocabulary
+    validation_score: str  # the key of `validate` that tuning must not lower
+    validation_format: str  # shows the main result of `validate` in the log
+
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any], scope: str) -> None:
+        self.labels, self.options = sorted(label_counts), options
+        self.scope = scope  # the prefix of the names of the head's weights
 
     @abc.abstractmethod
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         """Returns the sequences and targets of a split, given its tokenized columns and stored labels."""
+
+    def targets(self, labels: Sequence[str]) -> np.ndarray:
+        """Returns one target for each stored label. Only a task with `has_tfidf_baseline` needs this."""
+        raise NotImplementedError
 
     @property
     def width(self) -> int:
@@ -119,12 +85,12 @@ class Task(abc.ABC):
         return encode_tokens(batch, output_positions=batch.output_positions)
 
     def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
-        return new_head(architecture.width, settings.hidden_layers, self.width, settings.seed)
+        return new_head(architecture.width, settings.hidden_layers, self.width, settings.seed, self.scope)
 
     def outputs(
         self, architecture: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
     ) -> tf.Tensor:
-        return head_outputs(weights, features, dropout)
+        return head_outputs(weights, features, dropout, self.scope)
 
     @abc.abstractmethod
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
@@ -143,8 +109,7 @@ class Task(abc.ABC):
         """Returns `loss`, which selects the checkpoint, other metrics, and the values that `serve` needs."""
 
     def describe_validation(self, validation: Metrics) -> str:
-        """Returns the main validation metric as text for the log."""
-        return f"{self.primary_metric.replace('_', ' ')} {validation[self.primary_metric]:.1%}"
+        return self.validation_format.format_map(validation)
 
     def detect_collapse(self, outputs: np.ndarray, targets: np.ndarray) -> str | None:
         """Returns the symptom if the model's outputs no longer depend on its input, or else None."""
@@ -155,10 +120,19 @@ class Task(abc.ABC):
         """Returns further values that `serve` needs, fitted on the final model's validation outputs."""
         return {}
 
-    # Serving head
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Returns the input of `probability_wrong`. Only a task with `finds_suspect_labels` needs this."""
+        raise NotImplementedError
+
+
+class ServingHead(abc.ABC):
+    """The part of a task that turns the trained head's outputs into the predictions that a user gets."""
 
     chunk_tokens = 8192  # the most tokens that the exported encoder processes at once
     transformers_class = ""  # the suffix of the model's class in transformers, such as ForMaskedLM
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.labels, self.options = objective, objective.labels, objective.options
 
     def inputs(self, text_columns: int) -> Sequence[str]:
         """Returns the input names of `serving_default`."""
@@ -167,6 +141,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         """Returns the outputs of `serving_default`. The export pads ragged ones with 0 or empty strings."""
+
+    def predictions(self, outputs: np.ndarray, validation: Metrics) -> Predictions:
+        """Returns what `serve` would make of these outputs. Suspect labels and the baseline need this."""
+        raise NotImplementedError
+
+    def predict_long_text(self, predict: Callable[[Rows], Predictions], row: Rows) -> Predictions:
+        """Returns the predictions for one very long row. A task may call `predict` on parts of it."""
+        return predict(row)
 
     def extra_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
         return {}
@@ -196,16 +178,18 @@ class Task(abc.ABC):
         """Returns the key that ranks a word, given how much `explanation_score` falls without it."""
         return weight
 
-    # Metrics and reporting
 
+class TaskMetrics(abc.ABC):
+    """The part of a task that scores an exported model's predictions, for the gate and the report."""
+
+    specs: Mapping[str, MetricSpec]  # the task's entry in METRIC_SPECS
     primary_metric: str  # the name of the mean of `row_scores`
     trivial_model: str  # how messages name the best model that ignores the text
     passing_score = 1.0  # the row score from which a prediction counts as correct, as for must-pass examples
     positive_class: str | None = None
-    memorizes_labels = (
-        True  # whether a model that starts from this one has an unfair edge on its training rows
-    )
-    finds_suspect_labels = False  # whether a linear head's out-of-fold predictions can find wrong labels
+
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any]) -> None:
+        self.options = options
 
     def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
         """Returns the predictions that the methods below take."""
@@ -214,6 +198,14 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         """Returns a score from 0 to 1 for each row. The model may have been trained on other labels."""
+
+    def contradicts_label(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
+        """Returns whether each prediction is far enough from its label to make the label suspect."""
+        return self.row_scores(predictions, rows) < self.passing_score
+
+    def answered_rows(self, predictions: Predictions) -> np.ndarray:
+        """Returns the indices of the rows that `target_precision` applies to, or none without a target."""
+        return np.zeros(0, int)
 
     @abc.abstractmethod
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
@@ -231,27 +223,20 @@ class Task(abc.ABC):
         """Returns the predictions of the same model with its classes renamed, merged or removed."""
         return predictions
 
-    def with_positive_class(self, name: str | None) -> Task:
-        """Returns the task with `name` as the class that `f1` describes. None selects the default."""
-        if name is not None:
-            raise InputError("positive_class: this setting applies only to the task classification.")
-        return self
-
     @abc.abstractmethod
     def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
         """Returns the metrics that are reported for the test split."""
 
-    @abc.abstractmethod
     def metric_names(self) -> list[str]:
-        """Returns the keys of `metrics`."""
+        """Returns the keys of `compute`."""
+        return [name for name, spec in self.specs.items() if not spec.option or self.options.get(spec.option)]
 
     def how_to_get_metric(self, name: str) -> str:
         """Returns a sentence on the setting that would add a metric, or the empty string."""
-        return ""
+        return self.specs[name].hint.format(name) if name in self.specs else ""
 
-    def metric_bounds(self, metric: str) -> tuple[float, float]:
-        """Returns the lowest and highest values that a metric can take."""
-        return 0.0, 1.0
+    def metric_bounds(self, name: str) -> tuple[float, float]:
+        return self.specs[name].bounds
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         """Returns each row's prediction as short text, or an empty list if the task has no such form."""
@@ -272,6 +257,68 @@ class Task(abc.ABC):
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         """Returns the data of the charts that only this task has."""
         return {}
+
+
+class Task:
+    """A kind of problem, built from the label counts and the options that each manifest stores.
+
+    A name lets several tasks share an encoder. The task "intent" has weights such as head/intent/output/bias,
+    and the export gives it outputs such as intent_label.
+    """
+
+    label_reader: ClassVar[LabelReader]
+    parts: ClassVar[tuple[type[Objective], type[ServingHead], type[TaskMetrics]]]
+    supported_settings: tuple[str, ...] = ()  # those of `_TASK_SETTINGS` that apply
+    memorizes_labels = True  # whether a model that starts from this one has an edge on its training rows
+    finds_suspect_labels = False  # whether a linear head's out-of-fold predictions can find wrong labels
+    has_tfidf_baseline = False  # whether a linear model on word counts can stand in for the encoder
+
+    def __init__(
+        self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None, name: str = ""
+    ) -> None:
+        self.label_counts, self.options, self.name = dict(label_counts), dict(options or {}), name
+        objective_class, head_class, metrics_class = self.parts
+        scope = f"{HEAD_SCOPE}/{name}" if name else HEAD_SCOPE
+        self.objective = objective = objective_class(self.label_counts, self.options, scope)
+        self.head, self.metrics = head_class(objective), metrics_class(self.label_counts, self.options)
+        self.labels, self.uses_windows = objective.labels, objective.uses_windows
+        self.is_cross_encoder, self.is_bi_encoder = objective.is_cross_encoder, objective.is_bi_encoder
+
+    @classmethod
+    def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int) -> Options:
+        """Returns the task's options. Raises InputError for a setting that does not apply to it."""
+        options = {name: getattr(settings, name) for name in _TASK_SETTINGS if getattr(settings, name)}
+        if unsupported := [name for name in options if name not in cls.supported_settings]:
+            raise InputError(f"{unsupported[0]}: this setting does not apply to the task {settings.task}.")
+        return options
+
+    @classmethod
+    def of(
+        cls,
+        label_counts: Mapping[str, int],
+        statistics: Mapping[str, Any],
+        settings: ModelSettings,
+        checkpoint: Checkpoint,
+        text_columns: int,
+    ) -> Task:
+        """Returns the task for a data set. The label reader's `statistics` become part of its options."""
+        return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, text_columns)})
+
+    def tokenize(self, tokenizer: Tokenizer, columns: Iterable[tf.Tensor]) -> list[TokenizedTexts]:
+        """Returns each text column tokenized as Transform does it for this task, without its graph."""
+        offsets = self.label_reader.has_offsets
+        return [
+            tokenizer.tokenize(column, unlimited=self.uses_windows, offsets=offsets) for column in columns
+        ]
+
+    def with_positive_class(self, name: str | None) -> Task:
+        """Returns the task with `name` as the class that `f1` describes. None selects the default."""
+        if name is not None:
+            raise InputError("positive_class: this setting applies only to the task classification.")
+        return self
+
+    def metric_names(self) -> list[str]:
+        return self.metrics.metric_names()
 
 
 def label_id_maps(labels: Sequence[str]) -> dict[str, Any]:

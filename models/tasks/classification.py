@@ -1,20 +1,20 @@
 """Classification: one class for each text or pair of texts."""
 
-from __future__ import annotations
-
 import collections
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import scipy.special
 import tensorflow as tf
 
 from common.errors import InputError
-from models.tasks.base import Metrics, PredictionRecord, Predictions, as_records, f1, rounded
+from models.metric_specs import METRIC_SPECS, POSITIVE_CLASS_METRICS
+from models.tasks import base
+from models.tasks.base import Metrics, PredictionRecord, Predictions, as_records, rounded
 from models.tasks.calibration import abstention_threshold, calibrate, calibration_error, precision_curve
 from models.tasks.label_noise import Likelihoods
-from models.tasks.pooled import PooledTask
+from models.tasks.pooled import PooledHead, PooledObjective, PooledTask
 from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
@@ -23,34 +23,16 @@ from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.rows import format_list
 
 _CURVE_POINTS = 200
-_POSITIVE_METRICS = ("f1", "positive_precision", "positive_recall")
-_ABSTENTION_METRICS = ("coverage", "precision")
 
 
-class Classification(PooledTask):
-    label_reader = label_reader_for("classification")
-    problem_type = "single_label_classification"
-    primary_metric = "accuracy"
-    trivial_model = "the majority class"
+class ClassificationObjective(PooledObjective):
     can_freeze_lowest_layers = True
-    supported_settings: ClassVar = (*PooledTask.supported_settings, "class_weights", "target_precision")
+    validation_score, validation_format = "accuracy", "accuracy {accuracy:.1%}"
 
-    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
-        super().__init__(label_counts, options)
-        self._class_by_key = {label_key(name): name for name in self.labels}
-        class_weights = self.options.get("class_weights") or {}
-        if class_weights == "balanced":
-            class_weights = {name: 1 / count for name, count in label_counts.items()}
-        self._weight_by_key = {
-            label_key(self._find_class(name, "class_weights")): weight
-            for name, weight in class_weights.items()
-        }
-        if name := self.options.get("positive_class"):
-            self.positive_class = self._find_class(name, "positive_class")
-        elif len(self.labels) == 2:
-            # The rarer class is positive. In a tie it is the one that sorts last, as in 0/1 or no/yes.
-            self.positive_class = min(sorted(self.labels, key=label_key)[::-1], key=label_counts.__getitem__)
-        self._class_weights = self.row_weights({LABEL: self.labels}).astype(np.float32)
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any], scope: str) -> None:
+        super().__init__(label_counts, options, scope)
+        weights = _class_weights(label_counts, options)
+        self._class_weights = np.array([weights.get(label_key(name), 1) for name in self.labels], np.float32)
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         index = {label: position for position, label in enumerate(self.labels)}
@@ -78,8 +60,23 @@ class Classification(PooledTask):
     def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, validation: Metrics) -> Metrics:
         if not (target := self.options.get("target_precision")):
             return {}
-        scores = self.predictions(outputs, validation)["score"]
+        scores = tf.nn.softmax(tf.constant(outputs, tf.float32) / validation["temperature"]).numpy().max(1)
         return {"abstain_below": abstention_threshold(scores, outputs.argmax(1) == targets, target)}
+
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        # Training with class weights shifted the logits towards the heavier classes, which this undoes.
+        logits = outputs - np.log(self._class_weights)
+        class_frequencies = np.bincount(targets)[targets] / len(targets)
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            losses = self.losses((logits / temperature).astype(np.float32), targets)
+            return np.exp(-losses.numpy().astype(float)), class_frequencies
+
+        return likelihoods
+
+
+class ClassificationHead(PooledHead):
+    problem_type = "single_label_classification"
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         probabilities = tf.nn.softmax(outputs / validation["temperature"])
@@ -105,10 +102,33 @@ class Classification(PooledTask):
         predicted = probabilities[0].argmax()
         return np.asarray(np.log(probabilities[:, predicted] / np.delete(probabilities, predicted, 1).sum(1)))
 
+    def _fields(self, predictions: Predictions) -> dict[str, list[Any]]:
+        fields = {"label": predictions["label"].tolist(), "score": rounded(predictions["score"])}
+        return fields | ({"abstain": predictions["abstain"].tolist()} if "abstain" in predictions else {})
+
+
+class ClassificationMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["classification"]
+    primary_metric = "accuracy"
+    trivial_model = "the majority class"
+
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any]) -> None:
+        if name := options.get("positive_class"):
+            [self.positive_class] = _find_classes([name], label_counts, "positive_class")
+        elif len(label_counts) == 2:
+            # The rarer class is positive. In a tie it is the one that sorts last, as in 0/1 or no/yes.
+            last_first = sorted(sorted(label_counts), key=label_key)[::-1]
+            self.positive_class = min(last_first, key=label_counts.__getitem__)
+        super().__init__(label_counts, {**options, "positive_class": self.positive_class})
+        self._weight_by_key = _class_weights(label_counts, options)
+
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         # An earlier version may have been trained on the same class in another letter case.
         pairs = zip(predictions["label"], rows[LABEL], strict=True)
         return np.array([label_key(predicted) == label_key(label) for predicted, label in pairs], float)
+
+    def answered_rows(self, predictions: Predictions) -> np.ndarray:
+        return np.flatnonzero(~predictions["abstain"]) if "abstain" in predictions else np.zeros(0, int)
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         totals: dict[str, float] = collections.defaultdict(float)
@@ -140,41 +160,23 @@ class Classification(PooledTask):
             "probabilities": merged,
         }
 
-    def with_positive_class(self, name: str | None) -> Classification:
-        return Classification(self.label_counts, self.options | {"positive_class": name})
-
     def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        correct, count = self.row_scores(predictions, rows), len(rows[LABEL])
-        keys, ids = np.unique([*map(label_key, (*predictions["label"], *rows[LABEL]))], return_inverse=True)
-        # These give each class's true positives, predictions and true rows.
-        tallies = ((ids[:count], correct), (ids[:count], None), (ids[count:], None))
-        counts = np.array([np.bincount(class_ids, weights, len(keys)) for class_ids, weights in tallies])
-        metrics = {
-            "accuracy": float(correct.mean()),
-            "macro_f1": float(f1(*counts).mean()),
-            "ece": calibration_error(predictions["score"], correct),
-        }
+        from sklearn.metrics import precision_recall_fscore_support
+
+        correct = self.row_scores(predictions, rows)
+        keys, ids = np.unique([*map(label_key, (*rows[LABEL], *predictions["label"]))], return_inverse=True)
+        precision, recall, f1, _ = precision_recall_fscore_support(*np.split(ids, 2), zero_division=0)
+        metrics = {"accuracy": float(correct.mean()), "macro_f1": float(f1.mean())}
+        metrics["ece"] = calibration_error(predictions["score"], correct)
         if self.positive_class:
-            hits, predicted, true = counts[:, keys == label_key(self.positive_class)].sum(axis=1).tolist()
-            values = (2 * hits / max(predicted + true, 1), hits / max(predicted, 1), hits / max(true, 1))
-            metrics |= zip(_POSITIVE_METRICS, values, strict=True)
+            # The sum is 0 if the class is neither among the labels nor predicted.
+            values = np.array([f1, precision, recall])[:, keys == label_key(self.positive_class)].sum(axis=1)
+            metrics |= zip(POSITIVE_CLASS_METRICS, values.tolist(), strict=True)
         if "abstain" in predictions:
             covered = ~predictions["abstain"]
             metrics["coverage"] = float(covered.mean())
             metrics["precision"] = float(correct[covered].sum() / max(covered.sum(), 1))
         return metrics
-
-    def metric_names(self) -> list[str]:
-        return [
-            *("accuracy", "macro_f1", "ece"),
-            *(_POSITIVE_METRICS if self.positive_class else ()),
-            *(_ABSTENTION_METRICS if self.options.get("target_precision") else ()),
-        ]
-
-    def how_to_get_metric(self, name: str) -> str:
-        if name in _POSITIVE_METRICS:
-            return f" With more than two classes, {name} needs positive_class."
-        return f" {name} needs target_precision." if name in _ABSTENTION_METRICS else ""
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return list(predictions["label"].tolist())
@@ -190,24 +192,34 @@ class Classification(PooledTask):
         sampled = np.unique(np.linspace(0, len(covered) - 1, _CURVE_POINTS).astype(int))
         return {"coverage": rounded(np.column_stack([covered / covered[-1], precision])[sampled])}
 
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        # Training with class weights shifted the logits towards the heavier classes, which this undoes.
-        logits = outputs - np.log(self._class_weights)
-        class_frequencies = np.bincount(targets)[targets] / len(targets)
 
-        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
-            losses = self.losses((logits / temperature).astype(np.float32), targets)
-            return np.exp(-losses.numpy().astype(float)), class_frequencies
+class Classification(PooledTask):
+    label_reader = label_reader_for("classification")
+    parts = ClassificationObjective, ClassificationHead, ClassificationMetrics
+    supported_settings = (*PooledTask.supported_settings, "class_weights", "target_precision")
 
-        return likelihoods
+    def with_positive_class(self, name: str | None) -> Self:
+        return type(self)(self.label_counts, self.options | {"positive_class": name}, self.name)
 
-    def _fields(self, predictions: Predictions) -> dict[str, list[Any]]:
-        fields = {"label": predictions["label"].tolist(), "score": rounded(predictions["score"])}
-        return fields | ({"abstain": predictions["abstain"].tolist()} if "abstain" in predictions else {})
+    @property
+    def positive_class(self) -> str | None:
+        return self.metrics.positive_class
 
-    def _find_class(self, name: str, setting: str) -> str:
-        if label_key(name) not in self._class_by_key:
-            raise InputError(
-                f"{setting}: there is no class {name!r}. The classes are {format_list(self.labels)}."
-            )
-        return self._class_by_key[label_key(name)]
+
+def _class_weights(label_counts: Mapping[str, int], options: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the weights that `class_weights` sets, by `label_key`. Other classes have weight 1."""
+    weights = options.get("class_weights") or {}
+    if weights == "balanced":
+        weights = {name: 1 / count for name, count in label_counts.items()}
+    classes = _find_classes(weights, label_counts, "class_weights")
+    return dict(zip(map(label_key, classes), weights.values(), strict=True))
+
+
+def _find_classes(names: Collection[str], label_counts: Mapping[str, int], setting: str) -> list[str]:
+    """Returns the classes that a setting names, as the data spells them."""
+    classes = {label_key(name): name for name in sorted(label_counts)}
+    for name in names:
+        if label_key(name) not in classes:
+            known = format_list(sorted(label_counts))
+            raise InputError(f"{setting}: there is no class {name!r}. The classes are {known}.")
+    return [classes[label_key(name)] for name in names]

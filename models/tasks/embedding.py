@@ -11,9 +11,11 @@ import tensorflow as tf
 from models.encoders.blocks import Dropout, Weights
 from models.encoders.families import Architecture
 from models.encoders.pooling import EncodeTokens, pool_pair_separately
+from models.metric_specs import METRIC_SPECS
 from models.settings import TrainingSettings
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, SignatureCaller, Task, rounded
+from models.tasks import base
+from models.tasks.base import Metrics, Predictions, SignatureCaller, rounded
 from models.tasks.head import HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch, TokenRows
@@ -28,13 +30,11 @@ _SIMILARITY_SCALE = 20.0  # turns cosine similarities into logits
 _MAX_CANDIDATES = 2000
 
 
-class Embedding(Task):
+class EmbeddingObjective(base.Objective):
     """A target holds an id for each of a row's two texts, so a duplicate is never used as a negative."""
 
-    label_reader = label_reader_for("embedding")
-    primary_metric = "recall"
-    trivial_model = "always choosing the most common partner"
     is_bi_encoder = True
+    validation_score, validation_format = "recall", "recall {recall:.1%}"
 
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         sides = [np.split(side.ids.values.numpy(), side.ids.row_splits.numpy()[1:-1]) for side in columns]
@@ -66,6 +66,8 @@ class Embedding(Task):
         ranks = _ranks(texts, partners, targets)
         return {"loss": float(np.concatenate(losses).mean()), "recall": float(np.mean(ranks == 1))}
 
+
+class EmbeddingHead(base.ServingHead):
     def inputs(self, text_columns: int) -> Sequence[str]:
         return TEXT_COLUMNS[:1]
 
@@ -74,6 +76,12 @@ class Embedding(Task):
 
     def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         return [{"embedding": vector} for vector in rounded(predictions["embedding"])]
+
+
+class EmbeddingMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["embedding"]
+    primary_metric = "recall"
+    trivial_model = "always choosing the most common partner"
 
     def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
         vectors = (
@@ -102,9 +110,6 @@ class Embedding(Task):
             "mrr": float(np.mean(1 / ranks)),
         }
 
-    def metric_names(self) -> list[str]:
-        return ["recall", "recall_at_10", "mrr"]
-
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [f"rank {rank}" for rank in predictions["rank"]]
 
@@ -116,6 +121,11 @@ class Embedding(Task):
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
         return {"ranks": [[rank, float(np.mean(predictions["rank"] <= rank))] for rank in range(1, 21)]}
+
+
+class Embedding(base.Task):
+    label_reader = label_reader_for("embedding")
+    parts = EmbeddingObjective, EmbeddingHead, EmbeddingMetrics
 
 
 def _distinct_ids(values: Sequence[str | bytes]) -> np.ndarray:

@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from common.errors import InputError
-from models.encoders.blocks import Dropout, Weights, dense, layer_norm
+from models.encoders.blocks import Dropout, Weights, dense
 from models.encoders.checkpoint import Checkpoint
-from models.encoders.families import WORD_EMBEDDINGS, Architecture
-from models.encoders.forward import ACTIVATIONS
+from models.encoders.families import Architecture
+from models.encoders.forward import TensorFlowLayers
+from models.encoders.transformer import masked_lm_logits
+from models.metric_specs import METRIC_SPECS
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, SignatureCaller, Task, as_records, rounded
+from models.tasks import base
+from models.tasks.base import Metrics, Options, Predictions, SignatureCaller, as_records, rounded
 from models.tasks.head import INITIAL_STDDEV, HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.masking import MASKED_TOKEN, NEXT_SENTENCE, draw_masks
@@ -29,27 +32,12 @@ _TOP_K = 5
 _SCORE_STRIDE = 7
 
 
-class MaskedLanguageModeling(Task):
+class MaskedLMObjective(base.Objective):
     """A target is a class and its kind: MASKED_TOKEN, or NEXT_SENTENCE, which has two logits of its own."""
 
-    label_reader = label_reader_for("mlm")
-    primary_metric = "accuracy"
-    trivial_model = "always predicting the most common token"
-    supported_settings: ClassVar = ("next_sentence",)
     pretrained_head = "words"
-    memorizes_labels = False
-    transformers_class = "ForMaskedLM"
-    uses_windows = True
-    outputs_vocabulary_logits = True
-    chunk_tokens = 2048
-
-    @classmethod
-    def choose_options(
-        cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int
-    ) -> dict[str, Any]:
-        if checkpoint.vocabulary.mask_id is None:
-            raise InputError(f"The vocabulary of the encoder {checkpoint.name} has no [MASK] token.")
-        return super().choose_options(settings, checkpoint, text_columns)
+    uses_windows = outputs_vocabulary_logits = True
+    validation_score, validation_format = "accuracy", "perplexity {perplexity:,.1f}"
 
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         paired = self.options.get("next_sentence", False)
@@ -64,29 +52,26 @@ class MaskedLanguageModeling(Task):
         embedding_width = architecture.embedding_width or architecture.width
         counts = np.bincount(train.rows.token_ids, minlength=architecture.vocabulary_size) + 0.1
         head = {
-            "head/transform/kernel": np.eye(architecture.width, embedding_width),
-            "head/transform/bias": np.zeros(embedding_width),
-            "head/norm/scale": np.ones(embedding_width),
-            "head/norm/bias": np.zeros(embedding_width),
-            "head/words/bias": np.log(counts / counts.sum()),
+            "transform/kernel": np.eye(architecture.width, embedding_width),
+            "transform/bias": np.zeros(embedding_width),
+            "norm/scale": np.ones(embedding_width),
+            "norm/bias": np.zeros(embedding_width),
+            "words/bias": np.log(counts / counts.sum()),
         }
         if self.options.get("next_sentence"):
             for name, width in (("pooler", architecture.width), ("next", 2)):
-                head[f"head/{name}/kernel"] = rng.normal(0, INITIAL_STDDEV, (architecture.width, width))
-                head[f"head/{name}/bias"] = np.zeros(width)
-        return {name: value.astype(np.float32) for name, value in head.items()}
+                head[f"{name}/kernel"] = rng.normal(0, INITIAL_STDDEV, (architecture.width, width))
+                head[f"{name}/bias"] = np.zeros(width)
+        return {f"{self.scope}/{name}": value.astype(np.float32) for name, value in head.items()}
 
     def outputs(
         self, architecture: Architecture, weights: Weights, features: tf.Tensor, dropout: Dropout | None
     ) -> tf.Tensor:
-        hidden = ACTIVATIONS[architecture.activation](dense(weights, "head/transform", features))
-        hidden = layer_norm(weights, "head/norm", hidden, architecture.norm_epsilon)
-        logits = tf.matmul(hidden, weights[WORD_EMBEDDINGS], transpose_b=True)
-        logits = tf.nn.bias_add(logits, weights["head/words/bias"])
+        logits = masked_lm_logits(TensorFlowLayers(architecture, weights), architecture, features, self.scope)
         if not self.options.get("next_sentence"):
             return logits
-        pooled = tf.tanh(dense(weights, "head/pooler", features))
-        return tf.concat([logits, dense(weights, "head/next", pooled)], 1)
+        pooled = tf.tanh(dense(weights, f"{self.scope}/pooler", features))
+        return tf.concat([logits, dense(weights, f"{self.scope}/next", pooled)], 1)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         classes, is_next = targets[:, 0], tf.equal(targets[:, 1], NEXT_SENTENCE)
@@ -111,8 +96,13 @@ class MaskedLanguageModeling(Task):
             metrics["next_sentence_accuracy"] = float(outputs[~is_token, 1].mean())
         return metrics
 
-    def describe_validation(self, validation: Metrics) -> str:
-        return f"perplexity {validation['perplexity']:,.1f}"
+    def _token_logits(self, outputs: tf.Tensor) -> tf.Tensor:
+        return outputs[:, :-2] if self.options.get("next_sentence") else outputs
+
+
+class MaskedLMHead(base.ServingHead):
+    transformers_class = "ForMaskedLM"
+    chunk_tokens = 2048
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         vocabulary = graph.layout.vocabulary
@@ -170,28 +160,6 @@ class MaskedLanguageModeling(Task):
             answers.append({"masks": masks})
         return answers
 
-    def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
-        return call_signature({"text": rows["text"]}, "score")
-
-    def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return predictions["correct"] / np.maximum(predictions["masked"], 1)
-
-    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return predictions["commonest"] / np.maximum(predictions["masked"], 1)
-
-    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        perplexity = np.exp(predictions["loss"].sum(dtype=float) / max(predictions["masked"].sum(), 1))
-        return {"perplexity": float(perplexity), "accuracy": float(self.row_scores(predictions, rows).mean())}
-
-    def metric_names(self) -> list[str]:
-        return ["perplexity", "accuracy"]
-
-    def metric_bounds(self, metric: str) -> tuple[float, float]:
-        return (1.0, np.inf) if metric == "perplexity" else super().metric_bounds(metric)
-
-    def _token_logits(self, outputs: tf.Tensor) -> tf.Tensor:
-        return outputs[:, :-2] if self.options.get("next_sentence") else outputs
-
     def _predict_masked(
         self, graph: ServingGraph, ids: tf.RaggedTensor, is_masked: tf.Tensor, reduce: Callable[..., Any]
     ) -> tf.Tensor:
@@ -206,6 +174,41 @@ class MaskedLanguageModeling(Task):
                 logits[:, :vocabulary_size], tf.gather(sequences.source_indices, indices)
             ),
         )
+
+
+class MaskedLMMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["mlm"]
+    primary_metric = "accuracy"
+    trivial_model = "always predicting the most common token"
+
+    def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
+        return call_signature({"text": rows["text"]}, "score")
+
+    def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return predictions["correct"] / np.maximum(predictions["masked"], 1)
+
+    def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
+        return predictions["commonest"] / np.maximum(predictions["masked"], 1)
+
+    def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
+        perplexity = np.exp(predictions["loss"].sum(dtype=float) / max(predictions["masked"].sum(), 1))
+        return {"perplexity": float(perplexity), "accuracy": float(self.row_scores(predictions, rows).mean())}
+
+
+class MaskedLanguageModeling(base.Task):
+    label_reader = label_reader_for("mlm")
+    parts = MaskedLMObjective, MaskedLMHead, MaskedLMMetrics
+    supported_settings = ("next_sentence",)
+    memorizes_labels = False
+
+    @classmethod
+    def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int) -> Options:
+        if checkpoint.vocabulary.mask_id is None:
+            raise InputError(f"The vocabulary of the encoder {checkpoint.name} has no [MASK] token.")
+        return super().choose_options(settings, checkpoint, text_columns)
+
+    def outputs(self, *arguments: Any) -> tf.Tensor:
+        return self.objective.outputs(*arguments)
 
 
 def _masked_split(layout: Layout, windows: TokenRows, paired: bool, rng: np.random.Generator) -> Split:

@@ -9,10 +9,12 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from models.metric_specs import METRIC_SPECS
+from models.tasks import base
 from models.tasks.base import Metrics, PredictionRecord, Predictions, balance_empty_rows, f1, rounded
 from models.tasks.calibration import binary_temperature
 from models.tasks.label_noise import Likelihoods
-from models.tasks.pooled import PooledTask
+from models.tasks.pooled import PooledHead, PooledObjective, PooledTask
 from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
@@ -25,17 +27,15 @@ _SOFTNESS = 0.3
 # A label with fewer positive validation rows than this takes the threshold with the best micro F1.
 _MIN_POSITIVE_ROWS = 5
 _MAX_LABEL_SETS = 200
+_LABEL_READER = label_reader_for("multilabel")
 
 
-class Multilabel(PooledTask):
-    label_reader = label_reader_for("multilabel")
-    problem_type = "multi_label_classification"
-    primary_metric = "row_f1"
-    trivial_model = "the best constant answer"
+class MultilabelObjective(PooledObjective):
     can_freeze_lowest_layers = True
+    validation_score, validation_format = "row_f1", "row f1 {row_f1:.1%}"
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
-        return self._multi_hot(map(self.label_reader.class_names, labels), self.labels)
+        return _multi_hot(map(_LABEL_READER.class_names, labels), self.labels)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         by_label = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs)
@@ -62,6 +62,24 @@ class Multilabel(PooledTask):
             "thresholds": scipy.special.expit(thresholds / temperature).tolist(),
         }
 
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Labels are not independent, so a row's label set competes with the most common label sets."""
+        label_sets, row_sets, counts = np.unique(targets, axis=0, return_inverse=True, return_counts=True)
+        common, row_sets = np.argsort(-counts)[:_MAX_LABEL_SETS], row_sets.ravel()
+        logits = outputs.astype(float)
+        alternatives = np.where(row_sets[:, None] == common, -np.inf, logits @ label_sets[common].T)
+        set_logits = np.column_stack([(logits * targets).sum(1), alternatives])
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            if_correct = scipy.special.softmax(set_logits / temperature, axis=1)[:, 0]
+            return if_correct, (1 - if_correct) * counts[row_sets] / len(row_sets)
+
+        return likelihoods
+
+
+class MultilabelHead(PooledHead):
+    problem_type = "multi_label_classification"
+
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         probabilities = tf.sigmoid(outputs * self.output_scaling(validation)[0])
         labels, thresholds = (
@@ -86,22 +104,26 @@ class Multilabel(PooledTask):
         columns = selected if selected.any() else [probabilities[0].argmax()]
         return np.asarray(scipy.special.logit(np.clip(probabilities[:, columns], 1e-30, 1 - 1e-7)).sum(1))
 
+
+class MultilabelMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["multilabel"]
+    primary_metric = "row_f1"
+    trivial_model = "the best constant answer"
+
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return _row_f1(*self._matrices(_selected(predictions), rows))
+        return _row_f1(*_matrices(_selected(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         counts = collections.Counter(
-            name for label in rows[LABEL] for name in self.label_reader.class_names(label)
+            name for label in rows[LABEL] for name in _LABEL_READER.class_names(label)
         )
         by_frequency = [name for name, _ in counts.most_common()]
         constants = ([by_frequency[:count]] * len(rows[LABEL]) for count in range(4))
-        scores = (_row_f1(*self._matrices(constant, rows)) for constant in constants)
+        scores = (_row_f1(*_matrices(constant, rows)) for constant in constants)
         return max(scores, key=self.row_weights(rows).dot)
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        return balance_empty_rows(
-            np.array([not self.label_reader.class_names(label) for label in rows[LABEL]])
-        )
+        return balance_empty_rows(np.array([not _LABEL_READER.class_names(label) for label in rows[LABEL]]))
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
         names = np.array([rename(name) or "" for name in predictions["labels"][0]], object)
@@ -109,19 +131,16 @@ class Multilabel(PooledTask):
         return {**predictions, "labels": np.broadcast_to(names, selected.shape), "selected": selected}
 
     def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        return _f1_metrics(*self._matrices(_selected(predictions), rows))
-
-    def metric_names(self) -> list[str]:
-        return ["macro_f1", "micro_f1", "row_f1"]
+        return _f1_metrics(*_matrices(_selected(predictions), rows))
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [" | ".join(sorted(selected)) for selected in _selected(predictions)]
 
     def format_label(self, rows: Rows) -> list[str]:
-        return [" | ".join(sorted(self.label_reader.class_names(label))) for label in rows[LABEL]]
+        return [" | ".join(sorted(_LABEL_READER.class_names(label))) for label in rows[LABEL]]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        true = self._multi_hot(map(self.label_reader.class_names, rows[LABEL]), predictions["labels"][0])
+        true = _multi_hot(map(_LABEL_READER.class_names, rows[LABEL]), predictions["labels"][0])
         errors = np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)
         return np.asarray(errors.max(1))
 
@@ -131,7 +150,7 @@ class Multilabel(PooledTask):
         for names, selected, probabilities, label in zip(
             *(predictions[name] for name in ("labels", "selected", "probabilities")), rows[LABEL], strict=True
         ):
-            missed = {label_key(name): name for name in self.label_reader.class_names(label)}
+            missed = {label_key(name): name for name in _LABEL_READER.class_names(label)}
             seen, wrong = set(), []
             for column in sorted(np.flatnonzero(selected), key=lambda column: -probabilities[column]):
                 key, prediction = label_key(names[column]), (names[column], float(probabilities[column]))
@@ -144,33 +163,25 @@ class Multilabel(PooledTask):
             records += [PredictionRecord(true, *(predicted or (None, 0.0))) for true, predicted in pairs]
         return records
 
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        """Labels are not independent, so a row's label set competes with the most common label sets."""
-        label_sets, row_sets, counts = np.unique(targets, axis=0, return_inverse=True, return_counts=True)
-        common, row_sets = np.argsort(-counts)[:_MAX_LABEL_SETS], row_sets.ravel()
-        logits = outputs.astype(float)
-        alternatives = np.where(row_sets[:, None] == common, -np.inf, logits @ label_sets[common].T)
-        set_logits = np.column_stack([(logits * targets).sum(1), alternatives])
 
-        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
-            if_correct = scipy.special.softmax(set_logits / temperature, axis=1)[:, 0]
-            return if_correct, (1 - if_correct) * counts[row_sets] / len(row_sets)
+class Multilabel(PooledTask):
+    label_reader = _LABEL_READER
+    parts = MultilabelObjective, MultilabelHead, MultilabelMetrics
 
-        return likelihoods
 
-    def _matrices(self, selected: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the predicted and the true labels as multi-hot matrices with the same columns."""
-        true = [self.label_reader.class_names(label) for label in rows[LABEL]]
-        names = sorted({label_key(name) for row in (*selected, *true) for name in row})
-        return self._multi_hot(selected, names), self._multi_hot(true, names)
+def _matrices(selected: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the predicted and the true labels as multi-hot matrices with the same columns."""
+    true = [_LABEL_READER.class_names(label) for label in rows[LABEL]]
+    names = sorted({label_key(name) for row in (*selected, *true) for name in row})
+    return _multi_hot(selected, names), _multi_hot(true, names)
 
-    @staticmethod
-    def _multi_hot(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:
-        column_of, label_sets = {label_key(name): column for column, name in enumerate(names)}, list(rows)
-        matrix = np.zeros((len(label_sets), len(names)), bool)
-        for row, labels in enumerate(label_sets):
-            matrix[row, [column_of[key] for key in map(label_key, labels) if key in column_of]] = True
-        return matrix
+
+def _multi_hot(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:
+    column_of, label_sets = {label_key(name): column for column, name in enumerate(names)}, list(rows)
+    matrix = np.zeros((len(label_sets), len(names)), bool)
+    for row, labels in enumerate(label_sets):
+        matrix[row, [column_of[key] for key in map(label_key, labels) if key in column_of]] = True
+    return matrix
 
 
 def _selected(predictions: Predictions) -> list[list[str]]:

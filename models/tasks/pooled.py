@@ -1,9 +1,9 @@
-"""The base class of the tasks that make one prediction for each text or pair of texts."""
+"""The base classes of the tasks that make one prediction for each text or pair of texts."""
 
 import abc
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,48 +14,29 @@ from models.encoders.families import Architecture
 from models.encoders.pooling import EncodeTokens, pool, pool_pair_separately
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, Task, label_id_maps
+from models.tasks import base
+from models.tasks.base import Metrics, Options, Predictions, label_id_maps
 from models.tasks.head import HeadWeights, new_head
-from models.tasks.label_noise import Likelihoods
 from models.tasks.serving_graph import Results, ServingGraph, Texts, to_numpy
 from preprocessing.batching.packing import PackedBatch, TokenRows
-from preprocessing.labels.base import Rows
 from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts
 
 
-class PooledTask(Task):
-    supported_settings: ClassVar[tuple[str, ...]] = ("hidden_layers", "windows", "pairs")
-    # Whether `pairs` defaults to apart when the encoder was trained to embed texts.
-    prefers_bi_encoder = False
-    transformers_class = "ForSequenceClassification"
-    problem_type: str  # as in a transformers config
-    finds_suspect_labels = True
+class PooledObjective(base.Objective):
+    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any], scope: str) -> None:
+        super().__init__(label_counts, options, scope)
+        self.uses_windows = options.get("windows", False)
+        self.is_cross_encoder = options.get("pairs") == "together"
+        self.is_bi_encoder = options.get("pairs") == "apart"
 
-    def __init__(self, label_counts: Mapping[str, int], options: Mapping[str, Any] | None = None) -> None:
-        super().__init__(label_counts, options)
-        self.uses_windows = self.options.get("windows", False)
-        self.is_cross_encoder = self.options.get("pairs") == "together"
-        self.is_bi_encoder = self.options.get("pairs") == "apart"
-
-    @classmethod
-    def choose_options(
-        cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int
-    ) -> dict[str, Any]:
-        if settings.pairs and text_columns == 1:
-            raise InputError("pairs: the data has only one text column. Give --text twice, or remove pairs.")
-        if settings.pairs == "apart" and settings.windows:
-            raise InputError("windows works only with pairs = together.")
-        apart = cls.prefers_bi_encoder and checkpoint.embeds_texts and not settings.windows
-        default = {"pairs": "apart" if apart else "together"} if text_columns == 2 else {}
-        return default | super().choose_options(settings, checkpoint, text_columns)
-
-    @abc.abstractmethod
-    def targets(self, labels: Sequence[str]) -> np.ndarray:
-        """Returns the stored labels as the numbers that `losses` takes."""
+    def sequences(self, layout: Layout, columns: Sequence[TokenizedTexts]) -> Sequences:
+        if self.is_bi_encoder:
+            return layout.separate_pair(columns)
+        return layout.windows(columns) if self.uses_windows else layout.truncate(columns)
 
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         """Each window of a long text is trained on the whole text's label."""
-        sequences = self._sequences(layout, columns)
+        sequences = self.sequences(layout, columns)
         example_index = sequences.example_index.numpy()
         targets = self.targets(labels)[example_index]
         return Split(TokenRows.of(sequences), targets, example_index if self.uses_windows else None)
@@ -70,16 +51,22 @@ class PooledTask(Task):
 
     def new_head(self, architecture: Architecture, train: Split, settings: TrainingSettings) -> HeadWeights:
         width = 3 * architecture.width + 1 if self.is_bi_encoder else architecture.width
-        return new_head(width, settings.hidden_layers, self.width, settings.seed)
+        return new_head(width, settings.hidden_layers, self.width, settings.seed, self.scope)
+
+
+class PooledHead(base.ServingHead):
+    objective: PooledObjective
+    transformers_class = "ForSequenceClassification"
+    problem_type: str  # as in a transformers config
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         def serve_chunk(chunk: Texts) -> Results:
-            sequences = self._sequences(graph.layout, graph.tokenize(chunk))
-            if self.uses_windows:
+            sequences = self.objective.sequences(graph.layout, graph.tokenize(chunk))
+            if self.objective.uses_windows:
                 outputs = tf.math.segment_mean(graph.window_outputs(sequences), sequences.example_index)
             else:
                 outputs = graph.outputs(sequences)
-            return {"outputs": tf.ensure_shape(outputs, [None, self.width])}
+            return {"outputs": tf.ensure_shape(outputs, [None, self.objective.width])}
 
         return self.decode(graph.in_chunks(serve_chunk, texts)["outputs"], graph.validation)
 
@@ -88,11 +75,10 @@ class PooledTask(Task):
         """Returns the outputs of `serving_default`, given those of the head."""
 
     def predictions(self, outputs: np.ndarray, validation: Metrics) -> Predictions:
-        """Returns the predictions that the SavedModel would make from these head outputs."""
         return to_numpy(self.decode(tf.constant(outputs, tf.float32), validation))
 
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
-        if self.is_bi_encoder or self.uses_windows:
+        if self.objective.is_bi_encoder or self.objective.uses_windows:
             raise InputError(
                 "This model was trained with pairs = apart or windows = true, which only its SavedModel "
                 "supports. To export it, train it with pairs = together and without windows."
@@ -100,15 +86,19 @@ class PooledTask(Task):
         thresholds = {key: validation[key] for key in validation if key in ("thresholds", "abstain_below")}
         return label_id_maps(self.labels or ["value"]) | {"problem_type": self.problem_type} | thresholds
 
-    @abc.abstractmethod
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        """Returns the likelihoods with which `probability_wrong` tells wrong labels from hard rows."""
 
-    def contradicts_label(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
-        """Returns whether each prediction is far enough from its label to make the label suspect."""
-        return self.row_scores(predictions, rows) < self.passing_score
+class PooledTask(base.Task):
+    supported_settings: tuple[str, ...] = ("hidden_layers", "windows", "pairs")
+    finds_suspect_labels = has_tfidf_baseline = True
+    # Whether `pairs` defaults to apart when the encoder was trained to embed texts.
+    prefers_bi_encoder = False
 
-    def _sequences(self, layout: Layout, columns: Sequence[TokenizedTexts]) -> Sequences:
-        if self.is_bi_encoder:
-            return layout.separate_pair(columns)
-        return layout.windows(columns) if self.uses_windows else layout.truncate(columns)
+    @classmethod
+    def choose_options(cls, settings: ModelSettings, checkpoint: Checkpoint, text_columns: int) -> Options:
+        if settings.pairs and text_columns == 1:
+            raise InputError("pairs: the data has only one text column. Give --text twice, or remove pairs.")
+        if settings.pairs == "apart" and settings.windows:
+            raise InputError("windows works only with pairs = together.")
+        apart = cls.prefers_bi_encoder and checkpoint.embeds_texts and not settings.windows
+        default = {"pairs": "apart" if apart else "together"} if text_columns == 2 else {}
+        return default | super().choose_options(settings, checkpoint, text_columns)

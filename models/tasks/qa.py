@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from models.metric_specs import METRIC_SPECS
 from models.split import Split
-from models.tasks.base import Metrics, Predictions, Task, as_records, f1, rounded
+from models.tasks import base
+from models.tasks.base import Metrics, Predictions, as_records, f1, rounded
 from models.tasks.calibration import binary_temperature, reliability_diagram
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import TokenRows
@@ -29,16 +31,13 @@ _NO_TOKEN = -2  # matches nothing in `Sequences.source_indices`, which is -1 out
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-class QuestionAnswering(Task):
+class AnswerObjective(base.Objective):
     """A window's output positions are its first token, which means "no answer here", and its context."""
 
-    label_reader = label_reader_for("qa")
-    primary_metric = "f1"
-    trivial_model = "never answering"
+    width = 2
     pretrained_head = "spans"
-    transformers_class = "ForQuestionAnswering"
-    uses_windows = True
-    is_cross_encoder = True
+    uses_windows = is_cross_encoder = True
+    validation_score, validation_format = "exact_windows", "exact match by window {exact_windows:.1%}"
 
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         sequences, context = _sequences(layout, columns), columns[1]
@@ -59,10 +58,6 @@ class QuestionAnswering(Task):
         is_boundary = np.where(has_answer[:, None], is_boundary, is_first[:, None])
         targets = np.column_stack([is_boundary, is_first, np.ones_like(is_first)])
         return Split(TokenRows.of(sequences), targets)
-
-    @property
-    def width(self) -> int:
-        return 2
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         """Returns each window's loss at all of its positions. `loss_weights` counts only the first."""
@@ -86,9 +81,6 @@ class QuestionAnswering(Task):
             "longest_answer": max(int(np.quantile(ends - starts, 0.99)) + 1, _MAX_ANSWER_TOKENS),
         }
 
-    def describe_validation(self, validation: Metrics) -> str:
-        return f"exact match by window {validation['exact_windows']:.1%}"
-
     def fit_thresholds(self, outputs: np.ndarray, targets: np.ndarray, validation: Metrics) -> Metrics:
         """Returns an exponent that calibrates the score. Unlike a temperature, it changes no answer."""
         log_probs = _log_softmax(tf.constant(outputs), np.cumsum(targets[:, _IS_FIRST]) - 1).numpy()
@@ -100,6 +92,10 @@ class QuestionAnswering(Task):
             (true >= best).all(1),
         )
         return {"score_power": 1 / temperature}
+
+
+class AnswerHead(base.ServingHead):
+    transformers_class = "ForQuestionAnswering"
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         def serve_chunk(chunk: Texts) -> Results:
@@ -139,6 +135,12 @@ class QuestionAnswering(Task):
         fields = {name: predictions[name].tolist() for name in ("answer", "start", "end")}
         return as_records(fields | {"score": rounded(predictions["score"])})
 
+
+class AnswerMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["qa"]
+    primary_metric = "f1"
+    trivial_model = "never answering"
+
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         pairs = _normalized_answers(predictions, rows)
         return np.array([max(_word_f1(answer, true) for true in accepted) for answer, accepted in pairs])
@@ -152,9 +154,6 @@ class QuestionAnswering(Task):
             "f1": float(self.row_scores(predictions, rows).mean()),
         }
 
-    def metric_names(self) -> list[str]:
-        return ["exact_match", "f1"]
-
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return list(predictions["answer"].tolist())
 
@@ -165,11 +164,13 @@ class QuestionAnswering(Task):
         return predictions["score"]
 
     def report_charts(self, predictions: Predictions, rows: Rows) -> dict[str, Any]:
-        return {
-            "calibration": rounded(
-                reliability_diagram(predictions["score"], _exact_matches(predictions, rows))
-            )
-        }
+        diagram = reliability_diagram(predictions["score"], _exact_matches(predictions, rows))
+        return {"calibration": rounded(diagram)}
+
+
+class QuestionAnswering(base.Task):
+    label_reader = label_reader_for("qa")
+    parts = AnswerObjective, AnswerHead, AnswerMetrics
 
 
 def _sequences(layout: Layout, columns: Sequence[TokenizedTexts]) -> Sequences:

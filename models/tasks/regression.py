@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from models.metric_specs import METRIC_SPECS
+from models.tasks import base
 from models.tasks.base import Metrics, Predictions, rounded
 from models.tasks.label_noise import Likelihoods
-from models.tasks.pooled import PooledTask
+from models.tasks.pooled import PooledHead, PooledObjective, PooledTask
 from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.labels.base import Rows
@@ -21,20 +23,12 @@ _OUTLIER_ERROR = 3.0
 _MAX_CHART_POINTS = 600
 
 
-class Regression(PooledTask):
-    label_reader = label_reader_for("regression")
-    problem_type = "regression"
-    primary_metric = "closeness"
-    trivial_model = "the best constant answer"
-    passing_score = 1 - 0.25 / _WORST_ERROR
-    prefers_bi_encoder = True
+class RegressionObjective(PooledObjective):
+    width = 1
+    validation_score, validation_format = "closeness", "Pearson {pearson:.3f}"
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         return np.array((np.array(labels, float) - self.options["mean"]) / self.options["spread"], np.float32)
-
-    @property
-    def width(self) -> int:
-        return 1
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         errors = tf.abs(outputs[:, 0] - targets)
@@ -49,8 +43,20 @@ class Regression(PooledTask):
             "pearson": _pearson(outputs[:, 0], targets),
         }
 
-    def describe_validation(self, validation: Metrics) -> str:
-        return f"Pearson {validation['pearson']:.3f}"
+    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
+        """Errors follow a Laplace distribution. Wrong labels follow a Cauchy one, which allows outliers."""
+        errors = np.abs(outputs[:, 0].astype(float) - targets)
+        median_error = max(float(np.median(errors)), 1e-6)
+
+        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            scale = median_error * temperature
+            return np.exp(-errors / scale) / (2 * scale), 1 / (np.pi * (1 + np.square(targets, dtype=float)))
+
+        return likelihoods
+
+
+class RegressionHead(PooledHead):
+    problem_type = "regression"
 
     def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
         scale, shift = self.output_scaling(validation)
@@ -67,6 +73,13 @@ class Regression(PooledTask):
 
     def importance(self, weight: float) -> float:
         return abs(weight)
+
+
+class RegressionMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["regression"]
+    primary_metric = "closeness"
+    trivial_model = "the best constant answer"
+    passing_score = 1 - 0.25 / _WORST_ERROR
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return _closeness((predictions["value"] - np.array(rows[LABEL], float)) / self.options["spread"])
@@ -90,12 +103,6 @@ class Regression(PooledTask):
             "closeness": float(self.row_scores(predictions, rows).mean()),
         }
 
-    def metric_names(self) -> list[str]:
-        return ["pearson", "spearman", "mae", "rmse", "closeness"]
-
-    def metric_bounds(self, metric: str) -> tuple[float, float]:
-        return (0.0, np.inf) if metric in ("mae", "rmse") else (-1.0, 1.0)
-
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}" for value in predictions["value"]]
 
@@ -106,20 +113,15 @@ class Regression(PooledTask):
         points = np.column_stack([np.array(rows[LABEL], float), predictions["value"]])
         return {"values": rounded(np.random.default_rng(0).permutation(points)[:_MAX_CHART_POINTS])}
 
-    def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        """Errors follow a Laplace distribution. Wrong labels follow a Cauchy one, which allows outliers."""
-        errors = np.abs(outputs[:, 0].astype(float) - targets)
-        median_error = max(float(np.median(errors)), 1e-6)
-
-        def likelihoods(temperature: float) -> tuple[np.ndarray, np.ndarray]:
-            scale = median_error * temperature
-            return np.exp(-errors / scale) / (2 * scale), 1 / (np.pi * (1 + np.square(targets, dtype=float)))
-
-        return likelihoods
-
     def contradicts_label(self, predictions: Predictions, rows: Rows, validation: Metrics) -> np.ndarray:
         typical_error = np.sqrt(validation["loss"]) * self.options["spread"]
         return np.asarray(self.confidence(predictions, rows) > _OUTLIER_ERROR * typical_error)
+
+
+class Regression(PooledTask):
+    label_reader = label_reader_for("regression")
+    parts = RegressionObjective, RegressionHead, RegressionMetrics
+    prefers_bi_encoder = True
 
 
 def _closeness(errors: np.ndarray) -> np.ndarray:

@@ -1,8 +1,9 @@
 """The trained model inside the SavedModel's graph, from which each task builds its signatures."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
@@ -14,20 +15,9 @@ from models.encoders.pooling import EncodeTokens, pool
 from preprocessing.batching.packing import PackedBatch, batch_signature, pack_in_graph
 from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts
 
-# Sequences go through the encoder in chunks, so that memory use does not grow with the size of a request.
-_MAX_CHUNK_ROWS = 32
-
 type Texts = Mapping[str, tf.Tensor]
 # Dense or ragged tensors, with a row for each text.
 type Results = dict[str, Any]
-
-
-class ServedTask(Protocol):
-    """The part of a `Task` that serving needs."""
-
-    chunk_tokens: int
-
-    def features(self, pooling: str, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor: ...
 
 
 class ServedBackbone(Protocol):
@@ -36,11 +26,9 @@ class ServedBackbone(Protocol):
     @property
     def architecture(self) -> Architecture: ...
     @property
-    def task(self) -> ServedTask: ...
-    @property
     def pooling(self) -> str: ...
-    @property
-    def max_length(self) -> int: ...
+    def chunk_rows(self) -> int: ...
+    def head_inputs(self, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor: ...
     def outputs(self, weights: Weights, features: tf.Tensor) -> tf.Tensor: ...
 
 
@@ -92,7 +80,6 @@ class ServingGraph:
         dtype: tf.DType = tf.float32,
     ) -> None:
         self.layout, self.validation, self._backbone, self._weights = layout, validation, backbone, weights
-        self._chunk_rows = max(min(backbone.task.chunk_tokens // backbone.max_length, _MAX_CHUNK_ROWS), 1)
         # As tf.functions, the tokenizer and the encoder are stored once, however many signatures call them.
         self._transform = tf.function(on_cpu(transform), autograph=False, reduce_retracing=True)
         self._encode = tf.function(
@@ -103,6 +90,12 @@ class ServingGraph:
             autograph=False,
         )
 
+    def for_task(self, backbone: ServedBackbone, validation: Mapping[str, Any]) -> Self:
+        """Returns a graph with another task's head, which shares this one's tokenizer and encoder."""
+        graph = copy.copy(self)
+        graph._backbone, graph.validation = backbone, validation
+        return graph
+
     def tokenize(self, texts: Texts) -> list[TokenizedTexts]:
         return list(self._transform(dict(texts)))
 
@@ -110,7 +103,7 @@ class ServingGraph:
         """Returns the head's outputs at each output position, for at most one chunk of sequences."""
         batch = pack_in_graph(sequences.token_ids, sequences.segment_ids, sequences.output_positions)
         with any_device():
-            features = self._backbone.task.features(self._backbone.pooling, batch, self._encode_tokens)
+            features = self._backbone.head_inputs(batch, self._encode_tokens)
             return self._backbone.outputs(self._weights, features)
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
@@ -170,7 +163,7 @@ class ServingGraph:
         self, function: Callable[[tf.Tensor], Sequence[tf.Tensor]], rows: tf.Tensor
     ) -> list[tf.Tensor]:
         """Calls `function` on one chunk of `rows` at a time, and returns each result concatenated."""
-        size, spec = self._chunk_rows, tf.TensorSpec([None], tf.int32)
+        size, spec = self._backbone.chunk_rows(), tf.TensorSpec([None], tf.int32)
         traced = tf.function(on_cpu(function), autograph=False).get_concrete_function(spec)
         chunk_count = (tf.size(rows) + size - 1) // size
 

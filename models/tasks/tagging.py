@@ -3,18 +3,19 @@
 import bisect
 import collections
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from models.metric_specs import METRIC_SPECS
 from models.split import Split
+from models.tasks import base
 from models.tasks.base import (
     Metrics,
     PredictionRecord,
     Predictions,
-    Task,
     as_records,
     balance_empty_rows,
     f1,
@@ -34,6 +35,8 @@ from preprocessing.tokenization.words import substrings
 
 # Maps the fields of a printed entity to the outputs of the signature.
 _FIELDS = {"text": "entities", "type": "types", "start": "starts", "end": "ends"}
+# Each segment of a long text is read with this much context on both sides, more than 512 tokens hold.
+_CONTEXT_CHARACTERS = 5_000
 
 
 class _Entities(NamedTuple):
@@ -45,15 +48,11 @@ class _Entities(NamedTuple):
     scores: tf.Tensor
 
 
-class Tagging(Task):
+class TaggingObjective(base.Objective):
     """Tag 0 is O. Type t has B = 2t + 1 and I = 2t + 2. A target is a tag and whether it starts a text."""
 
-    label_reader = label_reader_for("tagging")
-    primary_metric = "row_f1"
-    trivial_model = "finding nothing"
-    supported_settings: ClassVar = ("hidden_layers",)
-    transformers_class = "ForTokenClassification"
     uses_windows = True
+    validation_score, validation_format = "f1", "entity F1 {f1:.1%}"
 
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
         rows, starts, ends = (values.numpy() for values in _words(columns[0]))
@@ -86,8 +85,9 @@ class Tagging(Task):
         true = spans(tf.one_hot(targets[:, 0], self.width))
         return metrics | {"f1": float(f1(len(predicted & true), len(predicted), len(true)))}
 
-    def describe_validation(self, validation: Metrics) -> str:
-        return f"entity F1 {validation['f1']:.1%}"
+
+class TaggingHead(base.ServingHead):
+    transformers_class = "ForTokenClassification"
 
     def serve(self, graph: ServingGraph, texts: Texts) -> Results:
         def serve_chunk(chunk: Texts) -> Results:
@@ -114,6 +114,21 @@ class Tagging(Task):
             "count": starts.row_lengths(),
         }
 
+    def predict_long_text(self, predict: Callable[[Rows], Predictions], row: Rows) -> Predictions:
+        [text], segments, last_entity_end = row["text"], [], 0
+        text = text if isinstance(text, str) else text.decode(errors="replace")
+        for start in range(0, len(text), base.LONG_TEXT_CHARACTERS):
+            end, offset = start + base.LONG_TEXT_CHARACTERS, max(start - _CONTEXT_CHARACTERS, 0)
+            predictions = predict({"text": [text[offset : end + _CONTEXT_CHARACTERS]]})
+            entities = {name: values[0] for name, values in predictions.items() if name != "count"}
+            entities |= {name: entities[name] + offset for name in ("starts", "ends")}
+            # An entity belongs to the segment in which it starts, and may not overlap an earlier one.
+            is_kept = (entities["starts"] >= max(start, last_entity_end)) & (entities["starts"] < end)
+            segments.append({name: values[is_kept] for name, values in entities.items()})
+            last_entity_end = entities["ends"][is_kept].max(initial=last_entity_end)
+        joined = {name: np.concatenate([segment[name] for segment in segments])[None] for name in segments[0]}
+        return joined | {"count": np.array([joined["starts"].shape[1]])}
+
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
         return label_id_maps(["O", *(f"{prefix}-{name}" for name in self.labels for prefix in "BI")])
 
@@ -124,6 +139,12 @@ class Tagging(Task):
             fields["score"] = rounded(predictions["scores"][row][:count])
             answers.append({"entities": as_records(fields)})
         return answers
+
+
+class TaggingMetrics(base.TaskMetrics):
+    specs = METRIC_SPECS["tagging"]
+    primary_metric = "row_f1"
+    trivial_model = "finding nothing"
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         pairs = _span_sets(predictions, rows)
@@ -159,9 +180,6 @@ class Tagging(Task):
             "row_f1": float(self.row_scores(predictions, rows).mean()),
         }
 
-    def metric_names(self) -> list[str]:
-        return ["f1", "precision", "recall", "macro_f1", "row_f1"]
-
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
         return [_format(text, _spans(predictions, row)) for row, text in enumerate(rows["text"])]
 
@@ -178,6 +196,12 @@ class Tagging(Task):
 
     def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
         return [record for row in range(len(rows[LABEL])) for record in _records(predictions, rows, row)]
+
+
+class Tagging(base.Task):
+    label_reader = label_reader_for("tagging")
+    parts = TaggingObjective, TaggingHead, TaggingMetrics
+    supported_settings = ("hidden_layers",)
 
 
 def _records(predictions: Predictions, rows: Rows, row: int) -> list[PredictionRecord]:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from models.encoders.blocks import Dropout, Weights
 from models.encoders.families import Architecture, layer_number
 from models.encoders.forward import CachedLayers, encode
-from models.encoders.pooling import split_pair
+from models.encoders.pooling import EncodeTokens, split_pair
 from models.settings import TrainingSettings
 from models.tasks.base import Task
 from models.tasks.head import head_outputs, is_head
@@ -31,6 +31,7 @@ from preprocessing.batching.packing import (
 
 # Layer-wise learning rates: upper layers must move away from the pretraining task, lower ones need not.
 _BOTTOM_RATE_FACTOR, _TOP_RATE_FACTOR = 0.3, 2.0
+_MAX_CHUNK_ROWS = 32
 
 
 class Backbone(Protocol):
@@ -102,7 +103,7 @@ class EncoderBackbone:
         return ragged_indices(rows.output_splits, indices)
 
     def target_counts(self, rows: TokenRows, indices: np.ndarray) -> np.ndarray:
-        return rows.output_splits[indices + 1] - rows.output_splits[indices]
+        return np.asarray(rows.output_splits[indices + 1] - rows.output_splits[indices])
 
     def padded_target_count(self, batch: PackedBatch) -> int:
         return len(batch.output_positions)
@@ -122,7 +123,7 @@ class EncoderBackbone:
         relative_depth = float(is_head(weight_name)) if layer is None else (layer + 1) / layers
         if self.frozen_layers and round(relative_depth * layers) <= self.frozen_layers:
             return 0.0
-        return _BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** relative_depth
+        return float(_BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** relative_depth)
 
     def features(
         self,
@@ -152,7 +153,14 @@ class EncoderBackbone:
         encode_tokens = functools.partial(
             encode, self.architecture, weights, cached_layers=cached_layers, dropout=dropout, dtype=dtype
         )
+        return self.head_inputs(batch, encode_tokens)
+
+    def head_inputs(self, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
         return self.task.objective.features(self.pooling, batch, encode_tokens)
+
+    def chunk_rows(self) -> int:
+        """Returns how many rows the export encodes at once, so that a large request needs no more memory."""
+        return max(min(self.task.head.chunk_tokens // self.max_length, _MAX_CHUNK_ROWS), 1)
 
     def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
         return self.task.objective.outputs(self.architecture, weights, features, dropout)
@@ -163,6 +171,7 @@ class CachedBackbone:
     """Trains a head alone, on rows that are precomputed feature vectors."""
 
     width: int
+    scope: str  # the prefix of the names of the head's weights
 
     def signature(self) -> tf.TensorSpec:
         return tf.TensorSpec([None, self.width])
@@ -194,4 +203,4 @@ class CachedBackbone:
         return batch
 
     def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:
-        return head_outputs(weights, features, dropout)
+        return head_outputs(weights, features, dropout, self.scope)

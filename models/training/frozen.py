@@ -13,12 +13,12 @@ from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Task
-from models.tasks.head import LinearFit, standardizing_weights
+from models.tasks.head import standardizing_weights
 from models.tasks.label_noise import LIKELY_WRONG, probability_wrong
-from models.tasks.pooled import PooledTask
 from models.training.backbones import CachedBackbone
 from models.training.batch_source import InMemoryBatches
 from models.training.learner import Learner
+from models.training.linear_fit import LinearFit
 from models.training.loop import Attempt, Candidate, Schedule, train, write_metrics
 from preprocessing.batching.packing import TokenRows
 
@@ -76,7 +76,7 @@ class EncodedSplit(NamedTuple):
         _, firsts, example_of_row = np.unique(self.examples, return_index=True, return_inverse=True)
         offsets, ids = self.tokens.row_splits, self.tokens.token_ids
         hashes = [zlib.crc32(ids[offsets[row] : offsets[row + 1]].tobytes()) for row in self.indices[firsts]]
-        return np.array(hashes)[example_of_row] % _FOLDS
+        return np.asarray(np.array(hashes)[example_of_row] % _FOLDS)
 
 
 def frozen_start(
@@ -91,7 +91,7 @@ def frozen_start(
     task, head, started = learner.task, learner.head(), time.perf_counter()
     out_of_fold: tuple[OutOfFoldPredictions, ...] = ()
     extra_seconds = 0.0
-    if has_trained_head or "head/output/kernel" not in head:
+    if has_trained_head or f"{task.objective.scope}/output/kernel" not in head:
         origin, outputs = "the model as it came", learner.outputs(validation)
         rate = len(validation.rows) / (time.perf_counter() - started)
     else:
@@ -142,8 +142,8 @@ def fit_head(
     settings: TrainingSettings,
 ) -> tuple[dict[str, np.ndarray], tuple[OutOfFoldPredictions, ...], float]:
     """Returns the fitted head, the out-of-fold predictions, and the seconds spent on label noise."""
-    standardization = standardizing_weights(training.split.rows)
-    linear = LinearFit(task, standardization)
+    standardization = standardizing_weights(training.split.rows, task.objective.scope)
+    linear = LinearFit(task.objective, standardization)
 
     def fit(training: Split, held_out: Split) -> dict[str, np.ndarray]:
         if settings.hidden_layers:
@@ -151,13 +151,13 @@ def fit_head(
         return linear.fit_best_penalty(training, held_out)
 
     fitted = fit(training.split, validation.split)
-    if not isinstance(task, PooledTask):
+    if not task.finds_suspect_labels:
         return fitted, (), 0.0
     started = time.perf_counter()
     out_of_fold = _cross_validate(linear, training, validation)
     if out_of_fold:
         _, outputs, targets = map(np.concatenate, zip(*out_of_fold, strict=True))
-        is_wrong = probability_wrong(task.label_likelihoods(outputs, targets)) > LIKELY_WRONG
+        is_wrong = probability_wrong(task.objective.label_likelihoods(outputs, targets)) > LIKELY_WRONG
         train_rows, validation_rows = (predictions.rows for predictions in out_of_fold)
         in_train, in_validation = np.split(is_wrong, [len(train_rows)])
         # If the heads reject half of a split, they are the ones in error, and those rows are the evidence.
@@ -203,7 +203,8 @@ def _train_mlp_head(
         epochs, rate = settings.epochs or schedule.epochs, settings.learning_rate or schedule.peak_rate
         schedule = Schedule(epochs, rate, max(schedule.patience, settings.patience))
     hardware = Hardware(tf.distribute.get_strategy(), tf.float32, xla=False, devices="")
-    learner = Learner(CachedBackbone(training.rows.shape[1]), task, head, hardware, settings)
+    backbone = CachedBackbone(training.rows.shape[1], task.objective.scope)
+    learner = Learner(backbone, task, head, hardware, settings)
     source, attempt = InMemoryBatches(training, settings.batch_size, settings.seed), Attempt("head", schedule)
     train(learner, source, validation, attempt, settings.warmup)
     return attempt.best.weights if attempt.best else head

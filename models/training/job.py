@@ -13,8 +13,8 @@ from models.encoders.checkpoint import Checkpoint
 from models.hardware import detect_hardware
 from models.settings import TrainingSettings
 from models.split import Split
-from models.tasks.base import Task
-from models.tasks.head import is_head
+from models.tasks.base import Objective, Task
+from models.tasks.head import HEAD_SCOPE, is_head
 from models.training.backbones import EncoderBackbone
 from models.training.checkpointing import TrainingCheckpoints
 from models.training.distillation import Teacher, student_architecture
@@ -55,7 +55,7 @@ class Job:
         warm = bool(parent_weights)
         architecture, rows = student_architecture(checkpoint, settings), training_rows(splits)
         backbone, schedule = plan_training(architecture, task, max_length, rows, settings, warm)
-        weights = dict(parent_weights or checkpoint.weights(task.objective.pretrained_head))
+        weights = dict(parent_weights or _pretrained_weights(checkpoint, task.objective))
         training, validation, *unlabelled = splits
         if task.objective.pretrained_head and not any(map(is_head, weights)):
             log.info("the encoder has no trained head for this task, so a new one is trained")
@@ -95,6 +95,12 @@ class Job:
             )
         writer.close()
         return result
+
+
+def _pretrained_weights(checkpoint: Checkpoint, objective: Objective) -> dict[str, np.ndarray]:
+    """Returns the encoder's weights, and those of a head that suits the task, renamed into its scope."""
+    weights = checkpoint.weights(objective.pretrained_head)
+    return {name.replace(HEAD_SCOPE, objective.scope, 1): value for name, value in weights.items()}
 
 
 def training_rows(splits: Sequence[Split]) -> int:

@@ -40,7 +40,7 @@ class LayerCache:
         if not backbone.frozen_layers or any(split.resample for split in splits):
             return False
         tokens = sum(len(split.rows.token_ids) for split in splits)
-        return tokens * backbone.architecture.width * dtype.size <= _MAX_CACHE_BYTES
+        return tokens * backbone.architecture.width * int(dtype.size) <= _MAX_CACHE_BYTES
 
     def fill(self, split: Split) -> Split:
         """Returns the split with the output of the frozen layers attached to each token."""

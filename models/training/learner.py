@@ -125,7 +125,7 @@ class Learner:
                 shard_id = (step << 24) + number * self._replicas + replica
                 seed = np.array([self._settings.seed, shard_id], np.int64)
                 micro_batches[number].append([batch, *targets, weights, seed, np.array(rate, np.float32)])
-        return tf.nest.map_structure(tf.constant, micro_batches)
+        return [tf.nest.map_structure(tf.constant, shards) for shards in micro_batches]
 
     def update(self, micro_batches: MicroBatches) -> tf.Tensor:
         """Runs one optimizer step, and returns the batch's mean loss without waiting for the device."""
@@ -197,12 +197,10 @@ class Learner:
 
     def _loss_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
         """Returns the weights of the task loss and the distillation loss, with shape [targets, 2]."""
-        weights = self.task.objective.loss_weights(
-            split.targets[self.backbone.target_indices(split.rows, indices)]
-        )
+        targets = split.targets[self.backbone.target_indices(split.rows, indices)]
         is_labelled = indices < (split.labelled_rows or len(split.rows))
-        weights = weights * np.repeat(is_labelled, self.backbone.target_counts(split.rows, indices))
-        return np.column_stack([weights, np.ones(len(weights))])
+        has_label = np.repeat(is_labelled, self.backbone.target_counts(split.rows, indices))
+        return np.column_stack([self.task.objective.loss_weights(targets) * has_label, np.ones(len(targets))])
 
     def _on_each_replica(self, function: Callable[..., Any], signature: list[Any]) -> Any:
         """Returns a tf.function that runs `function` on every replica, from one argument list for each.

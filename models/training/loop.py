@@ -30,7 +30,7 @@ class Candidate:
     origin: str  # such as "fine-tuning, epoch 2"
     weights: dict[str, np.ndarray]
     validation: Metrics
-    # The outputs and targets from which `Task.validate` computed the metrics.
+    # The outputs and targets from which `Objective.validate` computed the metrics.
     outputs: Any = None
     targets: Any = None
 

@@ -17,7 +17,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from common.errors import InputError, RunFailed
 from common.progress import log
@@ -55,12 +55,12 @@ def run_as_chief(job: Job, folders: JobPaths) -> TrainingResult:
     """Runs the job as the chief, together with the workers."""
     _skip_release.set()
     log.info("waiting for the workers in TF_CONFIG")
-    return _run_in_subprocess(job, folders)
+    return cast("TrainingResult", _run_in_subprocess(job, folders))
 
 
 def run_as_worker() -> bool:
     """Runs the chief's job as a worker. Returns whether the chief had anything to train."""
-    return _run_in_subprocess(None, None)
+    return bool(_run_in_subprocess(None, None))
 
 
 @contextlib.contextmanager

@@ -14,20 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.labels.base import BadLabel, LabelReader, SkipMasks, convert_rows
+from preprocessing.labels.base import BadLabel, LabelReader, ParsedLabels, convert_rows
 from preprocessing.reading.columns import columns_matching, describe_columns, find_column
 from preprocessing.reading.records import cell_text
 from preprocessing.reading.rows import Table, table_from_rows
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
 
-_ANSWER_NAMES = {"answers", "answer", "answer text", "answers.text"}
-
 
 class AnswerReader(LabelReader):
     text_count = 2
     has_offsets = True
     grouping_text_index = 1
+    usual_label_names = ("answers", "answer", "answer text", "answers.text")
 
     def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
         return read_table(path, settings, requested, functools.partial(_read_squad, path))
@@ -42,13 +41,7 @@ class AnswerReader(LabelReader):
             )
         return super().text_columns(table, named or found, excluded)
 
-    def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
-        matches = columns_matching(table.columns.column_names, _ANSWER_NAMES)
-        return matches if len(matches) == 1 else super().label_columns(table, excluded)
-
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         start_column = find_column(table, "answers.answer_start") or find_column(table, "answer_start")
         starts = table.columns[start_column] if start_column else pa.repeat("", table.columns.num_rows)
         return convert_rows(_locate_answers, table.columns[texts[1]], table.columns[columns[0]], starts)

@@ -14,12 +14,14 @@ from common.errors import InputError
 from preprocessing.hashing import dictionary_encode
 from preprocessing.label_names import label_key
 from preprocessing.labels.classes import Classes, merge_spellings
-from preprocessing.reading.columns import label_column, text_columns
+from preprocessing.reading.columns import columns_matching, label_column, text_columns
 from preprocessing.reading.tables import Table, read_table
 from preprocessing.settings import FormatSettings
 
 # Maps each reason for skipping rows to a mask of the rows that it applies to.
 type SkipMasks = dict[str, np.ndarray]
+# One file's stored labels, and its rows to skip.
+type ParsedLabels = tuple[pa.Array | pa.ChunkedArray, SkipMasks]
 # Returns a class's new name, or None to remove the class.
 type Rename = Callable[[str], str | None]
 # Maps a column's name, such as the text or the stored label, to a list or array with a value for each row.
@@ -49,6 +51,8 @@ class LabelReader(abc.ABC):
     # The index of a text column, such as the context, whose duplicates must stay within one split.
     grouping_text_index: int | None = None
     has_classes = False
+    # A single column with one of these names is taken as the label column.
+    usual_label_names: tuple[str, ...] = ()
 
     def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
         return read_table(path, settings, requested)
@@ -58,15 +62,14 @@ class LabelReader(abc.ABC):
 
     def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
         """Returns the names of the label columns when --label is not given. Raises if they are ambiguous."""
-        return [label_column(table, excluded)]
+        matches = columns_matching(table.columns.column_names, self.usual_label_names)
+        return matches if len(matches) == 1 else [label_column(table, excluded)]
 
     def trim_texts(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
         return texts if self.has_offsets else pc.utf8_trim_whitespace(texts)
 
     @abc.abstractmethod
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         """Returns one file's stored labels and the rows to skip, given its text and label column names."""
 
     def finalize(self, labels: pa.ChunkedArray, columns: Sequence[str], max_classes: int) -> Labels:
@@ -108,6 +111,10 @@ class LabelReader(abc.ABC):
         """Returns what the task needs to know about the training labels, apart from the class counts."""
         return {}
 
+    def mean_and_std(self, statistics: Mapping[str, Any]) -> tuple[float, float] | None:
+        """Returns the labels' mean and standard deviation from `statistics`, if the labels are numbers."""
+        return None
+
 
 class ClassListReader(LabelReader):
     """The base of readers whose labels can each contain any number of classes."""
@@ -131,7 +138,7 @@ def take_rows(rows: Rows, indices: np.ndarray) -> dict[str, Any]:
     }
 
 
-def convert_rows(convert: Callable[..., str], *columns: pa.ChunkedArray) -> tuple[pa.Array, SkipMasks]:
+def convert_rows(convert: Callable[..., str], *columns: pa.ChunkedArray) -> ParsedLabels:
     """Returns stored labels and rows to skip. `convert` takes one row's cells and may raise BadLabel."""
     labels = []
     skip_masks: SkipMasks = collections.defaultdict(lambda: np.zeros(len(columns[0]), bool))

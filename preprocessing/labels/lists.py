@@ -8,14 +8,13 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
 from preprocessing.label_names import label_key
-from preprocessing.labels.base import BadLabel, ClassListReader, Rename, SkipMasks, convert_rows
+from preprocessing.labels.base import BadLabel, ClassListReader, ParsedLabels, Rename, convert_rows
 from preprocessing.reading.columns import columns_matching
 from preprocessing.reading.rows import Table
 
@@ -44,9 +43,7 @@ class MultilabelReader(ClassListReader):
             indicators = [name for name in available if name in indicators or name in blank]
         return indicators if len(indicators) > 1 else super().label_columns(table, excluded)
 
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         cells = [table.columns[name] for name in columns]
         if len(columns) > 1:
             return _from_indicators(columns, cells)
@@ -81,7 +78,7 @@ def is_indicator_column(column: pa.ChunkedArray) -> bool:
     return yes_or_no > 0.9 * (len(column) - blanks)
 
 
-def _from_indicators(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> tuple[pa.Array, SkipMasks]:
+def _from_indicators(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> ParsedLabels:
     # In a column that writes "no" explicitly, a blank cell is a missing label.
     no_values_by_column = [_NO if _distinct_cells(column) & _NO else {""} for column in columns]
 
@@ -96,7 +93,7 @@ def _from_indicators(names: Sequence[str], columns: Sequence[pa.ChunkedArray]) -
     return convert_rows(convert, *columns)
 
 
-def _from_lists(path: str, name: str, column: pa.ChunkedArray) -> tuple[pa.Array, SkipMasks]:
+def _from_lists(path: str, name: str, column: pa.ChunkedArray) -> ParsedLabels:
     values = _distinct_cells(column)
     # If any cell is in brackets, a cell without them is a single class. Otherwise all use one separator.
     bracketed = any(value.startswith(("[", "{")) for value in values)

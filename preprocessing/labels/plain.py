@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from common.errors import InputError
 from preprocessing.hashing import BLANK, value_keys
-from preprocessing.labels.base import BadLabel, LabelReader, Labels, Rename, SkipMasks, convert_rows
+from preprocessing.labels.base import BadLabel, LabelReader, Labels, ParsedLabels, Rename, convert_rows
 from preprocessing.labels.classes import find_classes
 from preprocessing.labels.lists import is_indicator_column
 from preprocessing.reading.columns import columns_matching, find_column, label_column
@@ -38,9 +38,7 @@ _PASSAGE_NAMES = {"passage", "answer", "positive", "document", "context", "body"
 class SingleLabelReader(LabelReader):
     has_classes = True
 
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         labels = table.columns[columns[0]]
         return labels, {f"no label in column {columns[0]!r}": value_keys(labels) == BLANK}
 
@@ -71,9 +69,7 @@ class NumberReader(LabelReader):
         # Do not guess from repeating values: among several numeric columns, that one may well be a year.
         return [label_column(table, excluded, guess=False)]
 
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         cells = [cell.strip() for cell in pc.unique(table.columns[columns[0]]).to_pylist()]
         with_dot = [cell for cell in cells if "." in cell]
         # The dot in 1.250 is a decimal point, unless other cells have decimal commas, or the column mixes
@@ -107,6 +103,9 @@ class NumberReader(LabelReader):
         clipped = clipped if np.ptp(clipped) else values
         return {"mean": float(np.mean(clipped)), "spread": float(np.std(clipped))}
 
+    def mean_and_std(self, statistics: Mapping[str, Any]) -> tuple[float, float] | None:
+        return statistics["mean"], statistics["spread"]
+
 
 class UnlabelledReader(LabelReader):
     max_label_columns = 0
@@ -114,9 +113,7 @@ class UnlabelledReader(LabelReader):
     def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
         return []
 
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         return pa.repeat("", table.columns.num_rows), {}
 
 

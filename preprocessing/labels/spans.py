@@ -9,11 +9,10 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from preprocessing.labels.base import BadLabel, ClassListReader, Rename, SkipMasks, convert_rows
-from preprocessing.reading.columns import columns_matching
+from preprocessing.labels.base import BadLabel, ClassListReader, ParsedLabels, Rename, convert_rows
 from preprocessing.reading.rows import SkippedRow, Table, table_from_rows
 from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
@@ -27,17 +26,12 @@ _SAMPLE_LINES, _MIN_TAGGED_LINES = 200, 3
 class SpanReader(ClassListReader):
     text_count = 1
     has_offsets = True
+    usual_label_names = ("spans", "entities")
 
     def read(self, path: str, settings: FormatSettings, requested: Sequence[str]) -> Table:
         return read_table(path, settings, requested, functools.partial(_read_conll, path))
 
-    def label_columns(self, table: Table, excluded: Collection[str]) -> list[str]:
-        matches = columns_matching(table.columns.column_names, {"spans", "entities"})
-        return matches if len(matches) == 1 else super().label_columns(table, excluded)
-
-    def read_labels(
-        self, table: Table, texts: Sequence[str], columns: Sequence[str]
-    ) -> tuple[Any, SkipMasks]:
+    def read_labels(self, table: Table, texts: Sequence[str], columns: Sequence[str]) -> ParsedLabels:
         return convert_rows(_stored_label, table.columns[texts[0]], table.columns[columns[0]])
 
     def class_names(self, label: str) -> list[str]:

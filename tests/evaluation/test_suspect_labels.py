@@ -62,7 +62,7 @@ def test_a_weak_model_s_mistakes_are_not_listed_but_planted_labels_are(rare_frac
         outputs = np.column_stack([np.zeros(rows), logits]) + np.log(
             task.objective.loss_weights(np.arange(2))
         )
-        return probability_wrong(task.label_likelihoods(outputs, targets)) > LIKELY_WRONG
+        return probability_wrong(task.objective.label_likelihoods(outputs, targets)) > LIKELY_WRONG
 
     assert not listed(1.5, np.zeros(rows, bool)).any()
     planted = rng.random(rows) < 0.04

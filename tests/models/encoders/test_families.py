@@ -25,7 +25,7 @@ def test_hidden_states_and_masked_language_model_logits_match_transformers(name,
     batch = TokenRows.from_lengths(token_ids, segment_ids, is_real.sum(1)).pack(np.arange(len(is_real)))
     hidden = encode(architecture, weights, batch, dropout=dropout)[: len(token_ids)]
     np.testing.assert_allclose(hidden, reference["hidden"], atol=1e-5)
-    logits = TASKS["mlm"]({}).outputs(architecture, weights, hidden, None)
+    logits = TASKS["mlm"]({}).objective.outputs(architecture, weights, hidden, None)
     np.testing.assert_allclose(logits, reference["logits"], atol=1e-4)
 
 

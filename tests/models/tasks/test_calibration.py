@@ -18,7 +18,9 @@ def test_a_temperature_from_validation_holds_on_other_rows():
         task.objective.validate(*overconfident(rng, 2000)),
         overconfident(rng, 20_000),
     )
-    raw, calibrated = (task.predictions(outputs, fit)["score"] for fit in ({"temperature": 1}, validation))
+    raw, calibrated = (
+        task.head.predictions(outputs, fit)["score"] for fit in ({"temperature": 1}, validation)
+    )
     correct = outputs.argmax(1) == targets
     assert calibration_error(raw, correct) > 0.15 and calibration_error(calibrated, correct) < 0.02
 
@@ -31,7 +33,7 @@ def test_multilabel_is_calibrated_and_its_thresholds_select_the_same_labels():
         rng.random(logits.shape) < scipy.special.expit(logits),
     )
     validation = task.objective.validate(outputs, targets)
-    predictions = task.predictions(outputs, validation)
+    predictions = task.head.predictions(outputs, validation)
     assert validation["temperature"] == pytest.approx(2, rel=0.1)
     micro_f1 = 2 * (predictions["selected"] & targets).sum() / (predictions["selected"].sum() + targets.sum())
     assert micro_f1 == pytest.approx(validation["micro_f1"], abs=1e-3)
@@ -44,7 +46,7 @@ def test_a_low_threshold_at_a_low_temperature_does_not_select_every_text():
     outputs[:, 0] = np.where(targets[:, 0], -2, -7)
     validation = task.objective.validate(outputs, targets)
     assert 0 < validation["thresholds"][0] < 5e-7
-    np.testing.assert_array_equal(task.predictions(outputs, validation)["selected"], targets)
+    np.testing.assert_array_equal(task.head.predictions(outputs, validation)["selected"], targets)
 
 
 def test_the_abstention_threshold_usually_reaches_the_target_without_overshooting():

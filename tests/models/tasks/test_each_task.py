@@ -17,9 +17,12 @@ from evaluation.gate import Evidence, apply_rules
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from models.encoders.checkpoint import open_checkpoint
+from models.export.saved_model import write_saved_model
 from models.hardware import Hardware
+from models.inference import predictor
 from models.settings import ModelSettings, TrainingSettings
 from models.tasks import TASKS
+from models.tasks.serving_graph import to_numpy
 from models.training.backbones import EncoderBackbone
 from models.training.checkpointing import TrainingCheckpoints
 from models.training.learner import Learner
@@ -111,7 +114,9 @@ def test_entity_scores_equal_seqeval_s():
         "text": [" ".join(words)] * len(true),
         "label": [json.dumps({"spans": spans_from_tags(words, tags), "words": True}) for tags in true],
     }
-    metrics = TASKS["tagging"]({"a": 1, "b": 1}).metrics(predictions | {"count": list(map(len, spans))}, rows)
+    metrics = TASKS["tagging"]({"a": 1, "b": 1}).metrics.compute(
+        predictions | {"count": list(map(len, spans))}, rows
+    )
     assert [metrics[name] for name in ("f1", "precision", "recall", "macro_f1")] == pytest.approx(
         [
             *(
@@ -121,6 +126,25 @@ def test_entity_scores_equal_seqeval_s():
             seqeval.f1_score(true, predicted, average="macro"),
         ]
     )
+
+
+def test_a_very_long_text_is_tagged_in_segments(checkpoint, tmp_path, monkeypatch):
+    task, tokenizer = TASKS["tagging"]({"a": 1}), Tokenizer(checkpoint.vocabulary)
+    texts = [f"{text} zebra" for text, _ in messages(60)]
+    labels = [json.dumps({"spans": [[len(text) - 5, len(text), "a"]], "words": False}) for text in texts]
+    backbone = EncoderBackbone(checkpoint.architecture, task, "mean", 16)
+    best = fit_head(backbone, checkpoint.weights(), examples(checkpoint, task, [texts], labels))
+
+    def transform(columns):
+        return task.tokenize(tokenizer, columns.values())
+
+    write_saved_model(str(tmp_path), backbone, best, Layout(checkpoint.vocabulary, 16), transform, ["text"])
+    (tmp_path / "manifest.json").write_text(json.dumps({"task": "tagging", "label_counts": {"a": 1}}))
+    # The fourth entity crosses the end of the first segment.
+    text, calls = ("my zebra" + " " * 66_657) * 5, []
+    monkeypatch.setattr(predictor, "to_numpy", lambda outputs: calls.append(1) or to_numpy(outputs))
+    predictions = predictor.predict(str(tmp_path), {"text": [text]})
+    assert len(calls) == 2 and predictions["starts"].tolist() == [list(range(3, len(text), 66_665))]
 
 
 def test_a_window_without_the_whole_answer_points_at_its_first_token(checkpoint):
@@ -136,7 +160,7 @@ def test_a_window_without_the_whole_answer_points_at_its_first_token(checkpoint)
 def test_answers_are_compared_as_squad_does():
     answers = np.array(["The Eiffel Tower!", "tower of london", "", "x"], object)
     labels = ['[[0, "Paris"], [9, "eiffel  tower"]]', '[[0, "a tower"]]', "[]", "[]"]
-    metrics = TASKS["qa"]({}).metrics({"answer": answers}, {"label": labels})
+    metrics = TASKS["qa"]({}).metrics.compute({"answer": answers}, {"label": labels})
     assert metrics == pytest.approx({"exact_match": 0.5, "f1": (1 + 0.5 + 1 + 0) / 4})
 
 

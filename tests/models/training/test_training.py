@@ -43,7 +43,7 @@ class ClassifierJob:
             tokens = TokenRows(
                 token_ids.values.numpy(), segment_ids.values.numpy(), token_ids.row_splits.numpy()
             )
-            return Split(tokens, self.task.targets(labels))
+            return Split(tokens, self.task.objective.targets(labels))
 
         self.splits = split(rows[60:]), split(rows[:60])
 
