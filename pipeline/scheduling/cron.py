@@ -1,23 +1,25 @@
 """Parses a five-field cron expression, and translates it for systemd, KFP and Vertex."""
 
-from __future__ import annotations
-
+import contextlib
 import re
 from dataclasses import dataclass
+from typing import Self, cast
+
+from cronsim import CronSimError
+from cronsim.cronsim import Field
 
 from common.errors import InputError
 
-_DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-# Each field's name, its lowest and highest value, and the names of its values in ascending order.
-_FIELDS = (
-    ("minute", 0, 59, ()),
-    ("hour", 0, 23, ()),
-    ("day of the month", 1, 31, ()),
-    ("month", 1, 12, _MONTHS),
-    ("day of the week", 0, 7, _DAYS),
-)
-_PART = re.compile(r"(?:\*|(?P<first>\w+)-(?P<last>\w+))(?:/(?P<step>[1-9]\d*))?|(?P<only>\w+)", re.ASCII)
+_DAYS = ("Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat")
+_FIELD_NAMES = {
+    Field.MINUTE: "a minute",
+    Field.HOUR: "an hour",
+    Field.DAY: "a day of the month",
+    Field.MONTH: "a month",
+    Field.DOW: "a day of the week",
+}
+# cronsim also reads extensions such as `L`, `5#2` and `5/10`, which not every scheduler understands.
+_STANDARD_SYNTAX = re.compile(r"(\*|\w+-\w+)(/[1-9]\d*)?|\d+|[a-z]{3}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,11 @@ class Cron:
     values: tuple[list[int], ...]
 
     @classmethod
-    def parse(cls, text: str) -> Cron:
+    def parse(cls, text: str) -> Self:
         fields = tuple(text.lower().split())
-        if len(fields) != len(_FIELDS):
+        if len(fields) != len(_FIELD_NAMES):
             raise InputError(f"--cron {text!r}: give five fields, as in '0 3 * * 1' for Mondays at 03:00.")
-        return cls(
-            fields,
-            tuple(_expand_field(field, *limits) for field, limits in zip(fields, _FIELDS, strict=True)),
-        )
+        return cls(fields, tuple(map(_expand_field, fields, _FIELD_NAMES)))
 
     def __str__(self) -> str:
         return " ".join(self.fields)
@@ -52,7 +51,7 @@ class Cron:
             "*" if field == "*" else ",".join(f"{value:02}" for value in values)
             for field, values in zip(self.fields, self.values, strict=True)
         )
-        names = [_DAYS[number].title() for number in sorted({value % 7 for value in self.values[4]})]
+        names = [_DAYS[number] for number in sorted({value % 7 for value in self.values[4]})]
         weekdays, time = "" if len(names) == 7 else ",".join(names) + " ", f"{hour}:{minute}:00"
         if self.fields[2].startswith("*") or self.fields[4].startswith("*"):
             return [f"{weekdays}*-{month}-{day} {time}"]
@@ -61,16 +60,10 @@ class Cron:
         return [f"*-{month}-{day} {time}", f"{weekdays}*-{month}-* {time}"]
 
 
-def _expand_field(field: str, name: str, lowest: int, highest: int, names: tuple[str, ...]) -> list[int]:
-    def number(word: str) -> int:
-        return lowest + names.index(word) if word in names else int(word) if word.isdigit() else -1
-
-    values: set[int] = set()
-    for part in field.split(","):
-        match = _PART.fullmatch(part)
-        first = number(match["only"] or match["first"] or str(lowest)) if match else -1
-        last = number(match["only"] or match["last"] or str(highest)) if match else -1
-        if not match or not lowest <= first <= last <= highest:
-            raise InputError(f"--cron: {part!r} is not a {name}; the range is {lowest} to {highest}.")
-        values.update(range(first, last + 1, int(match["step"] or 1)))
-    return sorted(values)
+def _expand_field(text: str, field: Field) -> list[int]:
+    """Returns one field's values. `CronSim`, which parses whole expressions, refuses some that cron takes."""
+    with contextlib.suppress(CronSimError):
+        if all(map(_STANDARD_SYNTAX.fullmatch, text.split(","))):
+            return sorted(cast(set[int], field.parse(text.upper())))
+    lowest, *_, highest = _expand_field("*", field)
+    raise InputError(f"--cron: {text!r} is not {_FIELD_NAMES[field]}; the range is {lowest} to {highest}.")

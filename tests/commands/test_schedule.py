@@ -20,6 +20,8 @@ needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="
         ("0 3 * * 1", ["Mon *-*-* 03:00:00"]),
         ("*/20 8-10 * JAN,jul 5-7", ["Sun,Fri,Sat *-01,07-* 08,09,10:00,20,40:00"]),
         ("5 0 1 * *", ["*-*-01 00:05:00"]),
+        ("0 3-3 * jan-jan/2 sun-sun", ["Sun *-01-* 03:00:00"]),
+        ("0 0 31 2 *", ["*-02-31 00:00:00"]),
         ("0 0 13 * fri", ["*-*-13 00:00:00", "Fri *-*-* 00:00:00"]),
     ],
 )
@@ -37,6 +39,17 @@ def test_names_and_sunday_become_numbers():
 def test_bad_cron_is_refused(cron):
     with pytest.raises(InputError, match="--cron"):
         Cron.parse(cron)
+
+
+@pytest.mark.parametrize("cron", ["0 0 L * *", "0 0 * * 5L", "0 0 * * 5#2", "5/10 * * * *", "0 0 3 * * 1"])
+def test_extensions_that_some_schedulers_lack_are_refused(cron):
+    with pytest.raises(InputError, match="--cron"):
+        Cron.parse(cron)
+
+
+def test_the_error_names_the_field_and_its_range():
+    with pytest.raises(InputError, match="'24' is not an hour; the range is 0 to 23"):
+        Cron.parse("0 24 * * *")
 
 
 def test_the_crontab_line_survives_cron_and_the_shell():
