@@ -1,6 +1,6 @@
 """Settings for reading and splitting data."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
@@ -9,13 +9,8 @@ from preprocessing.label_names import LabelMap
 # The ways to write null in YAML.
 NULLS = ("", "null", "~")
 
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 # A YAML file may give one value where several are allowed.
-OneOrMore = BeforeValidator(_as_list)
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 SEPARATOR_NAMES = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ","}
 

@@ -42,15 +42,12 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
 def tokens_from_features(features: Mapping[str, Any]) -> list[TokenizedTexts]:
     """Returns the tokens of each text column, from the output features of `preprocessing_fn`."""
     columns = []
-    for name in (name for name in TEXT_COLUMNS if f"{name}_ids" in features):
-        ids, *offsets = (
-            features[key] for field in TokenizedTexts._fields if (key := f"{name}_{field}") in features
-        )
-        if offsets:
-            starts, ends, is_word_start = (ragged.values for ragged in offsets)
-            columns.append(TokenizedTexts(ids, starts, ends, is_word_start > 0))
-        else:
-            columns.append(TokenizedTexts(ids))
+    for name in TEXT_COLUMNS:
+        if f"{name}_starts" in features:
+            starts, ends, opens = (features[f"{name}_{key}"].values for key in ("starts", "ends", "opens"))
+            columns.append(TokenizedTexts(features[f"{name}_ids"], starts, ends, opens > 0))
+        elif f"{name}_ids" in features:
+            columns.append(TokenizedTexts(features[f"{name}_ids"]))
     return columns
 
 
@@ -65,9 +62,6 @@ class SavedTransform(tf.Module):
         [specs], _ = self.saved.transform_fn.structured_input_signature
         # The other features only pass through, so they may be left empty.
         inputs = {name: tf.zeros([0, 1], spec.dtype) for name, spec in specs.items()}
-        inputs |= {
-            name: texts.get(name, tf.zeros_like(texts[TEXT_COLUMNS[0]]))[:, None]
-            for name in TEXT_COLUMNS
-            if name in specs
-        }
+        for name in filter(specs.__contains__, TEXT_COLUMNS):
+            inputs[name] = texts.get(name, tf.zeros_like(texts[TEXT_COLUMNS[0]]))[:, None]
         return tokens_from_features(self.saved.transform_fn(inputs))[: len(texts)]

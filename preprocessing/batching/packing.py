@@ -7,13 +7,11 @@ grid, where several short rows are packed into one grid row. For rows of 4, 1 an
     slots  0 1 2 3 6 4 5                 5 6 4 -1
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -76,48 +74,43 @@ class TokenRows:
         segment_ids: np.ndarray,
         lengths: np.ndarray,
         output_positions: np.ndarray | None = None,
-    ) -> TokenRows:
+    ) -> Self:
         return cls(token_ids, segment_ids, np.concatenate([[0], np.cumsum(lengths)]), output_positions)
 
     @classmethod
-    def of(cls, sequences: Sequences) -> TokenRows:
+    def of(cls, sequences: Sequences) -> Self:
         ids, segment_ids = sequences.token_ids, sequences.segment_ids.numpy().astype(np.int8)
         output_positions = None if sequences.output_positions is None else sequences.output_positions.numpy()
         return cls(ids.values.numpy(), segment_ids, ids.row_splits.numpy(), output_positions)
 
     @classmethod
-    def concatenate(cls, parts: Sequence[TokenRows]) -> TokenRows:
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        masks = [part.output_positions for part in parts if part.output_positions is not None]
         return cls.from_lengths(
             np.concatenate([part.token_ids for part in parts]),
             np.concatenate([part.segment_ids for part in parts]),
             np.concatenate([np.diff(part.row_splits) for part in parts]),
-            None
-            if parts[0].output_positions is None
-            else np.concatenate([np.asarray(part.output_positions) for part in parts]),
+            np.concatenate(masks) if masks else None,
         )
 
     def __len__(self) -> int:
         return len(self.row_splits) - 1
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
-        return self.row_splits[indices + 1] - self.row_splits[indices]
+        return np.asarray(self.row_splits[indices + 1] - self.row_splits[indices])
 
     @functools.cached_property
     def output_splits(self) -> np.ndarray:
         """The row splits of the head's outputs: row `i` has those from entry `i` up to entry `i + 1`."""
         if self.output_positions is None:
             return np.arange(len(self.row_splits))
-        return np.concatenate([[0], np.cumsum(self.output_positions)])[self.row_splits]
+        return np.asarray(np.concatenate([[0], np.cumsum(self.output_positions)])[self.row_splits])
 
-    def take(self, indices: np.ndarray) -> TokenRows:
+    def take(self, indices: np.ndarray) -> Self:
         token_indices = ragged_indices(self.row_splits, indices)
         output_positions = None if self.output_positions is None else self.output_positions[token_indices]
-        return self.from_lengths(
-            self.token_ids[token_indices],
-            self.segment_ids[token_indices],
-            self.lengths(indices),
-            output_positions,
-        )
+        token_ids, segment_ids = self.token_ids[token_indices], self.segment_ids[token_indices]
+        return self.from_lengths(token_ids, segment_ids, self.lengths(indices), output_positions)
 
     def pack(self, indices: np.ndarray, static: StaticShapes | None = None) -> PackedBatch:
         """Returns these rows as a batch. Padding tokens come last, and so do padding rows under `static`."""
@@ -161,7 +154,8 @@ def max_static_tokens(lengths: np.ndarray, width: int) -> float:
 def ragged_indices(splits: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Returns the concatenated ranges from `splits[i]` up to `splits[i + 1]`, for each `i` in `indices`."""
     lengths = splits[indices + 1] - splits[indices]
-    return np.repeat(splits[indices] - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    shifts = splits[indices] - (np.cumsum(lengths) - lengths)
+    return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
 def padded(values: np.ndarray, size: int, fill_value: int = 0) -> np.ndarray:
@@ -203,13 +197,5 @@ def pack_in_graph(
     flat_grid = tf.scatter_nd(slots[:, None], token_indices + 1, [tf.reduce_sum(starts_grid_row) * width])
     grid = tf.reshape(flat_grid, [-1, width]) - 1
     outputs = starts if output_positions is None else tf.cast(tf.where(output_positions)[:, 0], tf.int32)
-    return PackedBatch(
-        token_ids=tf.cast(token_ids.values, tf.int32),
-        segment_ids=tf.cast(segment_ids, tf.int32),
-        positions=positions,
-        rows=rows,
-        slots=slots,
-        grid=grid,
-        starts=starts,
-        output_positions=outputs,
-    )
+    token_ids, segment_ids = tf.cast(token_ids.values, tf.int32), tf.cast(segment_ids, tf.int32)
+    return PackedBatch(token_ids, segment_ids, positions, rows, slots, grid, starts, outputs)

@@ -14,10 +14,18 @@ from preprocessing.datasets.ingestion_report import FileReport, IngestionReport
 from preprocessing.datasets.leaks import check_fragments
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.datasets.parsed_file import ParsedFile, read_source
-from preprocessing.datasets.sampling import sample_for_profile
+from preprocessing.datasets.sampling import sample_for_profile, sample_rows
 from preprocessing.datasets.splits import SPLIT_OF_ROLE, CombinedRows, exclude_held_out, split_rows
-from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXT_COLUMNS
-from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, dictionary_encode, iterate_texts, text_bytes
+from preprocessing.features import LABEL, NEAR_COPY_KEY
+from preprocessing.hashing import (
+    LEFT_OUT,
+    SPLITS,
+    TRAIN,
+    dictionary_encode,
+    iterate_texts,
+    select_texts,
+    text_bytes,
+)
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import LabelReader
 from preprocessing.labels.classes import check_class_coverage, merge_spellings
@@ -43,9 +51,7 @@ class Dataset:
         """Returns the sample of training texts that the token profile uses, as one list per text column."""
         train = self.splits["train"]
         sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), self.report.training_bytes)
-        return [
-            list(iterate_texts(train[name], sample)) for name in TEXT_COLUMNS if name in train.column_names
-        ]
+        return [list(iterate_texts(texts, sample)) for texts in select_texts(train).values()]
 
 
 def read_dataset(
@@ -55,10 +61,8 @@ def read_dataset(
     split_by: str = NEAR_COPY_KEY,
 ) -> Dataset:
     with tempfile.TemporaryDirectory() as staging_folder:
-        files = [
-            read_source(source, settings, label_reader)
-            for source in find_sources(settings, beam_args, staging_folder)
-        ]
+        sources = find_sources(settings, beam_args, staging_folder)
+        files = [read_source(source, settings, label_reader) for source in sources]
     return build_dataset(files, settings, label_reader, split_by)
 
 
@@ -72,9 +76,8 @@ def read_held_out(
     rows = CombinedRows(files)
     labels = rows.table["label"].combine_chunks()
     if label_reader.has_classes:
-        spellings, _ = merge_spellings(
-            label_reader.count_classes(rows.table["label"]), files[0].columns.labels[0], settings.max_classes
-        )
+        counts = label_reader.count_classes(rows.table["label"])
+        spellings, _ = merge_spellings(counts, files[0].columns.labels[0], settings.max_classes)
         labels = label_reader.rename_labels(labels, spellings.__getitem__)
     if settings.near_copies:
         rows.find_near_copies(label_reader.label_codes(labels.to_pylist()))
@@ -83,10 +86,7 @@ def read_held_out(
 
 
 def build_dataset(
-    files: Sequence[ParsedFile],
-    settings: DataSettings,
-    label_reader: LabelReader,
-    split_by: str = NEAR_COPY_KEY,
+    files: Sequence[ParsedFile], settings: DataSettings, label_reader: LabelReader, split_by: str
 ) -> Dataset:
     # Beam's workers finish in any order, so the files are sorted here.
     files = sorted(files, key=lambda file: (SPLIT_OF_ROLE[file.source.role], file.source.path))
@@ -108,20 +108,12 @@ def build_dataset(
     notes = _describe_files(files) + classes.notes + near_copy_notes + duplicate_notes + split_notes
     notes += check_class_coverage(classes, splits, rows.location)
     if len(columns.text) == 1:
-        notes += check_fragments(
-            rows.table["text"],
-            rows.text_keys,
-            splits,
-            rows.group_candidates,
-            rows.location,
-            settings.allow_leaks,
-        )
+        notes += check_fragments(rows, splits, settings.allow_leaks)
 
     tables = {name: rows.select(splits == split, labels.values) for split, name in enumerate(SPLITS)}
     label_columns = _label_columns(files[0], label_map)
-    label_counts = label_reader.count_classes(
-        labels.values.filter(pa.array(splits != LEFT_OUT)), label_columns
-    )
+    used_labels = labels.values.filter(pa.array(splits != LEFT_OUT))
+    label_counts = label_reader.count_classes(used_labels, label_columns)
     train_label_counts = label_reader.count_classes(tables["train"]["label"], label_columns)
     distinct = distinct_rows(rows.near_copy_keys[splits == TRAIN], label_codes[splits == TRAIN])
     if untrained := [name for name in label_counts if not train_label_counts.get(name)]:
@@ -154,11 +146,10 @@ def _check_label_leakage(
 ) -> str | None:
     if not label_reader.has_classes:
         return None
-    rows = np.sort(np.random.default_rng(0).permutation(distinct)[: label_leakage.sample_size(class_count)])
+    rows = distinct[sample_rows(len(distinct), label_leakage.sample_size(class_count))]
     sample = {
-        name: list(map(label_leakage.searched_part, iterate_texts(train[name], rows)))
-        for name in TEXT_COLUMNS
-        if name in train.column_names
+        name: list(map(label_leakage.searched_part, iterate_texts(texts, rows)))
+        for name, texts in select_texts(train).items()
     } | train.select([LABEL, "file", "line"]).take(rows).to_pydict()
     return label_leakage.find_label_leakage(sample, label_reader)
 

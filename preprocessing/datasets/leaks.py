@@ -1,15 +1,16 @@
-"""Finds overlap between the splits: shared keys, and held-out texts that are part of a training text."""
+"""Finds held-out texts that are part of a training text, and so leak between the splits."""
 
 import itertools
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.hashing import BLANK, LEFT_OUT, TRAIN, batches_by_size, iterate_texts, normalise
+from preprocessing.datasets.splits import CombinedRows
+from preprocessing.hashing import BLANK, TRAIN, batches_by_size, iterate_texts, normalise
 
 # Shorter texts occur inside others by chance.
 _MIN_FRAGMENT_WORDS = 3
@@ -23,35 +24,16 @@ _STOP_FRACTION_WITH_COLUMN = 0.2
 _STOP_FRACTION = 0.5
 
 
-def remove_overlap(splits: np.ndarray, keys: np.ndarray, order: Sequence[int]) -> dict[int, np.ndarray]:
-    """Keeps each key only in the first split of `order` that has it. Modifies `splits` in place.
-
-    Returns the rows that were left out, grouped by the split that they overlapped with.
-    """
-    overlaps = {}
-    for position, split in enumerate(order[:-1]):
-        later = np.flatnonzero(np.isin(splits, order[position + 1 :]) & (keys != BLANK))
-        overlaps[split] = later[np.isin(keys[later], keys[splits == split])]
-        splits[overlaps[split]] = LEFT_OUT
-    return overlaps
-
-
-def check_fragments(
-    texts: pa.ChunkedArray,
-    keys: np.ndarray,
-    splits: np.ndarray,
-    group_candidates: Mapping[str, np.ndarray],
-    location: Callable[[int], str],
-    allow_leaks: bool,
-) -> list[str]:
+def check_fragments(rows: CombinedRows, splits: np.ndarray, allow_leaks: bool) -> list[str]:
     """Returns a warning if some held-out texts are substrings of training texts, and raises if many are."""
-    probes = _choose_probes(texts, keys, splits)
+    texts = rows.table["text"]
+    probes = _choose_probes(texts, rows.text_keys, splits)
     containers = _find_containers(texts, np.flatnonzero(splits == TRAIN), probes)
     fraction = len(containers) / max(1, len(probes))
     if len(containers) < _MIN_FRAGMENTS or fraction < _WARN_FRACTION:
         return []
 
-    column = _likely_group_column(containers, group_candidates)
+    column = _likely_group_column(containers, rows.group_candidates)
     finding = f"About {fraction:.0%} of the held-out texts are fragments of training texts"
     if allow_leaks or fraction < (_STOP_FRACTION_WITH_COLUMN if column else _STOP_FRACTION):
         return [f"{finding}, so scores may be too high." + (f" Try --group {column}." if column else "")]
@@ -63,8 +45,8 @@ def check_fragments(
     )
     raise InputError(
         f"{finding}, so the score would be inflated. For example, {texts[fragment].as_py()[:60]!r} "
-        f"({location(fragment)}) is part of {location(container)}. {remedy}, so that related rows stay in "
-        "one split. To continue anyway, add --set allow_leaks=true."
+        f"({rows.location(fragment)}) is part of {rows.location(container)}. {remedy}, so that related rows "
+        "stay in one split. To continue anyway, add --set allow_leaks=true."
     )
 
 
@@ -80,14 +62,13 @@ def _choose_probes(texts: pa.ChunkedArray, keys: np.ndarray, splits: np.ndarray)
 
 def _find_containers(texts: pa.ChunkedArray, rows: np.ndarray, probes: Mapping[int, str]) -> dict[int, int]:
     """Returns, for each probe text that occurs verbatim inside one of `rows`, the first such row."""
-    unmatched = {probe: f" {text} ".encode() for probe, text in probes.items()}
+    needles = {probe: f" {text} ".encode() for probe, text in probes.items()}
     containers = {}
     for batch in batches_by_size(pc.binary_length(texts).to_numpy()[rows], _BATCH_BYTES):
         haystack = "".join(f" {normalise(text)} \n" for text in iterate_texts(texts, rows[batch])).encode()
-        for probe, needle in list(unmatched.items()):
-            if (offset := haystack.find(needle)) >= 0:
+        for probe, needle in needles.items():
+            if probe not in containers and (offset := haystack.find(needle)) >= 0:
                 containers[probe] = int(rows[batch.start + haystack.count(b"\n", 0, offset)])
-                del unmatched[probe]
     return containers
 
 

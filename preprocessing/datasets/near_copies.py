@@ -75,7 +75,7 @@ def distinct_rows(keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
     _, first_rows, counts = np.unique(group_and_label, return_index=True, return_counts=True)
     majority = np.zeros(groups.max() + 1, int)
     np.maximum.at(majority, groups[first_rows], counts)
-    return np.sort(first_rows[counts == majority[groups[first_rows]]])
+    return np.asarray(np.sort(first_rows[counts == majority[groups[first_rows]]]))
 
 
 def has_near_copy(keys: np.ndarray, text_keys: np.ndarray) -> np.ndarray:

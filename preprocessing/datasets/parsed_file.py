@@ -16,9 +16,8 @@ from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import LabelReader
 from preprocessing.labels.plain import TextOnlyReader
 from preprocessing.reading.columns import count_distinct, find_column, require_column
-from preprocessing.reading.rows import SkippedRow, filter_rows
+from preprocessing.reading.rows import SkippedRow, Table, filter_rows
 from preprocessing.reading.sources import Source
-from preprocessing.reading.tables import Table
 from preprocessing.settings import DataSettings
 
 # The gate tests each slice separately, so slicing by a column of ids would only add noise.
@@ -70,15 +69,16 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
     texts = [label_reader.trim_texts(table.columns[name]) for name in columns.text]
     keys = [text_keys(column) for column in texts]
     labels, label_errors = label_reader.read_labels(table, columns.text, columns.labels)
-    rows_by_error = {
-        f"no text in column {name!r}": key == BLANK for name, key in zip(columns.text, keys, strict=True)
-    } | label_errors
+    skipped, usable = list(table.skipped), np.ones(len(table.lines), dtype=bool)
 
-    skipped = list(table.skipped)
-    usable = np.ones(len(table.lines), dtype=bool)
-    for reason, has_error in rows_by_error.items():
-        skipped += [SkippedRow(source.path, int(line), reason) for line in table.lines[usable & has_error]]
-        usable &= ~has_error
+    def skip(mask: np.ndarray, reason: str) -> None:
+        skipped.extend(SkippedRow(source.path, int(line), reason) for line in table.lines[usable & mask])
+        usable[mask] = False
+
+    for name, key in zip(columns.text, keys, strict=True):
+        skip(key == BLANK, f"no text in column {name!r}")
+    for reason, has_error in label_errors.items():
+        skip(has_error, reason)
     skipped.sort(key=lambda row: row.line)
     _check_skipped(table, skipped, int(usable.sum()), settings.max_skipped_share)
 
@@ -86,11 +86,7 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
         if not label_reader.has_classes:
             raise InputError("label_map: this task has no classes. Leave the setting out.")
         labels = label_reader.rename_labels(labels, LabelMap(settings.label_map))
-        removed = usable & np.asarray(labels.is_null())
-        skipped += [
-            SkippedRow(source.path, int(line), "label_map removes its class") for line in table.lines[removed]
-        ]
-        usable &= ~removed
+        skip(np.asarray(labels.is_null()), "label_map removes its class")
 
     notes = list(table.notes)
     if settings.group and not columns.group:
@@ -101,9 +97,8 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
         rows = rows.append_column(SLICE_PREFIX + name, _slice_values(table, name, has_test_rows))
     blank_keys = np.full_like(keys[0], BLANK)
     group_keys = value_keys(table.columns[columns.group]) if columns.group else blank_keys
-    shared_keys = (
-        blank_keys if label_reader.grouping_text_index is None else keys[label_reader.grouping_text_index]
-    )
+    shared_index = label_reader.grouping_text_index
+    shared_keys = blank_keys if shared_index is None else keys[shared_index]
     return ParsedFile(
         source=source,
         digest=table.digest,
@@ -114,9 +109,7 @@ def read_source(source: Source, settings: DataSettings, label_reader: LabelReade
         text_keys=np.sum(keys, axis=0, dtype=np.uint64)[usable],
         group_keys=(group_keys if settings.group else shared_keys)[usable],
         shared_keys=shared_keys[usable],
-        group_candidates={
-            name: value_keys(table.columns[name])[usable] for name in _group_candidates(table, columns)
-        },
+        group_candidates=_group_candidates(table, columns, usable),
         skipped=skipped,
         notes=notes,
     )
@@ -126,11 +119,9 @@ def _choose_columns(
     table: Table, settings: DataSettings, source: Source, label_reader: LabelReader
 ) -> Columns:
     labels = [require_column(table, name, "--label") for name in settings.label]
-    group = None
     if settings.group and source.role == "data":
-        group = require_column(table, settings.group, "--group")
-    elif settings.group:
-        group = find_column(table, settings.group)
+        require_column(table, settings.group, "--group")
+    group = find_column(table, settings.group) if settings.group else None
     slice_columns = [find_column(table, name) for name in settings.slices]
     reserved = [name for name in (*labels, group, *slice_columns) if name]
     text = label_reader.text_columns(table, settings.text, reserved)
@@ -154,11 +145,12 @@ def _slice_values(table: Table, name: str, has_test_rows: bool) -> pa.ChunkedArr
     return pc.utf8_lower(pc.utf8_trim_whitespace(table.columns[column]))
 
 
-def _group_candidates(table: Table, columns: Columns) -> list[str]:
+def _group_candidates(table: Table, columns: Columns, usable: np.ndarray) -> dict[str, np.ndarray]:
     used = {*columns.text, *columns.labels, columns.group}
     counts = {name: count_distinct(table, name) for name in table.columns.column_names if name not in used}
     repeating = [name for name, count in counts.items() if 2 < count < 0.9 * len(table.lines)]
-    return sorted(repeating, key=counts.__getitem__)[-_MAX_GROUP_CANDIDATES:]
+    names = sorted(repeating, key=counts.__getitem__)[-_MAX_GROUP_CANDIDATES:]
+    return {name: value_keys(table.columns[name])[usable] for name in names}
 
 
 def _check_skipped(

@@ -13,4 +13,4 @@ def sample_for_profile(near_copy_keys: np.ndarray, text_bytes: int) -> np.ndarra
     """Returns a sample of the training rows that is bounded in rows and bytes and has no near copies."""
     rows = np.sort(np.unique(near_copy_keys, return_index=True)[1])
     rows_that_fit = len(near_copy_keys) * _MAX_BYTES // text_bytes
-    return rows[sample_rows(len(rows), min(max(rows_that_fit, _MIN_ROWS), _MAX_ROWS))]
+    return np.asarray(rows[sample_rows(len(rows), min(max(rows_that_fit, _MIN_ROWS), _MAX_ROWS))])

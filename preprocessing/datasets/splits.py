@@ -1,27 +1,20 @@
 """Assigns each row to a split, or records why it is left out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from common.errors import InputError
-from preprocessing.datasets.leaks import remove_overlap
 from preprocessing.datasets.near_copies import has_near_copy, near_copy_keys
 from preprocessing.datasets.parsed_file import ParsedFile
 from preprocessing.features import KEY, NEAR_COPY_KEY, TEXT_COLUMNS
 from preprocessing.hashing import BLANK, LEFT_OUT, SPLITS, TEST, TRAIN, VALIDATION, assign_splits
 from preprocessing.labels.classes import Classes, ensure_classes_in_training, keeps_all_classes
 from preprocessing.reading.rows import SkippedRow, filter_rows, format_count
-from preprocessing.reading.sources import Role
 
-SPLIT_OF_ROLE: dict[Role, int] = {
-    "data": TRAIN,
-    "validation": VALIDATION,
-    "test": TEST,
-    "unlabelled": LEFT_OUT,
-}
+SPLIT_OF_ROLE = {"data": TRAIN, "validation": VALIDATION, "test": TEST, "unlabelled": LEFT_OUT}
 
 
 class CombinedRows:
@@ -41,12 +34,10 @@ class CombinedRows:
         self.near_copy_keys = self.text_keys
         self.group_keys = np.concatenate([file.group_keys for file in files])
         self.shared_keys = np.concatenate([file.shared_keys for file in files])
-        self.group_candidates = {
-            name: np.concatenate(
-                [file.group_candidates.get(name, np.full_like(file.text_keys, BLANK)) for file in files]
-            )
-            for name in files[0].group_candidates
-        }
+        self.group_candidates = {}
+        for name in files[0].group_candidates:
+            keys = [file.group_candidates.get(name, np.full_like(file.text_keys, BLANK)) for file in files]
+            self.group_candidates[name] = np.concatenate(keys)
 
     def find_near_copies(self, label_codes: np.ndarray, min_groups: int = 0) -> list[str]:
         """Sets `near_copy_keys`, unless that would leave too few different texts to split. Returns notes."""
@@ -99,8 +90,11 @@ def split_rows(
     notes: list[str] = []
 
     def drop_overlap(keys: np.ndarray, order: Sequence[int], key_name: str) -> None:
-        for split, overlapping in remove_overlap(splits, keys, order).items():
-            if len(overlapping):
+        """Keeps each key only in the first split of `order` that has it."""
+        for position, split in enumerate(order[:-1]):
+            later = np.flatnonzero(np.isin(splits, order[position + 1 :]) & (keys != BLANK))
+            if len(overlapping := later[np.isin(keys[later], keys[splits == split])]):
+                splits[overlapping] = LEFT_OUT
                 where = "file" if split in from_files else "split"
                 reason = f"its {key_name} is also in the {SPLITS[split]} {where}"
                 left_out.extend(rows.skip(overlapping, reason))
@@ -127,7 +121,7 @@ def split_rows(
     notes += ensure_classes_in_training(classes, splits, split_keys, movable)
     for split in from_hash:
         if not _has_unique_text(splits == split, splits, rows.near_copy_keys):
-            _fill_empty_split(splits, split, split_keys, rows, keeps_all_classes(classes, splits))
+            _fill_empty_split(splits, split, split_keys, rows, classes)
             notes.append(f"No usable row hashed to the {SPLITS[split]} split, so it got some training rows.")
     # Different groups may share a text. Training keeps it, as an earlier model may have trained on it.
     drop_overlap(rows.text_keys, [TRAIN, *from_hash], "text")
@@ -159,7 +153,7 @@ def _all_but_longest_per_group(rows: CombinedRows) -> np.ndarray:
     order = np.lexsort((-pc.utf8_length(rows.table["text"]).to_numpy(), rows.group_keys, rows.file_splits))
     keys, file_splits = rows.group_keys[order], rows.file_splits[order]
     same_as_previous = (keys[1:] == keys[:-1]) & (file_splits[1:] == file_splits[:-1])
-    return np.sort(order[1:][same_as_previous & (keys[1:] != BLANK)])
+    return np.asarray(np.sort(order[1:][same_as_previous & (keys[1:] != BLANK)]))
 
 
 def _has_unique_text(held_out: np.ndarray, splits: np.ndarray, text_keys: np.ndarray) -> bool:
@@ -168,13 +162,10 @@ def _has_unique_text(held_out: np.ndarray, splits: np.ndarray, text_keys: np.nda
 
 
 def _fill_empty_split(
-    splits: np.ndarray,
-    split: int,
-    split_keys: np.ndarray,
-    rows: CombinedRows,
-    is_spare: Callable[[np.ndarray], bool],
+    splits: np.ndarray, split: int, split_keys: np.ndarray, rows: CombinedRows, classes: Classes
 ) -> None:
     """Fills an empty split with the first text or group that training can spare. Modifies `splits`."""
+    is_spare = keeps_all_classes(classes, splits)
     for key in np.unique(split_keys[splits == TRAIN])[:100]:
         moving = (splits == TRAIN) & (split_keys == key)
         if is_spare(moving) and _has_unique_text(moving, splits, rows.near_copy_keys):

@@ -37,12 +37,8 @@ def text_columns(
                 return [by_key[key] for key in pair]
     count = count or 1
     prose = _prose_columns(table, available)
-    for candidates in (
-        columns_matching(available, {"text"}),
-        columns_matching(prose or available, TEXT_NAMES),
-        prose,
-        available,
-    ):
+    by_name = columns_matching(available, {"text"}), columns_matching(prose or available, TEXT_NAMES)
+    for candidates in (*by_name, prose, available):
         if len(candidates) == count:
             return candidates
     request = "the text column with --text" if count == 1 else "both text columns, with --text twice"
@@ -55,12 +51,8 @@ def label_column(table: Table, excluded: Collection[str], guess: bool = True) ->
     if not available:
         raise InputError(f"{table.path} has no column left for the label. {describe_columns(table)}")
     repeating = [name for name in available if 1 < count_distinct(table, name) <= table.columns.num_rows / 2]
-    for candidates in (
-        columns_matching(available, {"label"}),
-        columns_matching(available, LABEL_NAMES),
-        repeating if guess else [],
-        available,
-    ):
+    by_name = columns_matching(available, {"label"}), columns_matching(available, LABEL_NAMES)
+    for candidates in (*by_name, repeating if guess else [], available):
         if len(candidates) == 1:
             return candidates[0]
     raise InputError(f"{table.path}: name the label column with --label. {describe_columns(table)}")

@@ -61,10 +61,8 @@ def _check_quoted_lines(
     """
     labels = {}  # By column index, the values of each column that could hold labels.
     for index, column in enumerate(table.columns.columns):
-        if column.nbytes > _MAX_MEAN_LABEL_BYTES * len(column):
-            continue
-        values = pc.unique(column)
-        if len(values) <= len(column) / 2:
+        is_short = column.nbytes <= _MAX_MEAN_LABEL_BYTES * len(column)
+        if is_short and len(values := pc.unique(column)) <= len(column) / 2:
             labels[index] = {value.strip() for value in values.to_pylist()} - {""}
     labels = {index: values for index, values in labels.items() if values}
     width = table.columns.num_columns

@@ -6,6 +6,7 @@ mistake commas in a text for separators, and drop every line above a stray quote
 
 import csv
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -131,7 +132,7 @@ def _choose_separator(
             trusted = separator == "\t" or (has_column_name and len(rows[0]) > 1)
             if not trusted and _is_punctuation(split_rows, expect_prose=plain_text or has_column_name):
                 continue
-        scores[separator] = (evidence, _most_common_width(split_rows)[1] / len(rows))
+        scores[separator] = (evidence, max(Counter(map(len, split_rows)).values()) / len(rows))
     # A tie goes to the first separator, which is the one least likely to occur in a text.
     return max(scores, key=scores.__getitem__, default=_NO_SEPARATOR)
 
@@ -141,11 +142,6 @@ def _is_punctuation(rows: Sequence[list[str]], expect_prose: bool) -> bool:
     spaced = sum(all(field.startswith(" ") for field in row[1:]) for row in rows) > len(rows) / 2
     repeating = any(len(set(column)) <= len(rows) / 2 for column in zip(*rows, strict=False))
     return (spaced or not repeating) if expect_prose else (spaced and not repeating)
-
-
-def _most_common_width(rows: Sequence[list[str]]) -> tuple[int, int]:
-    """Returns the most common number of fields, and how many rows have it."""
-    return Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
 
 
 def _choose_quoting(lines: Sequence[str], separator: str) -> Quoting:
@@ -160,7 +156,7 @@ def _choose_quoting(lines: Sequence[str], separator: str) -> Quoting:
 
     sample = [line for line in _sample(lines) if line.strip()]
     with_quotes = _sample(line for line in lines if '"' in line)
-    width, _ = _most_common_width([record.fields for record in Dialect(separator).records(sample)])
+    width = statistics.mode([len(record.fields) for record in Dialect(separator).records(sample)] or [1])
 
     if not any(field.startswith('"') for line in with_quotes for field in line.split(separator)):
         # Apostrophes are common in text. They count as quotes only if they wrap a field in most lines, or

@@ -70,10 +70,6 @@ class Grid:
                 rows[row].append(column[position].as_py()[:_SAMPLE_CHARACTERS])
         return rows
 
-    def sample(self) -> list[list[str]]:
-        evenly_spaced = np.linspace(0, len(self) - 1, _SAMPLE_ROWS).astype(np.int64)
-        return self.rows(np.union1d(evenly_spaced, np.arange(len(self))[:HEADER_SEARCH_ROWS]))
-
 
 def _all_blank(strings: pa.Array | pa.ChunkedArray) -> bool:
     return bool(np.asarray(pc.or_(pc.equal(strings, ""), pc.utf8_is_space(strings)), dtype=bool).all())
@@ -88,8 +84,9 @@ def tabulate(
     """
     if not len(grid):
         raise InputError(f"{path} is empty. Export it again, or leave it out.")
-    top_rows = grid.rows(np.arange(len(grid))[:HEADER_SEARCH_ROWS])
-    sample = RowSample(grid.sample())
+    top = np.arange(len(grid))[:HEADER_SEARCH_ROWS]
+    evenly_spaced = np.linspace(0, len(grid) - 1, _SAMPLE_ROWS).astype(np.int64)
+    top_rows, sample = grid.rows(top), RowSample(grid.rows(np.union1d(evenly_spaced, top)))
     header_row = None if header is False else find_header(top_rows, sample, requested, bool(header))
 
     names = [] if header_row is None else top_rows[header_row]
@@ -125,21 +122,21 @@ def tabulate(
         notes.append(f"{path}: some rows have more than {width} fields, which are read as extra columns.")
     return Table(
         path=path,
-        columns=pa.table(columns, names=column_names(names, len(columns))),
+        columns=named_table(names, columns),
         lines=grid.lines[usable],
         dialect=f"{dialect}, {'no header' if header_row is None else 'header'}",
-        has_header=header_row is not None,
         skipped=[SkippedRow(path, int(grid.lines[row]), reasons[row]) for row in sorted(reasons)],
         notes=notes,
     )
 
 
-def column_names(header: Sequence[str], count: int) -> list[str]:
-    """Returns unique names. An unnamed second column becomes "2", and a duplicate "label (2)"."""
-    stripped = [header[index].strip() if index < len(header) else "" for index in range(count)]
+def named_table(header: Sequence[str], columns: Sequence[pa.Array | pa.ChunkedArray]) -> pa.Table:
+    """Returns a table with unique names. An unnamed second column is "2", and a duplicate "label (2)"."""
+    stripped = [header[index].strip() if index < len(header) else "" for index in range(len(columns))]
     names = [name or str(number) for number, name in enumerate(stripped, 1)]
     occurrences = Counter(names)
-    return [name if occurrences[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    names = [name if occurrences[name] == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return pa.table(columns, names=names)
 
 
 def _aligned_rows(grid: Grid, start: int, width: int, ragged: bool) -> np.ndarray:

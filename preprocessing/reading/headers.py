@@ -19,7 +19,7 @@ class RowSample:
     """Statistics of each column in a sample of the rows, against which a possible header is compared."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
-        self.width = Counter(map(len, rows)).most_common(1)[0][0]
+        self.width = statistics.mode(map(len, rows))
         # Concatenated files repeat their header. Dropping duplicates keeps it from looking like data.
         distinct = {tuple(cell.strip() for cell in row) for row in rows if len(row) == self.width}
         self._median_filled = statistics.median(sum(map(bool, row)) for row in distinct)
@@ -41,10 +41,6 @@ class RowSample:
         """Returns whether the row is as full as the data, unlike a title. An index may be left unnamed."""
         filled = sum(bool(cell.strip()) for cell in row)
         return max(min(2, self.width), self._median_filled - 1) <= filled <= self.width
-
-    def looks_like_names(self, row: Row) -> bool:
-        """Returns whether every cell is a short name. That is no evidence if many data rows are as short."""
-        return _all_names(row) and not self.has_short_texts
 
     def is_outlier(self, row: Row) -> bool:
         """Returns whether a cell is the only exception in a column of numbers or of labels."""
@@ -88,11 +84,9 @@ def find_header(
         # Data rows cannot be told from a preamble here, so only the first full row may be the header.
         candidates = candidates[:1]
     chosen_by_number = any(name.strip().isdecimal() for name in requested)
+    # A row of short names suggests a header, unless many data rows are as short.
+    trust_names = not (sample.has_short_texts or chosen_by_number)
     for index in sorted(candidates, key=lambda index: (evidence[index], index), reverse=True):
-        if (
-            evidence[index]
-            or sample.is_outlier(rows[index])
-            or (sample.looks_like_names(rows[index]) and not chosen_by_number)
-        ):
+        if evidence[index] or sample.is_outlier(rows[index]) or (trust_names and _all_names(rows[index])):
             return index
     return next(iter(full_rows), 0) if required else None

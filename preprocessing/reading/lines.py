@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,6 @@ class Lines(Sequence[str]):
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
-
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[line] for line in range(len(self))[index]]
@@ -54,9 +51,6 @@ class Lines(Sequence[str]):
 
 def _ends_lines_with_carriage_returns(content: bytes) -> bool:
     """Returns whether a lone CR ends a line in this file. If not, a lone CR is part of a text."""
-    crlf_count = content.count(b"\r\n")
-    lone_count = content.count(b"\r") - crlf_count - content.count(b"\r\r\n")
-    first_ending = re.search(rb"\r*\n|\r", content)
-    return lone_count > 0 and (
-        lone_count > content.count(b"\n") or (first_ending is not None and first_ending[0] == b"\r")
-    )
+    lone_count = content.count(b"\r") - content.count(b"\r\n") - content.count(b"\r\r\n")
+    ends_first_line = re.match(rb"[^\r\n]*+\r(?!\r*\n)", content) is not None
+    return lone_count > 0 and (lone_count > content.count(b"\n") or ends_first_line)

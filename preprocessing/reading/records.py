@@ -5,8 +5,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ import pyarrow.compute as pc
 
 from common.errors import InputError
 from preprocessing.reading.files import check_expansion, decode
-from preprocessing.reading.grids import column_names
+from preprocessing.reading.grids import named_table
 from preprocessing.reading.rows import MAX_COLUMNS, SkippedRow, StringBuilder, Table
 
 _MAX_KEY_DEPTH = 4
 _LINES_ARE_RECORDS = "lines count records"
+_INVALID = object()  # stands for a line that is not valid JSON
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Numbers are kept as written, because the label 1.10 is not the label 1.1.
 _JSON_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
@@ -97,18 +97,14 @@ def read_tfrecord(path: str, content: bytes, encoding: str | None) -> Table:
 
 
 def _read_json_lines(path: str, lines: Sequence[str]) -> Table:
-    invalid = []
+    def parse(line: str) -> Any:
+        try:
+            return _JSON_DECODER.decode(line.lstrip("\ufeff").rstrip(", "))
+        except (json.JSONDecodeError, RecursionError):
+            return _INVALID
 
-    def numbered_records() -> Iterator[tuple[int, Any]]:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                try:
-                    yield number, _JSON_DECODER.decode(line.lstrip("\ufeff").rstrip(", "))
-                except (json.JSONDecodeError, RecursionError):
-                    invalid.append(SkippedRow(path, number, "not valid JSON"))
-
-    table = _tabulate(path, numbered_records(), "JSON Lines")
-    return replace(table, skipped=sorted([*table.skipped, *invalid], key=lambda row: row.line))
+    records = ((number, parse(line)) for number, line in enumerate(lines, 1) if line.strip())
+    return _tabulate(path, records, "JSON Lines")
 
 
 def _find_records(document: Any) -> list[Any]:
@@ -143,7 +139,9 @@ def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: s
     skipped = []
     for line, record in numbered_records:
         if not isinstance(record, dict):
-            skipped.append(SkippedRow(path, line, "not a JSON object"))
+            skipped.append(
+                SkippedRow(path, line, "not valid JSON" if record is _INVALID else "not a JSON object")
+            )
             continue
         for name, value in _flatten(record).items():
             builders[name].pad(len(lines))
@@ -156,8 +154,7 @@ def _tabulate(path: str, numbered_records: Iterable[tuple[int, Any]], dialect: s
             )
     for column in builders.values():
         column.pad(len(lines))
-    columns = [column.finish() for column in builders.values()]
-    table = pa.table(columns, names=column_names([cell_text(name) for name in builders], len(builders)))
+    table = named_table(list(map(cell_text, builders)), [column.finish() for column in builders.values()])
     return Table(path, table, np.array(lines, dtype=np.int64), dialect, skipped=skipped)
 
 
@@ -187,6 +184,5 @@ def _from_arrow(path: str, table: pa.Table, encoding: str | None, dialect: str) 
         cells = [cell_text(decoded(value, line)) for line, value in enumerate(column.to_pylist(), 1)]
         return pa.array(cells, pa.string())
 
-    names = column_names(table.column_names, table.num_columns)
-    columns = pa.table([as_strings(column) for column in table.columns], names=names)
+    columns = named_table(table.column_names, [as_strings(column) for column in table.columns])
     return Table(path, columns, np.arange(1, table.num_rows + 1, dtype=np.int64), dialect)

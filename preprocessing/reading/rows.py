@@ -28,7 +28,6 @@ class Table:
     columns: pa.Table
     lines: np.ndarray  # Each row's line number in the file.
     dialect: str  # How the file was read, in words, for messages.
-    has_header: bool = True
     skipped: Sequence[SkippedRow] = ()
     notes: Sequence[str] = ()
     digest: str = ""  # The SHA-256 checksum of the file.

@@ -15,13 +15,6 @@ from preprocessing.settings import DataSettings
 
 Role = Literal["data", "validation", "test", "unlabelled"]
 
-_OPTION_NAMES: dict[Role, str] = {
-    "data": "--data",
-    "validation": "--validation-data",
-    "test": "--test-data",
-    "unlabelled": "unlabelled_data",
-}
-
 
 @dataclass(frozen=True)
 class Source:
@@ -42,14 +35,14 @@ def find_sources(
     if not settings.data and not settings.query:
         raise InputError("No data was given. Name a file, a folder or a pattern with --data.")
 
-    patterns: dict[Role, str | None] = {
-        "test": settings.test_data,
-        "validation": settings.validation_data,
-        "unlabelled": settings.unlabelled_data,
-        "data": settings.data,
-    }
+    options: list[tuple[Role, str, str | None]] = [
+        ("test", "--test-data", settings.test_data),
+        ("validation", "--validation-data", settings.validation_data),
+        ("unlabelled", "unlabelled_data", settings.unlabelled_data),
+        ("data", "--data", settings.data),
+    ]
     sources: list[Source] = []
-    for role, pattern in patterns.items():
+    for role, option, pattern in options:
         if not pattern:
             continue
         # A file keeps its first role, because the data folder often contains the test file too.
@@ -60,7 +53,7 @@ def find_sources(
             paths, notes = latest_subfolders(pattern, paths, settings.window)
         if not paths:
             raise InputError(
-                f"{_OPTION_NAMES[role]} {pattern} names only files that are already held out. Give each "
+                f"{option} {pattern} names only files that are already held out. Give each "
                 "option different files, or give only --data, which is then split automatically."
             )
         sources = [Source(path, role, tuple(notes)) for path in paths] + sources
@@ -88,15 +81,11 @@ def _real_path(path: str) -> str:
 
 
 def _find_local(pattern: str) -> list[str]:
-    if os.path.isdir(pattern):
-        return _walk(pattern)
     if os.path.exists(pattern):
-        return [pattern]
-    paths: list[str] = []
-    for match in glob.glob(pattern, recursive=True):
-        if not is_clutter(os.path.basename(match.rstrip("/"))):
-            paths += _walk(match) if os.path.isdir(match) else [match]
-    return paths
+        return _walk(pattern) if os.path.isdir(pattern) else [pattern]
+    matches = glob.glob(pattern, recursive=True)
+    wanted = [match for match in matches if not is_clutter(os.path.basename(match.rstrip("/")))]
+    return [path for match in wanted for path in (_walk(match) if os.path.isdir(match) else [match])]
 
 
 def _walk(folder: str) -> list[str]:

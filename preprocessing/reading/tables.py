@@ -45,7 +45,7 @@ def read_table(
     """Returns all columns of a file. `requested`, the columns that the user named, help find the header."""
     content = read_bytes(path)
     digest = hashlib.sha256(content).hexdigest()
-    table = _parse(path, *unpack(path, content), settings, requested, parser)
+    table = _parse(path, content, settings, requested, parser)
     if not table.columns.num_rows:
         remedy = "Export it again, or leave it out."
         if table.skipped:
@@ -57,13 +57,9 @@ def read_table(
 
 
 def _parse(
-    path: str,
-    name: str,
-    content: bytes,
-    settings: FormatSettings,
-    requested: Sequence[str],
-    parser: TaskParser | None,
+    path: str, content: bytes, settings: FormatSettings, requested: Sequence[str], parser: TaskParser | None
 ) -> Table:
+    name, content = unpack(path, content)
     name = os.path.basename(name).lower()
     for magic_bytes, description in _UNSUPPORTED_FORMATS.items():
         if content.startswith(magic_bytes):

@@ -61,18 +61,15 @@ def _choose_sheet(path: str, sheets: Sequence[Any], title: str | None, requested
         top_rows = {
             sheet: [row for _, row in islice(_numbered_rows(sheet), HEADER_SEARCH_ROWS)] for sheet in visible
         }
-        candidates = [sheet for sheet in visible if top_rows[sheet]] or visible[:1]
+        widths = {sheet: max(map(len, rows)) for sheet, rows in top_rows.items() if rows}
+        candidates = list(widths) or visible[:1]
         # Ignore a sheet of notes, but not one that is as wide as the data: it may be data without a header.
         with_header = [
             sheet for sheet in candidates if any(header_evidence(row, requested) for row in top_rows[sheet])
         ]
         if with_header:
-            width = min(max(map(len, top_rows[sheet])) for sheet in with_header)
-            candidates = [
-                sheet
-                for sheet in candidates
-                if sheet in with_header or max(map(len, top_rows[sheet])) == width
-            ]
+            width = min(widths[sheet] for sheet in with_header)
+            candidates = [sheet for sheet in candidates if sheet in with_header or widths[sheet] == width]
     if len(candidates) != 1:
         problem = "has several sheets with data" if title is None else f"has no sheet {title!r}"
         titles = format_list([sheet.title for sheet in sheets], 20)

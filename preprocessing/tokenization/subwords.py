@@ -9,9 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 import tensorflow_text as tf_text
-from tensorflow_text.python.ops.sentencepiece_tokenizer import (
-    gen_sentencepiece_tokenizer as sentencepiece_ops,
-)
+from tensorflow_text.python.ops.sentencepiece_tokenizer import gen_sentencepiece_tokenizer
 
 from preprocessing.tokenization.characters import byte_characters
 from preprocessing.tokenization.vocabulary import Vocabulary
@@ -100,8 +98,8 @@ def _sentencepiece_splitter(vocabulary: Vocabulary) -> Splitter:
 
     def split(words: tf.Tensor, word_lengths: tf.Tensor) -> tuple[tf.RaggedTensor, tf.Tensor, tf.Tensor]:
         # The raw op embeds the model in the graph, so no initializer has to run first.
-        handle = sentencepiece_ops.sentencepiece_op(model=serialized, shared_name=name)
-        ids, splits, starts, ends = sentencepiece_ops.sentencepiece_tokenize_with_offsets_op(
+        handle = gen_sentencepiece_tokenizer.sentencepiece_op(model=serialized, shared_name=name)
+        ids, splits, starts, ends = gen_sentencepiece_tokenizer.sentencepiece_tokenize_with_offsets_op(
             handle, words, 0, 1.0, False, False, False, tf.int32
         )
         ids_by_word = tf.RaggedTensor.from_row_splits(ids, splits, validate=False)

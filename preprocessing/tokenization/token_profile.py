@@ -51,6 +51,7 @@ def profile_tokens(
     # A high limit costs short rows nothing, so the default leaves room for longer texts than the data has.
     rounded_quantile = 2 ** math.ceil(math.log2(np.quantile(lengths, _LENGTH_QUANTILE)))
     max_length = max_length or min(max(rounded_quantile, _MIN_DEFAULT_LENGTH), max_positions)
+    length_bins = np.searchsorted(LENGTH_EDGES, lengths)
     return TokenProfile(
         rows=rows,
         max_length=max_length,
@@ -58,8 +59,6 @@ def profile_tokens(
         truncated_share=float(np.mean(lengths > max_length)),
         unknown_share=float(unknown_counts.sum() / max(token_counts.sum(), 1)),
         unreadable_share=float(np.mean(3 * unknown_counts >= token_counts)),
-        length_counts=np.bincount(
-            np.searchsorted(LENGTH_EDGES, lengths), minlength=len(LENGTH_EDGES) + 1
-        ).tolist(),
+        length_counts=np.bincount(length_bins, minlength=len(LENGTH_EDGES) + 1).tolist(),
         vocabulary_counts=buckets.tolist(),
     )

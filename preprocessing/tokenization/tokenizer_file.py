@@ -48,7 +48,7 @@ def _convert_normalizer(step: Any) -> Any:
     return step
 
 
-def _convert_pre_tokenizer(tokenizer_json: JsonObject) -> JsonObject | None:
+def _convert_pre_tokenizer(tokenizer_json: JsonObject) -> Any:
     piece_normalizer: Any = tokenizer_json.get("piece_normalizer")
     match piece_normalizer, tokenizer_json["pre_tokenizer"]:
         case None | {"type": "PrefixSpace"} as prefix, {"pattern": {"Regex": {"pattern": pattern}}} if (

@@ -1,24 +1,22 @@
 """Reads a checkpoint's vocabulary and tokenization rules from its tokenizer files."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from common.errors import InputError
 from preprocessing.tokenization.tokenizer_file import JsonObject, to_version_1, token_ids
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "added_tokens.json")
-# Each role's usual spellings: BERT's, then RoBERTa's.
+# By field of Vocabulary: the token's key in tokenizer_config.json, then BERT's and RoBERTa's spellings.
 _SPECIAL_TOKENS = {
-    "unk": ("[UNK]", "<unk>"),
-    "cls": ("[CLS]", "<s>"),
-    "sep": ("[SEP]", "</s>"),
-    "pad": ("[PAD]", "<pad>"),
-    "mask": ("[MASK]", "<mask>"),
+    "unknown_id": ("unk_token", "[UNK]", "<unk>"),
+    "start_id": ("cls_token", "[CLS]", "<s>"),
+    "separator_id": ("sep_token", "[SEP]", "</s>"),
+    "padding_id": ("pad_token", "[PAD]", "<pad>"),
+    "mask_id": ("mask_token", "[MASK]", "<mask>"),
 }
 _TOKENIZER_CLASSES = ("Bert", "DistilBert", "Electra", "Albert", "Roberta", "XLMRoberta", "PreTrained")
 _CHARACTER_NORMALIZERS = ("NFD", "NFKD", "StripAccents", "Lowercase")
@@ -53,7 +51,7 @@ class Vocabulary:
     prefix_space: bool = False
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Vocabulary:
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
         def frozen(value: Any) -> Any:
             return tuple(map(frozen, value)) if isinstance(value, list) else value
 
@@ -72,13 +70,13 @@ def read_vocabulary(folder: Path, vocab_file: Path | None = None) -> Vocabulary:
     for token, index in ids.items():
         tokens[index] = token
 
-    special_ids = {}
-    for role, spellings in _SPECIAL_TOKENS.items():
-        token = config.get(f"{role}_token") or next(filter(ids.__contains__, spellings), spellings[0])
+    special_ids: dict[str, Any] = {}
+    for field, (key, *spellings) in _SPECIAL_TOKENS.items():
+        token = config.get(key) or next(filter(ids.__contains__, spellings), spellings[0])
         token = token["content"] if isinstance(token, dict) else token
         if token in ids:
-            special_ids[role] = ids[token]
-        elif role != "mask":
+            special_ids[field] = ids[token]
+        elif field != "mask_id":
             raise InputError(f"The vocabulary in {folder} lacks {token}.")
 
     try:
@@ -88,16 +86,7 @@ def read_vocabulary(folder: Path, vocab_file: Path | None = None) -> Vocabulary:
             f"The encoder in {folder} tokenizes with {feature}. Bertline supports BERT's WordPiece, "
             "SentencePiece's unigram model and RoBERTa's byte-level BPE."
         ) from None
-    return Vocabulary(
-        tuple(tokens),
-        unknown_id=special_ids["unk"],
-        start_id=special_ids["cls"],
-        separator_id=special_ids["sep"],
-        padding_id=special_ids["pad"],
-        mask_id=special_ids.get("mask"),
-        **_pair_layout(tokenizer_json.get("post_processor") or {}),
-        **rules,
-    )
+    return Vocabulary(tuple(tokens), **special_ids, **_pair_layout(tokenizer_json), **rules)
 
 
 class _Unsupported(Exception):
@@ -129,7 +118,7 @@ def _read_ids(folder: Path, tokenizer_json: JsonObject, vocab_file: Path) -> dic
     return ids
 
 
-def _read_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[str, int]) -> dict[str, Any]:
+def _read_rules(config: JsonObject, tokenizer_json: JsonObject, ids: dict[str, int]) -> dict[str, Any]:
     name = config.get("tokenizer_class") or "TokenizersBackend"
     if name != "TokenizersBackend" and name.partition("Tokenizer")[0] not in _TOKENIZER_CLASSES:
         raise _Unsupported(name)
@@ -144,9 +133,7 @@ def _read_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[str
     return readers[kind](config, tokenizer_json, ids)
 
 
-def _wordpiece_rules(
-    config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[str, int]
-) -> dict[str, Any]:
+def _wordpiece_rules(config: JsonObject, tokenizer_json: JsonObject, ids: dict[str, int]) -> dict[str, Any]:
     if config.get("never_split") or config.get("do_basic_tokenize") is False:
         raise _Unsupported("never_split or do_basic_tokenize=false")
     if tokenizer_json:
@@ -168,27 +155,23 @@ def _wordpiece_rules(
     }
 
 
-def _unigram_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[str, int]) -> dict[str, Any]:
-    _require_steps(tokenizer_json, "pre_tokenizer", ["Metaspace"], ["WhitespaceSplit", "Metaspace"])
-    metaspace = _steps(tokenizer_json, "pre_tokenizer")[-1]
-    if metaspace.get("add_prefix_space") is False or metaspace.get("prepend_scheme") == "never":
+def _unigram_rules(config: JsonObject, tokenizer_json: JsonObject, ids: dict[str, int]) -> dict[str, Any]:
+    steps = _require_steps(tokenizer_json, "pre_tokenizer", ["Metaspace"], ["WhitespaceSplit", "Metaspace"])
+    if steps[-1].get("add_prefix_space") is False or steps[-1].get("prepend_scheme") == "never":
         raise _Unsupported("no space before the first word")
     replacements: list[tuple[str, str]] = []
     normalizers: list[str] = []
     character_map = ""
     for step in _steps(tokenizer_json, "normalizer"):
         kind, pattern = step["type"], step.get("pattern", {})
+        comes_first = not (normalizers or character_map)
         if kind == "Strip" or pattern.get("Regex") == " {2,}":
             continue  # SentencePiece strips and collapses spaces itself
         if kind == "Precompiled" and not character_map:
             character_map = step["precompiled_charsmap"] or ""
         elif kind in _CHARACTER_NORMALIZERS and not character_map:
             normalizers.append(kind)
-        elif (
-            "String" in pattern
-            and len(pattern["String"]) >= len(step["content"])
-            and not (normalizers or character_map)
-        ):
+        elif comes_first and "String" in pattern and len(pattern["String"]) >= len(step["content"]):
             replacements.append((pattern["String"], step["content"]))
         else:
             raise _Unsupported(f"the normalizer {kind}")
@@ -203,10 +186,10 @@ def _unigram_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[
     }
 
 
-def _bpe_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[str, int]) -> dict[str, Any]:
+def _bpe_rules(config: JsonObject, tokenizer_json: JsonObject, ids: dict[str, int]) -> dict[str, Any]:
     _require_steps(tokenizer_json, "normalizer", [])
-    _require_steps(tokenizer_json, "pre_tokenizer", ["ByteLevel"])
-    model, [byte_level] = tokenizer_json["model"], _steps(tokenizer_json, "pre_tokenizer")
+    model = tokenizer_json["model"]
+    [byte_level] = _require_steps(tokenizer_json, "pre_tokenizer", ["ByteLevel"])
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise _Unsupported("BPE that marks parts of words")
     if not byte_level.get("use_regex", True):
@@ -222,7 +205,8 @@ def _bpe_rules(config: JsonObject, tokenizer_json: JsonObject, ids: Mapping[str,
     }
 
 
-def _pair_layout(processor: JsonObject) -> dict[str, Any]:
+def _pair_layout(tokenizer_json: JsonObject) -> dict[str, Any]:
+    processor = tokenizer_json.get("post_processor") or {}
     if processor.get("type") == "RobertaProcessing":
         return {"separators": 2, "second_segment": 0}
     if template := processor.get("pair"):
@@ -233,13 +217,14 @@ def _pair_layout(processor: JsonObject) -> dict[str, Any]:
 
 def _steps(tokenizer_json: JsonObject, stage: str) -> list[JsonObject]:
     step = tokenizer_json.get(stage)
-    return step.get("normalizers", step.get("pretokenizers", [step])) if step else []
+    return list(step.get("normalizers", step.get("pretokenizers", [step]))) if step else []
 
 
-def _require_steps(tokenizer_json: JsonObject, stage: str, *allowed: list[str]) -> None:
-    kinds = [step["type"] for step in _steps(tokenizer_json, stage)]
-    if kinds not in allowed:
+def _require_steps(tokenizer_json: JsonObject, stage: str, *allowed: list[str]) -> list[JsonObject]:
+    steps = _steps(tokenizer_json, stage)
+    if (kinds := [step["type"] for step in steps]) not in allowed:
         raise _Unsupported(f"the {stage} {' and '.join(kinds) or 'none'}")
+    return steps
 
 
 def _read_json(path: Path) -> JsonObject:

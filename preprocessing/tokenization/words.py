@@ -90,13 +90,9 @@ def _split_at_spaces(original: tf.RaggedTensor, table: CharacterTable, offsets: 
         text_start, text_end = (tf.gather(original.row_splits, rows + side) for side in (0, 1))
         starts = origins - text_start
         ends = tf.minimum(tf.maximum(tf.gather(next_sources, kept), origins + 1), text_end) - text_start
-    return WordCharacters(
-        tf.gather(code_points, kept),
-        tf.gather(is_word_start, kept),
-        starts,
-        ends,
-        tf.gather(prefix_sums(is_kept), text_splits),
-    )
+    code_points, is_word_start = tf.gather(code_points, kept), tf.gather(is_word_start, kept)
+    text_splits = tf.gather(prefix_sums(is_kept), text_splits)
+    return WordCharacters(code_points, is_word_start, starts, ends, text_splits)
 
 
 def _split_bytes(texts: tf.Tensor, prefix_space: bool, offsets: bool) -> WordCharacters:
@@ -142,13 +138,10 @@ def _split_bytes(texts: tf.Tensor, prefix_space: bool, offsets: bool) -> WordCha
         positions = tf.range(tf.size(code_points, tf.int64)) - text_starts
         starts = tf.gather(positions + tf.cast(is_space, tf.int64), sources)
         ends = tf.gather(positions + 1, sources)
-    return WordCharacters(
-        tf.gather(characters.byte_characters(), byte_values),
-        tf.gather(is_word_start, sources) & tf.equal(byte_indices.values, 0),
-        starts,
-        ends,
-        tf.gather(byte_indices.row_splits, original.row_splits),
-    )
+    code_points = tf.gather(characters.byte_characters(), byte_values)
+    is_word_start = tf.gather(is_word_start, sources) & tf.equal(byte_indices.values, 0)
+    text_splits = tf.gather(byte_indices.row_splits, original.row_splits)
+    return WordCharacters(code_points, is_word_start, starts, ends, text_splits)
 
 
 def _look_up(pages: tf.Tensor, values: tf.Tensor, code_points: tf.Tensor) -> tf.Tensor:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from common.errors import InputError
 from preprocessing.datasets.dataset import build_dataset, read_source
+from preprocessing.features import NEAR_COPY_KEY
 from preprocessing.hashing import normalise, text_keys
 from preprocessing.labels.plain import SingleLabelReader
 from preprocessing.reading.rows import SkippedRow
@@ -189,7 +190,7 @@ def test_parsed_files_give_the_same_dataset_in_any_order(tmp_path):
         pickle.loads(pickle.dumps(read_source(source, options, SingleLabelReader())))
         for source in find_sources(options)
     ]
-    assert build_dataset(files[::-1], options, SingleLabelReader()) == read_dataset(options)
+    assert build_dataset(files[::-1], options, SingleLabelReader(), NEAR_COPY_KEY) == read_dataset(options)
     assert texts_and_labels(read_dataset(options)) == messages(60)
 
 

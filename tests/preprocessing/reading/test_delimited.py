@@ -177,7 +177,7 @@ def test_a_short_first_row_is_not_taken_for_a_header(tmp_path, label):
 def test_plain_text_lines_are_not_split(tmp_path, texts):
     table = read_as_table(tmp_path / "texts.txt", "\n".join(texts))
     assert cells(table) == [(text,) for text in texts]
-    assert not table.has_header
+    assert table.dialect.endswith("no header")
 
 
 def test_a_text_file_may_still_be_a_table(tmp_path):
