@@ -95,3 +95,8 @@ def listen_on_loopback_only() -> None:
         return bind(server, address.replace("[::]:", "localhost:"))
 
     grpc_server._Server.add_insecure_port = bind_locally
+
+
+def hide_arguments_from_tfx() -> None:
+    """Clears the process's arguments, which `BaseBeamExecutor.__init__` would parse as absl flags."""
+    del sys.argv[1:]

@@ -3,7 +3,6 @@
 import copy
 import functools
 import shutil
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +19,7 @@ from common.console import Console
 from common.progress import log
 from components import artifacts
 from models.tasks import task_named
-from pipeline.beam.settings import listen_on_loopback_only
+from pipeline.beam.settings import hide_arguments_from_tfx, listen_on_loopback_only
 from pipeline.inputs import Inputs
 from pipeline.local.cache import ArtifactCache
 from pipeline.local.workspace import Workspace
@@ -38,8 +37,7 @@ def run_locally(
 ) -> None:
     """Runs the pipeline. Step times go into `seconds` as steps finish, so that they survive a failure."""
     task_named(settings.task)
-    # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
-    del sys.argv[1:]
+    hide_arguments_from_tfx()
     listen_on_loopback_only()
     pipeline = create_pipeline(settings, inputs, workspace.run)
     cache = ArtifactCache(workspace.out)
