@@ -52,14 +52,10 @@ def iterate_texts(texts: pa.Array | pa.ChunkedArray, rows: np.ndarray | None = N
         yield from texts[batch].to_pylist()
 
 
-def select_texts(rows: pa.Table) -> dict[str, pa.ChunkedArray]:
-    return {name: rows[name] for name in TEXT_COLUMNS if name in rows.column_names}
-
-
 def text_bytes(rows: pa.Table) -> np.ndarray:
     """Returns the size of each row's text, or of both texts of a pair."""
-    sizes = [pc.binary_length(texts).to_numpy() for texts in select_texts(rows).values()]
-    return np.sum(sizes, axis=0, dtype=np.int64)
+    columns = [rows[name] for name in TEXT_COLUMNS if name in rows.column_names]
+    return np.sum([pc.binary_length(column).to_numpy() for column in columns], axis=0, dtype=np.int64)
 
 
 def batches_by_size(sizes: np.ndarray, max_size: int) -> Iterator[slice]:

@@ -1,7 +1,7 @@
 """Builds the train, validation and test splits from data files, and reports what happened to every row."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,8 @@ from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.datasets.parsed_file import ParsedFile, read_source
 from preprocessing.datasets.sampling import sample_for_profile, sample_rows
 from preprocessing.datasets.splits import SPLIT_OF_ROLE, CombinedRows, exclude_held_out, split_rows
-from preprocessing.features import LABEL, NEAR_COPY_KEY
-from preprocessing.hashing import (
-    LEFT_OUT,
-    SPLITS,
-    TRAIN,
-    dictionary_encode,
-    iterate_texts,
-    select_texts,
-    text_bytes,
-)
+from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXT_COLUMNS
+from preprocessing.hashing import LEFT_OUT, SPLITS, TRAIN, dictionary_encode, iterate_texts, text_bytes
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import LabelReader
 from preprocessing.labels.classes import check_class_coverage, merge_spellings
@@ -51,7 +43,7 @@ class Dataset:
         """Returns the sample of training texts that the token profile uses, as one list per text column."""
         train = self.splits["train"]
         sample = sample_for_profile(train[NEAR_COPY_KEY].to_numpy(), self.report.training_bytes)
-        return [list(iterate_texts(texts, sample)) for texts in select_texts(train).values()]
+        return [list(texts) for texts in _texts_by_column(train, sample).values()]
 
 
 def read_dataset(
@@ -141,6 +133,10 @@ def build_dataset(
     return Dataset(tables, report, train_label_counts, label_reader.statistics(tables["train"]["label"]))
 
 
+def _texts_by_column(table: pa.Table, rows: np.ndarray) -> dict[str, Iterator[str]]:
+    return {name: iterate_texts(table[name], rows) for name in TEXT_COLUMNS if name in table.column_names}
+
+
 def _check_label_leakage(
     train: pa.Table, distinct: np.ndarray, label_reader: LabelReader, class_count: int
 ) -> str | None:
@@ -148,8 +144,8 @@ def _check_label_leakage(
         return None
     rows = distinct[sample_rows(len(distinct), label_leakage.sample_size(class_count))]
     sample = {
-        name: list(map(label_leakage.searched_part, iterate_texts(texts, rows)))
-        for name, texts in select_texts(train).items()
+        name: list(map(label_leakage.searched_part, texts))
+        for name, texts in _texts_by_column(train, rows).items()
     } | train.select([LABEL, "file", "line"]).take(rows).to_pydict()
     return label_leakage.find_label_leakage(sample, label_reader)
 
