@@ -24,7 +24,7 @@ def main() -> None:
     ours = task.metrics.predict(
         lambda texts, signature: predictor.predict(str(version), texts, signature), rows
     )
-    folder = open_checkpoint(manifest["encoder"]["name"]).folder
+    folder = open_checkpoint(manifest.encoder.name).folder
     theirs = run_peer(arguments.peer, "answer", folder, questions=rows["text"], contexts=rows["text_pair"])
     print("Bertline:", task.metrics.compute(ours, rows))
     print("transformers:", task.metrics.compute({"answer": theirs["answers"]}, rows))

@@ -26,7 +26,7 @@ def largest_difference(model: PortableModel, peer: str, folder: Path) -> float:
     huggingface.write_weights(model, folder)
     huggingface.write_head_config(model, folder)
     onnx_graph.write_onnx(model, folder / "model.onnx")
-    texts = [_TEXTS, _TEXTS[::-1]][: len(model.manifest["inputs"])]
+    texts = [_TEXTS, _TEXTS[::-1]][: len(model.manifest.inputs)]
     reference = run_peer(peer, "exported", folder, texts=texts, kind=model.task.head.transformers_class)
     inputs = {name: reference.get(name, 0 * reference["input_ids"]) for name in onnx_graph.INPUTS}
     [actual] = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)
@@ -47,7 +47,7 @@ def main() -> None:
         model = PortableModel.from_version(Path(str(find_version(name))))
         with tempfile.TemporaryDirectory() as folder:
             difference = largest_difference(model, arguments.peer, Path(folder))
-        print(f"{model.manifest['task']}, {model.source.family.name}: {difference:.1e}", flush=True)
+        print(f"{model.manifest.task}, {model.source.family.name}: {difference:.1e}", flush=True)
         worst = max(worst, difference)
     sys.exit(int(worst > 1e-3))
 

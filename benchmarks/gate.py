@@ -22,11 +22,9 @@ import tensorflow as tf
 
 from benchmarks.common import print_row
 from benchmarks.weeks import BAD_WEEKS, CORPORA, GOOD_WEEKS, Corpus, Row, Week, Weeks
-from evaluation.candidate import evaluate_candidate
-from evaluation.comparison import slice_metrics
+from evaluation.candidate import Measurements, evaluate_candidate
 from evaluation.data_gate.checks import LabelledRows, check_data
-from evaluation.evaluated_model import EvaluatedModel
-from evaluation.gate import apply_rules
+from evaluation.evaluated_model import EvaluatedModel, PushedModel
 from evaluation.settings import GateSettings
 from models.hardware import detect_hardware
 from models.preparation import PreparedDataset
@@ -44,6 +42,8 @@ from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
+from registry.records import Manifest
+from tests.records import toy_manifest
 
 TINY_ENCODER = "google/bert_uncased_L-2_H-128_A-2"
 # The tiny encoder, frozen, finds too few emotions and entities to be worth serving.
@@ -54,7 +54,7 @@ ENCODERS = {"classification": TINY_ENCODER} | dict.fromkeys(
 
 class Outcome(NamedTuple):
     # None if the run was stopped or its candidate rejected.
-    pushed: EvaluatedModel | None
+    pushed: PushedModel | None
     reasons: list[str]
 
 
@@ -76,7 +76,7 @@ class Simulator:
     def run(
         self,
         rows: Sequence[Row],
-        live: EvaluatedModel | None,
+        live: PushedModel | None,
         label_map: dict[str, str | None],
         force: bool = False,
     ) -> Outcome:
@@ -95,17 +95,15 @@ class Simulator:
         trained_keys = [
             tables[split][key].to_numpy() for split in ("train", "validation") for key in (KEY, NEAR_COPY_KEY)
         ]
-        manifest = profile | {"material": "", "withdrawn": {}}
+        manifest = toy_manifest(**profile.to_json())
         candidate = EvaluatedModel(manifest, self._train(prepared), np.concatenate(trained_keys), record)
         comparison, evidence = evaluate_candidate(candidate, live, tables["test"].to_pydict(), None)
-        verdict = apply_rules(dataclasses.replace(evidence, slices=comparison.slices()), GateSettings())
-        manifest["confusions"] = comparison.confusions()
-        manifest["gate"] = {
-            "overall": comparison.overall.to_json(),
-            "shortfall": verdict.shortfall,
-            "slices": slice_metrics(comparison.slices()),
-        }
-        return Outcome(candidate if force or not verdict.faults else None, verdict.faults + verdict.merits)
+        verdict = Measurements.of(comparison, evidence, []).apply_gate(
+            comparison.slices(), GateSettings(), notes=[], live_version=None
+        )
+        gate = manifest.gate = verdict.gate
+        manifest.confusions = verdict.confusions
+        return Outcome(candidate if force or not gate.faults else None, gate.faults + gate.merits)
 
     def _train(self, prepared: PreparedDataset) -> Callable[[Rows, str], Predictions]:
         task, tables = prepared.task, (prepared.dataset.splits["train"], prepared.validation_table)
@@ -162,9 +160,9 @@ class Simulator:
         return self._learner
 
 
-def as_release_0_3(live: EvaluatedModel) -> EvaluatedModel:
+def as_release_0_3(live: PushedModel) -> PushedModel:
     """Returns the version without the records that release 0.4 added."""
-    manifest = {key: value for key, value in live.manifest.items() if key != "confusions"}
+    manifest = Manifest(**live.manifest.to_json("confusions"))
     return dataclasses.replace(live, manifest=manifest, label_record=None)
 
 
@@ -181,7 +179,7 @@ def run_scenarios(
     weeks = Weeks(corpus, seed)
 
     @functools.cache
-    def live_model(rows: tuple[Row, ...]) -> EvaluatedModel | None:
+    def live_model(rows: tuple[Row, ...]) -> PushedModel | None:
         live = simulator.run(rows, None, {}, force=True).pushed
         return as_release_0_3(live) if live and old_release else live
 
@@ -196,7 +194,7 @@ def run_scenarios(
         texts, labels = zip(*corpus.renamed(weeks.unused, week.label_map), strict=True)
         unused = {"text": texts, LABEL: labels}
         true_score = model.task.metrics.row_scores(model.predict(unused), unused).mean()
-        return ScenarioResult(True, reasons, model.manifest["gate"]["overall"]["score"] - float(true_score))
+        return ScenarioResult(True, reasons, model.manifest.gate.overall.score - float(true_score))
 
     return {name: result(name, weeks.build((BAD_WEEKS | GOOD_WEEKS)[name])) for name in scenarios}
 

@@ -60,7 +60,7 @@ def _suspects(arguments: argparse.Namespace) -> str:
 def _explanations(model: str, rows: list[dict[str, Any]]) -> str:
     manifest, rng, drops = read_manifest(Path(model)), random.Random(0), []
     for row in rng.sample(rows, _EXPLAINED_TEXTS):
-        words = explain(task_for(manifest), model, {"text": row["text"]}, manifest["tokens"]["max_length"])
+        words = explain(task_for(manifest), model, {"text": row["text"]}, manifest.tokens.max_length)
         variants = [row["text"]]
         for chosen in (words[:_DELETED_WORDS], rng.sample(words, min(_DELETED_WORDS, len(words)))):
             deleted = {offset for word in chosen for offset in range(word["start"], word["end"])}

@@ -26,8 +26,9 @@ from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.rows import format_count, format_list
 from preprocessing.settings import DataSettings
+from registry.records import Manifest, Report, SliceResults
 from registry.serving_folder import DETAILS, REPORT_JSON, new_run_id
-from registry.versions import Manifest, find_version, read_verified
+from registry.versions import find_version, read_verified
 
 if TYPE_CHECKING:
     from evaluation.comparison import Comparison
@@ -41,7 +42,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     manifests = [read_verified(version) for version in versions]
     columns = {name: getattr(arguments, name) for name in ("text", "label") if getattr(arguments, name)}
     settings = validated(EvaluateSettings, columns | parse_assignments(arguments.set))
-    recorded = manifests[0]["settings"]
+    recorded = manifests[0].settings
     label_map = recorded.get("label_map", {}) | settings.label_map
     with console.temporary_log(), contextlib.ExitStack() as stack:
         rows, skipped, notes = _read_rows(arguments.data, settings, manifests[0], label_map)
@@ -75,7 +76,7 @@ def _read_rows(
     pattern: str, settings: EvaluateSettings, manifest: Manifest, label_map: dict[str, str | None]
 ) -> tuple[dict[str, list[Any]], int, list[str]]:
     """Returns the rows, the count skipped, and notes. Columns default to the model's, else are detected."""
-    label_reader, recorded = label_reader_for(manifest["task"]), manifest["settings"]
+    label_reader, recorded = label_reader_for(manifest.task), manifest.settings
     overrides = settings.model_dump(exclude={"positive_class"}, exclude_unset=True) | {"label_map": label_map}
     overrides = {"near_copies": recorded.get("near_copies", True)} | overrides
     columns = {name: recorded[name] for name in ("text", "label")}
@@ -85,7 +86,7 @@ def _read_rows(
         if not any(columns.values()):
             raise
         table, skipped, notes = read_held_out(pattern, DataSettings(**overrides), label_reader)
-    text_count = len(manifest["data"]["columns"]["text"])
+    text_count = len(manifest.data.columns.text)
     if ("text_pair" in table.column_names) != (text_count == 2):
         raise InputError(
             f"The model reads {format_count(text_count, 'text column')}. Give --text once for each."
@@ -155,7 +156,7 @@ def _verdict(paired: PairedComparison) -> str:
 def _write_report(
     summary: dict[str, Any], comparison: Comparison, version: StoragePath, manifest: Manifest
 ) -> Path:
-    from evaluation.comparison import slice_metrics
+    from evaluation.comparison import slice_scores
     from evaluation.details import report_details
 
     run_id, folder = new_run_id(), None
@@ -166,13 +167,11 @@ def _write_report(
             (version.parents[1] / "evaluations" / run_id).mkdir()
             folder = version.parents[1] / "evaluations" / run_id
     folder = folder or Path(tempfile.mkdtemp(prefix="bertline-"))
-    gate = {
-        "reference": "live model" if summary["against"] else "",
-        "slices": slice_metrics(comparison.slices()),
-    }
-    record = summary | {"status": "evaluation", "run": run_id, "gate": gate}
-    integrity.write_json(folder / REPORT_JSON, record)
-    integrity.write_json(folder / DETAILS, report_details(comparison, manifest["task"]))
+    reference = "live model" if comparison.other else ""
+    gate = SliceResults(reference=reference, slices=slice_scores(comparison.slices()))
+    report = Report(**summary, status="evaluation", run=run_id, gate=gate)
+    integrity.write_json(folder / REPORT_JSON, report.to_json())
+    integrity.write_json(folder / DETAILS, report_details(comparison, manifest.task))
     write_evaluation(folder)
     return folder / PAGE
 

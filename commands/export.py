@@ -16,7 +16,7 @@ from common.errors import InputError
 from common.storage import local_folder
 from preprocessing.features import LABEL, NEAR_COPY_KEY
 from preprocessing.settings import DataSettings
-from registry.versions import find_version, read_verified, split_by
+from registry.versions import find_version, read_verified
 
 if TYPE_CHECKING:
     from models.export.portable import PortableModel
@@ -65,7 +65,7 @@ def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[An
     from preprocessing.datasets.near_copies import distinct_rows
     from preprocessing.labels.base import take_rows
 
-    recorded = model.manifest["settings"] | {"slices": (), "unlabelled_data": None}
+    recorded = model.manifest.settings | {"slices": (), "unlabelled_data": None}
     label_reader = model.task.label_reader
     settings = DataSettings(
         **{name: recorded[name] for name in DataSettings.model_fields if name in recorded}
@@ -74,7 +74,7 @@ def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[An
         table, _, _ = read_held_out(test_data, settings, label_reader)
     else:
         try:
-            table = read_dataset(settings, label_reader, split_by=split_by(model.manifest)).splits["test"]
+            table = read_dataset(settings, label_reader, split_by=model.manifest.data.split_by).splits["test"]
         except InputError as error:
             raise InputError(f"The model's data cannot be read, so give --test-data FILE. {error}") from error
     rows = table.to_pydict()
@@ -118,11 +118,11 @@ def _compare(
     from models.export import parity
     from models.inference import predictor
 
-    settings, version = model.manifest["settings"], str(model.source.path)
+    settings, version = model.manifest.settings, str(model.source.path)
     task = model.task.with_positive_class(settings.get("positive_class"))
     expected = task.metrics.predict(functools.partial(predictor.predict_many, version), rows)
     exported = task.metrics.predict(parity.OnnxModel(model, onnx_file).predict, rows)
-    texts = {name: rows[name] for name in model.manifest["inputs"]}
+    texts = {name: rows[name] for name in model.manifest.inputs}
     agreement = parity.tokenizer_agreement(version, folder / "tokenizer.json", texts)
     difference = parity.largest_difference(expected, exported)
     score_drop = float(

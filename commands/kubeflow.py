@@ -57,9 +57,9 @@ def _run(settings: Settings, arguments: argparse.Namespace, console: Console) ->
     failure = wait_for(lambda: service.poll(run))
     decision = serving and serving.decision()
     if decision and decision != previous_decision:
-        console.result("\n  ".join([f"{decision['status'].capitalize()}.", *decision["reasons"]]))
-        if EXIT_STATUS[decision["status"]]:
-            return EXIT_STATUS[decision["status"]]
+        console.result("\n  ".join([f"{decision.status.capitalize()}.", *decision.reasons]))
+        if EXIT_STATUS[decision.status]:
+            return EXIT_STATUS[decision.status]
     elif not failure:
         console.result("Unchanged." if serving else "Finished. See `status` on the run's last step.")
     if failure:

@@ -6,7 +6,7 @@ from typing import Any
 
 from common.console import Console
 from common.errors import InputError
-from evaluation.metric_names import describe_metrics, stored_positive_class
+from evaluation.metric_names import describe_metrics
 from registry.serving_folder import ServingFolder
 from registry.versions import DamagedVersion, read_verified
 
@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         _version_summary(serving, number, withdrawn) | {"live": number == live}
         for number in serving.versions()[::-1]
     ]
-    last_decision = decision and {key: decision[key] for key in ("run", "status", "reasons")}
+    last_decision = decision.model_dump(include={"run", "status", "reasons"}) if decision else None
     listing = {"live": live, "versions": versions, "last_decision": last_decision}
     console.result(json.dumps(listing) if arguments.json else _describe(versions, last_decision))
     return 0
@@ -36,13 +36,13 @@ def _version_summary(serving: ServingFolder, number: int, withdrawn: dict[str, s
     return {
         "version": number,
         "damaged": None,
-        "pushed": manifest["pushed"],
-        "metrics": manifest["metrics"],
-        "positive_class": stored_positive_class(manifest),
-        "rows": manifest["data"]["rows"],
-        "forced": manifest["gate"]["forced"],
-        "restored_from": manifest.get("restored_from"),
-        "rolled_back": manifest["model_id"] in withdrawn,
+        "pushed": manifest.pushed,
+        "metrics": manifest.metrics,
+        "positive_class": manifest.positive_class,
+        "rows": manifest.data.rows,
+        "forced": manifest.gate.forced,
+        "restored_from": manifest.restored_from,
+        "rolled_back": manifest.model_id in withdrawn,
     }
 
 

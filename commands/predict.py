@@ -11,7 +11,8 @@ from pathlib import Path
 from common.console import Console
 from common.errors import InputError
 from common.storage import local_folder
-from registry.versions import MODEL_FILES, Manifest, find_version, read_verified
+from registry.records import Manifest
+from registry.versions import MODEL_FILES, find_version, read_verified
 
 _BATCH_LINES = 256
 
@@ -30,7 +31,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         elif arguments.json_requests:
             _serve_requests(str(stored_version), version, manifest, console)
         else:
-            rows = _input_rows(arguments.texts, len(manifest["inputs"]))
+            rows = _input_rows(arguments.texts, len(manifest.inputs))
             _print_predictions(version, manifest, rows, arguments.explain, console)
     return 0
 
@@ -40,7 +41,7 @@ def _serve_requests(name: str, version: Path, manifest: Manifest, console: Conso
     from models.inference.predictor import load
 
     load(str(version))
-    console.result(json.dumps({"version": name, "inputs": manifest["inputs"]}))
+    console.result(json.dumps({"version": name, "inputs": manifest.inputs}))
     for request in map(json.loads, sys.stdin):
         rows = ([text.encode(errors="replace") for text in row] for row in request["rows"])
         _print_predictions(version, manifest, rows, request["explain"], console, escaped=True)
@@ -80,7 +81,7 @@ def _print_predictions(
     from models.inference.predictor import predict, split_into_chunks
     from models.tasks import task_for
 
-    task, inputs, max_length = task_for(manifest), manifest["inputs"], manifest["tokens"]["max_length"]
+    task, inputs, max_length = task_for(manifest), manifest.inputs, manifest.tokens.max_length
     for batch in itertools.batched(rows, _BATCH_LINES, strict=False):
         chunks = split_into_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
         outputs = (predict(str(version), chunk) for chunk, _ in chunks)

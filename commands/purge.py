@@ -33,6 +33,7 @@ from preprocessing.reading.files import MAX_BYTES, beam_file_systems, is_remote
 from preprocessing.reading.rows import format_count
 from preprocessing.reading.sources import Source, find_sources
 from preprocessing.settings import DataSettings
+from registry.records import Decision, Manifest
 from registry.serving_folder import DETAILS, RUN_NAME, SUSPECT_LABELS, ServingFolder
 from registry.versions import TRAINED_ROWS, read_verified
 
@@ -56,9 +57,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _data_settings(serving: ServingFolder, arguments: argparse.Namespace) -> Settings:
-    records = [serving.decision(), *serving.readable_manifests()]
-    stored = (record["settings"] for record in records if record and "settings" in record)
-    recorded: dict[str, Any] = next(stored, {})
+    records: list[Decision | Manifest | None] = [serving.decision(), *serving.readable_manifests()]
+    recorded = next((record.settings for record in records if record and record.settings), {})
     overrides = {"data": arguments.data, "query": ""} if arguments.data else {}
     if not (recorded or (overrides and (serving.out / "runs").exists())):
         raise InputError(
@@ -78,7 +78,7 @@ def _current_text_keys(serving: ServingFolder, settings: Settings) -> np.ndarray
     with tempfile.TemporaryDirectory() as staging:
         sources = {source.path: source for source in find_sources(data, settings.beam_options(), staging)}
         for manifest in serving.readable_manifests() if data.window else ():
-            for path in (file["path"] for file in manifest["data"]["files"]):
+            for path in (file.path for file in manifest.data.files):
                 if path.startswith(f"{str(data.data).rstrip('/')}/") and _exists(path):
                     sources.setdefault(path, Source(path, "data"))
         keys = [read_source(source, data, label_reader).text_keys for source in sources.values()]

@@ -18,7 +18,7 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     # The last run may have been killed after recording its decision but before writing its report.
     last_decision = serving.decision()
     runs = [folder.name for folder in serving.runs() if (folder / REPORT_JSON).exists()]
-    runs = sorted({*runs, last_decision["run"]} if last_decision else runs)
+    runs = sorted({*runs, last_decision.run} if last_decision else runs)
     if not runs:
         raise InputError(f"{arguments.out} is not the output folder of a run that reached a decision.")
     matching = [run for run in runs if run.startswith(arguments.run or "")]

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import sqlite3
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,15 @@ class DamagedFile(InputError):
     """A file that Bertline wrote is missing, truncated or modified."""
 
 
+def wrong_shape(path: StoragePath) -> DamagedFile:
+    return DamagedFile(f"{path} is damaged: some of its required keys are missing.")
+
+
 def file_checksum(path: StoragePath) -> str | None:
     """Returns the file's CRC32C, or None if it is missing. A bucket reports it without a download."""
     if isinstance(path, BucketPath):
         blob = path.blob.bucket.get_blob(path.key)
-        return blob and blob.crc32c
+        return str(blob.crc32c) if blob else None
     if not path.is_file():
         return None
     checksum = google_crc32c.Checksum()
@@ -48,7 +52,7 @@ def write_json(path: StoragePath, value: Mapping[str, Any]) -> None:
         file.write(json.dumps(stored | {_CHECKSUM_KEY: _content_checksum(stored)}, indent=2).encode() + b"\n")
 
 
-def read_json(path: StoragePath, required_keys: Collection[str] = ()) -> dict[str, Any]:
+def read_json(path: StoragePath) -> dict[str, Any]:
     """Returns the verified object that `write_json` wrote. Older releases' files may have no checksum."""
     try:
         stored = json.loads(path.read_bytes())
@@ -56,17 +60,17 @@ def read_json(path: StoragePath, required_keys: Collection[str] = ()) -> dict[st
         raise DamagedFile(f"{path} is missing.") from None
     except ValueError:
         raise DamagedFile(f"{path} is damaged: it is not valid JSON.") from None
-    if not isinstance(stored, dict) or not stored.keys() >= set(required_keys):
-        raise DamagedFile(f"{path} is damaged: some of its required keys are missing.")
+    if not isinstance(stored, dict):
+        raise wrong_shape(path)
     expected = _content_checksum(stored)
     if stored.pop(_CHECKSUM_KEY, expected) != expected:
         raise DamagedFile(f"{path} is damaged: it has changed since it was written.")
     return stored
 
 
-def read_json_or_none(path: StoragePath, required_keys: Collection[str] = ()) -> dict[str, Any] | None:
+def read_json_or_none(path: StoragePath) -> dict[str, Any] | None:
     with contextlib.suppress(DamagedFile):
-        return read_json(path, required_keys)
+        return read_json(path)
     return None
 
 

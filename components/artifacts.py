@@ -18,6 +18,7 @@ from tfx.utils import io_utils
 from tfx_bsl.coders import example_coder
 
 from preprocessing.features import INDEX_COLUMNS, ROW
+from registry.records import Record
 
 # An executor's inputs or outputs, by channel name.
 type Artifacts = dict[str, list[types.Artifact]]
@@ -42,6 +43,10 @@ _BATCH_SIZE = 4096
 def read_json(folder: str, name: str) -> Any:
     with tf.io.gfile.GFile(os.path.join(folder, name)) as file:
         return json.load(file)
+
+
+def read_record[R: Record](kind: type[R], folder: str, name: str) -> R:
+    return kind.model_validate(read_json(folder, name))
 
 
 def write_json(folder: str, name: str, value: Any) -> None:
@@ -123,5 +128,5 @@ def read_rows(
     uri: str, split: str, names: Sequence[str], rows: np.ndarray | None = None
 ) -> dict[str, list[Any]]:
     """Returns the result of `read_strings` together with the index columns. `rows` must be ascending."""
-    index = read_index(uri, split)
-    return read_strings(uri, split, names, rows) | (index if rows is None else index.take(rows)).to_pydict()
+    index = read_index(uri, split) if rows is None else read_index(uri, split).take(rows)
+    return {**read_strings(uri, split, names, rows), **index.to_pydict()}

@@ -20,7 +20,7 @@ from common.errors import DataRejected
 from common.progress import log
 from components import artifacts
 from components.artifacts import Artifacts
-from components.live_model import load_model, model_folder
+from components.live_model import load_live
 from evaluation.data_gate.checks import LabelledRows, check_data, check_gate_settings
 from evaluation.data_gate.finding import Finding
 from evaluation.settings import GateSettings
@@ -28,6 +28,7 @@ from models.tasks import task_for
 from preprocessing.features import LABEL, TEXT_COLUMNS
 from preprocessing.hashing import SPLITS
 from preprocessing.settings import DataSettings
+from registry.records import JobProfile
 
 # TFDV infers a domain for each string feature from the training split, such as "only integers". Our strings
 # are free text however they look, so a value outside the domain is reported but does not stop the run.
@@ -49,17 +50,16 @@ class Executor(base_beam_executor.BaseBeamExecutor):
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         config, [output] = json.loads(exec_properties["config"]), output_dict["findings"]
         gate, examples = GateSettings.model_validate(config["gate"]), input_dict["examples"][0].uri
-        profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
+        profile = artifacts.read_record(JobProfile, input_dict["profile"][0].uri, artifacts.PROFILE)
         check_gate_settings(task_for(profile), gate)
 
-        text_names = TEXT_COLUMNS[: len(profile["data"]["columns"]["text"])]
         rows = LabelledRows.of(
             {split: artifacts.read_index(examples, split) for split in SPLITS},
-            lambda split, numbers: artifacts.read_strings(examples, split, text_names, numbers),
+            lambda split, numbers: artifacts.read_strings(
+                examples, split, profile.data.text_features, numbers
+            ),
         )
-        live = load_model(
-            model_folder(input_dict["live"][0]), self._beam_pipeline_args, output.uri, config["label_map"]
-        )
+        live = load_live(input_dict["live"][0], self._beam_pipeline_args, output.uri, config["label_map"])
         findings, record = check_data(profile, rows, live, config["allow_leaks"])
         findings += _tfdv_findings(input_dict["anomalies"][0])
         severe = [finding.message for finding in findings if finding.severe]

@@ -3,12 +3,10 @@
 No TFMA threshold is set, because `metrics_validator.validate_metrics` compares only point estimates.
 """
 
-import dataclasses
 import json
 import os
 from typing import Any, ClassVar
 
-import pydantic
 import tensorflow_model_analysis as tfma
 from tfx import types
 from tfx.components.evaluator import component, constants, executor
@@ -22,11 +20,11 @@ from components import artifacts
 from components.artifacts import Artifacts
 from components.live_model import live_version, model_folder
 from components.predict import REFERENCE, SCORE, WEIGHT
-from evaluation.comparison import slice_metrics
-from evaluation.gate import Evidence, apply_rules
+from evaluation.candidate import Measurements
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from preprocessing.features import SLICE_PREFIX
+from registry.records import CandidateManifest
 from registry.versions import MANIFEST
 
 # The TFMA metric for each field of PairedComparison. TFMA is given the reference model's row score as the
@@ -51,37 +49,21 @@ class Executor(executor.Executor):
         settings = GateSettings.model_validate_json(exec_properties["settings"])
         [scores], [findings] = input_dict["examples"], input_dict["findings"]
         [evaluation], [blessing] = output_dict["evaluation"], output_dict["blessing"]
-        results = artifacts.read_json(scores.uri, artifacts.RESULTS)
-        manifest = artifacts.read_json(model_folder(input_dict["model"][0]), MANIFEST)
-        config = proto_utils.proto_to_json(_eval_config(results["slices"]))
+        measured = artifacts.read_record(Measurements, scores.uri, artifacts.RESULTS)
+        manifest = artifacts.read_record(CandidateManifest, model_folder(input_dict["model"][0]), MANIFEST)
+        config = proto_utils.proto_to_json(_eval_config(measured.slices))
         inputs = {name: input_dict[name] for name in ("examples", "model")}
         super().Do(inputs, output_dict, exec_properties | {"eval_config": config})
 
-        evidence = pydantic.TypeAdapter(Evidence).validate_python(results["evidence"])
-        evidence = dataclasses.replace(evidence, slices=_read_slices(evaluation.uri))
-        verdict = apply_rules(evidence, settings)
-        blessed = settings.force or not verdict.faults
         notes = [
             "Forced, although: " * finding["severe"] + finding["message"]
             for finding in artifacts.read_json(findings.uri, artifacts.FINDINGS)
         ]
-        gate = {
-            **dataclasses.asdict(verdict),
-            "forced": settings.force,
-            "notes": notes + results["notes"] + manifest["training"]["collapses"],
-            "live_version": live_version(input_dict["baseline_model"][0]),
-            "reference": "live model" if evidence.against_live else evidence.trivial_model,
-            "overall": results["overall"],
-            "against_live": evidence.on_shared_classes and evidence.on_shared_classes.to_json(),
-            "slices": slice_metrics(evidence.slices),
-        }
-        record = {
-            "gate": gate,
-            "metrics": evidence.metrics,
-            "positive_class": evidence.positive_class,
-            "confusions": results["confusions"],
-        }
-        artifacts.write_json(blessing.uri, artifacts.VERDICT, record)
+        notes += measured.notes + manifest.training.collapses
+        live = live_version(input_dict["baseline_model"][0])
+        verdict = measured.apply_gate(_read_slices(evaluation.uri), settings, notes, live)
+        blessed = settings.force or not verdict.gate.faults
+        artifacts.write_json(blessing.uri, artifacts.VERDICT, verdict.to_json())
         # Pusher has no channel from DataGate or Predict, so their files travel in the blessing.
         io_utils.copy_file(*(os.path.join(uri, artifacts.LABELS) for uri in (findings.uri, blessing.uri)))
         io_utils.copy_dir(*(os.path.join(uri, artifacts.REVIEW) for uri in (scores.uri, blessing.uri)))

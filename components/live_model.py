@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from tfx import types
 from tfx.dsl.component.experimental.annotations import OutputArtifact, Parameter
@@ -20,6 +19,7 @@ from models.inference.predictor import concatenate_predictions
 from models.tasks.base import Predictions
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import Rows
+from registry.records import CandidateManifest, Manifest
 from registry.serving_folder import DAMAGED_DIGEST_PREFIX, ServingFolder
 from registry.versions import MANIFEST, read_verified
 
@@ -41,27 +41,35 @@ def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Paramet
 
 
 def live_version(model: types.Artifact) -> int | None:
-    return artifacts.read_json(model.uri, _LIVE)["version"]
+    version: int | None = artifacts.read_json(model.uri, _LIVE)["version"]
+    return version
 
 
 def model_folder(model: types.Artifact) -> str:
-    return path_utils.serving_model_dir(model.uri)
+    return str(path_utils.serving_model_dir(model.uri))
 
 
-def read_manifest_or_none(folder: str | None) -> dict[str, Any] | None:
-    """Returns the model's manifest, or None if LiveModel found no model."""
+def read_live_manifest(folder: str | None) -> Manifest | None:
+    """Returns the manifest in LiveModel's output, or None if it found no model."""
     if folder and fileio.exists(os.path.join(folder, MANIFEST)):
-        return artifacts.read_json(folder, MANIFEST)
+        return artifacts.read_record(Manifest, folder, MANIFEST)
     return None
 
 
-def load_model(
-    folder: str, beam_args: Sequence[str], scratch: str, label_map: dict[str, str | None]
-) -> EvaluatedModel | None:
-    """Returns the model in `folder`, which predicts on Beam, or None if LiveModel found no model."""
+def load_live(
+    live: types.Artifact, beam_args: Sequence[str], scratch: str, label_map: dict[str, str | None]
+) -> EvaluatedModel[Manifest] | None:
+    manifest = read_live_manifest(folder := model_folder(live))
+    return load_model(manifest, folder, beam_args, scratch, label_map) if manifest else None
+
+
+def load_model[M: CandidateManifest](
+    manifest: M, folder: str, beam_args: Sequence[str], scratch: str, label_map: dict[str, str | None]
+) -> EvaluatedModel[M]:
+    """Returns the model in `folder`, which predicts on Beam."""
 
     def call_signature(texts: Rows, signature: str) -> Predictions:
         return concatenate_predictions(score_on_beam(folder, texts, beam_args, scratch, signature))
 
-    manifest, read = read_manifest_or_none(folder), functools.partial(artifacts.read_file_or_none, folder)
-    return EvaluatedModel.load(manifest, read, call_signature, LabelMap(label_map)) if manifest else None
+    read = functools.partial(artifacts.read_file_or_none, folder)
+    return EvaluatedModel.load(manifest, read, call_signature, LabelMap(label_map))

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pydantic
 from tfx import types
 from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
 from tfx.types import standard_artifacts
@@ -17,18 +16,18 @@ from tfx.utils import io_utils
 
 from components import artifacts
 from components.artifacts import Artifacts
-from components.live_model import load_model, model_folder
+from components.live_model import load_live, load_model, model_folder
 from components.review import write_review
-from evaluation.candidate import compare_with_teacher, evaluate_candidate, must_pass_failures
+from evaluation.candidate import Measurements, compare_with_teacher, evaluate_candidate, must_pass_failures
 from evaluation.comparison import Comparison
-from evaluation.gate import Evidence
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
+from models.encoders.checkpoint import open_teacher
 from models.inference.predictor import latency_ms
-from models.training.distillation import Teacher
-from preprocessing.features import SLICE_PREFIX, TEXT_COLUMNS
+from preprocessing.features import SLICE_PREFIX
 from preprocessing.settings import DataSettings
-from registry.versions import Manifest
+from registry.records import CandidateManifest
+from registry.versions import MANIFEST
 
 # The output's features: the candidate's row score, and the live model's (or else the trivial model's).
 SCORE, REFERENCE = "score", "reference"
@@ -52,21 +51,20 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         settings = DataSettings.model_validate(config["data"])
         folder, examples = model_folder(input_dict["model"][0]), input_dict["examples"][0].uri
         beam_args = self._beam_pipeline_args
-        candidate = load_model(folder, beam_args, scores.uri, {})
-        live = load_model(model_folder(input_dict["live"][0]), beam_args, scores.uri, settings.label_map)
-        assert candidate
-        manifest = candidate.manifest
-        text_names = TEXT_COLUMNS[: len(manifest["data"]["columns"]["text"])]
+        manifest = artifacts.read_record(CandidateManifest, folder, MANIFEST)
+        candidate = load_model(manifest, folder, beam_args, scores.uri, {})
+        live = load_live(input_dict["live"][0], beam_args, scores.uri, settings.label_map)
         slice_names = [SLICE_PREFIX + column for column in settings.slices]
-        test_rows = artifacts.read_rows(examples, "test", [*text_names, *slice_names])
+        test_rows = artifacts.read_rows(examples, "test", [*manifest.data.text_features, *slice_names])
 
         comparison, evidence = evaluate_candidate(candidate, live, test_rows, config["positive_class"])
-        must_pass, inputs = config["must_pass"], {name: comparison.rows[name] for name in manifest["inputs"]}
+        must_pass, inputs = config["must_pass"], {name: comparison.rows[name] for name in manifest.inputs}
+        teacher = manifest.teacher
         evidence = dataclasses.replace(
             evidence,
             must_pass_failures=must_pass_failures(candidate, must_pass, settings) if must_pass else [],
             latency_ms=latency_ms(folder, inputs) if config["timed"] else None,
-            against_teacher=manifest["teacher"] and self._against_teacher(comparison, manifest, scores.uri),
+            against_teacher=self._against_teacher(comparison, teacher.name, scores.uri) if teacher else None,
         )
 
         write_review(os.path.join(scores.uri, artifacts.REVIEW), examples, folder, manifest, comparison)
@@ -75,21 +73,14 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         table = _merge_equal_rows(row_scores | slices)
         artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table)
         artifacts.set_examples_properties(scores, ["test"])
-        results = {
-            "evidence": pydantic.TypeAdapter(Evidence).dump_python(evidence),
-            "overall": comparison.overall.to_json(),
-            "slices": list(slices),
-            "confusions": comparison.confusions(),
-            "notes": comparison.notes(),
-        }
-        artifacts.write_json(scores.uri, artifacts.RESULTS, results)
+        measured = Measurements.of(comparison, evidence, list(slices))
+        artifacts.write_json(scores.uri, artifacts.RESULTS, measured.to_json())
 
-    def _against_teacher(self, comparison: Comparison, manifest: Manifest, scratch: str) -> PairedComparison:
+    def _against_teacher(self, comparison: Comparison, name: str, scratch: str) -> PairedComparison:
         # The teacher is copied because Beam's workers can reach the artifacts, but perhaps not its folder.
-        folder = os.path.join(scratch, "teacher")
-        io_utils.copy_dir(str(Teacher(manifest["teacher"]["name"]).version.path), folder)
-        teacher = load_model(folder, self._beam_pipeline_args, scratch, {})
-        assert teacher
+        version, folder = open_teacher(name), os.path.join(scratch, "teacher")
+        io_utils.copy_dir(str(version.path), folder)
+        teacher = load_model(version.manifest, folder, self._beam_pipeline_args, scratch, {})
         paired = compare_with_teacher(comparison, teacher)
         io_utils.delete_dir(folder)
         return paired

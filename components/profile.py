@@ -11,7 +11,8 @@ from models.encoders.checkpoint import open_checkpoint
 from models.settings import ModelSettings
 from models.tasks import task_named
 from preprocessing.datasets.sampling import sample_for_profile
-from preprocessing.features import NEAR_COPY_KEY, TEXT_COLUMNS
+from preprocessing.features import NEAR_COPY_KEY
+from registry.records import DataSummary
 
 
 @component
@@ -25,14 +26,15 @@ def Profile(
     model = ModelSettings.model_validate_json(settings)
     checkpoint = open_checkpoint(model.encoder)
     report = artifacts.read_json(examples.uri, artifacts.INGESTION_REPORT)
-    columns = TEXT_COLUMNS[: len(report["columns"]["text"])]
     labels = report.pop("label_counts"), report.pop("label_statistics")
-    task = task_named(model.task).of(*labels, model, checkpoint, len(columns))
+    data = DataSummary(**report)
+    task = task_named(model.task).of(*labels, model, checkpoint, len(data.text_features))
     keys = artifacts.read_index(examples.uri, "train")[NEAR_COPY_KEY].to_numpy()
-    sample = sample_for_profile(keys, report["training_bytes"])
-    texts = artifacts.read_strings(examples.uri, "train", columns, sample)
+    sample = sample_for_profile(keys, data.training_bytes)
+    texts = artifacts.read_strings(examples.uri, "train", data.text_features, sample)
     tokens = profile_texts(task, checkpoint, list(texts.values()), model)
     truncation = f"which cuts {tokens.truncated_share:.1%} of rows"
     effect = "with longer texts read in windows" if task.uses_windows else truncation
     log.info("maximum length: %d tokens, %s", tokens.max_length, effect)
-    artifacts.write_json(profile.uri, artifacts.PROFILE, job_profile(task, checkpoint, model, tokens, report))
+    job = job_profile(task, checkpoint, model, tokens, data)
+    artifacts.write_json(profile.uri, artifacts.PROFILE, job.to_json())

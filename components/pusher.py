@@ -13,6 +13,7 @@ from components import artifacts
 from components.artifacts import Artifacts
 from evaluation.model_card import model_card
 from registry.push_check import check_in_fresh_process
+from registry.records import CandidateManifest, Decision, Evaluation, Manifest
 from registry.serving_folder import DAMAGED_DIGEST_PREFIX, DETAILS, SUSPECT_LABELS, ServingFolder
 from registry.versions import LABEL_RECORD, MANIFEST, MODEL_CARD
 
@@ -21,10 +22,10 @@ class Executor(executor.Executor):
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         config, [pushed] = json.loads(exec_properties["custom_config"]), output_dict["pushed_model"]
         serving, model = ServingFolder(config["out"]), self.GetModelPath(input_dict)
-        manifest = artifacts.read_json(model, MANIFEST)
+        candidate = artifacts.read_record(CandidateManifest, model, MANIFEST)
         blessing = input_dict["model_blessing"][0].uri
-        verdict = artifacts.read_json(blessing, artifacts.VERDICT)
-        gate, live_version = verdict["gate"], verdict["gate"]["live_version"]
+        verdict = artifacts.read_record(Evaluation, blessing, artifacts.VERDICT)
+        gate, live_version = verdict.gate, verdict.gate.live_version
         serving.require_live(live_version)
         review, run_folder = os.path.join(blessing, artifacts.REVIEW), serving.run_folder(config["run"])
         integrity.write_json(run_folder / DETAILS, artifacts.read_json(review, DETAILS))
@@ -33,19 +34,22 @@ class Executor(executor.Executor):
                 file.write(suspects)
 
         self._MarkNotPushed(pushed)
-        live_is_intact = live_version and not config["live"].startswith(DAMAGED_DIGEST_PREFIX)
+        live_is_intact = not config["live"].startswith(DAMAGED_DIGEST_PREFIX)
         if not self.CheckBlessing(input_dict):
-            status, reasons = "rejected", gate["faults"]
-        elif live_is_intact and serving.manifest(live_version)["model_id"] == manifest["model_id"]:
+            status, reasons = "rejected", gate.faults
+        elif (
+            live_version and live_is_intact and serving.manifest(live_version).model_id == candidate.model_id
+        ):
             status, reasons = "unchanged", ["The candidate is the model that is live already."]
         else:
             status = "pushed"
-            reasons = [f"Forced, although: {failure}" for failure in gate["faults"]] + gate["merits"]
+            reasons = [f"Forced, although: {failure}" for failure in gate.faults] + gate.merits
             # Pushing a model that was rolled back takes it off the list of withdrawn models.
             withdrawn = {
-                key: digest for key, digest in serving.withdrawn().items() if digest != manifest["material"]
+                key: digest for key, digest in serving.withdrawn().items() if digest != candidate.material
             }
-            manifest |= verdict | {"settings": config["settings"], "withdrawn": withdrawn}
+            additions = verdict.to_json() | {"settings": config["settings"], "withdrawn": withdrawn}
+            manifest = Manifest(**candidate.to_json() | additions)
             files = {
                 MODEL_CARD: model_card(manifest).encode(),
                 LABEL_RECORD: io_utils.read_bytes_file(os.path.join(blessing, artifacts.LABELS)),
@@ -54,13 +58,15 @@ class Executor(executor.Executor):
                 storage_path(model), manifest, over=live_version, files=files, check=check_in_fresh_process
             )
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
-        decision = {
-            "status": status,
-            "reasons": reasons + gate["notes"],
+        decision = Decision(
+            status=status,
+            reasons=reasons + gate.notes,
             **{key: config[key] for key in ("digest", "run", "settings")},
-            **{key: verdict[key] for key in ("metrics", "positive_class", "gate")},
-            **{key: manifest[key] for key in ("training", "data", "tokens")},
-            "rows": manifest["data"]["rows"],
-        }
-        artifacts.write_json(pushed.uri, artifacts.DECISION, decision)
+            **verdict.to_json("confusions"),
+            training=candidate.training,
+            data=candidate.data,
+            tokens=candidate.tokens,
+            rows=candidate.data.rows,
+        )
+        artifacts.write_json(pushed.uri, artifacts.DECISION, decision.to_json())
         serving.record(decision)

@@ -7,14 +7,15 @@ from common.progress import log
 from components import artifacts
 from evaluation.comparison import Comparison
 from evaluation.review import ReportContents
+from registry.records import JobProfile
 from registry.serving_folder import DETAILS, SUSPECT_LABELS
-from registry.versions import SUSPECTS, Manifest
+from registry.versions import SUSPECTS
 
 
-def write_review(folder: str, examples: str, model: str, manifest: Manifest, comparison: Comparison) -> None:
+def write_review(folder: str, examples: str, model: str, profile: JobProfile, comparison: Comparison) -> None:
     try:
         read_rows = functools.partial(artifacts.read_rows, examples)
-        review = ReportContents(comparison, manifest, artifacts.read_json(model, SUSPECTS), read_rows)
+        review = ReportContents(comparison, profile, artifacts.read_json(model, SUSPECTS), read_rows)
         if table := review.suspect_labels_csv():
             artifacts.write_text(folder, SUSPECT_LABELS, table)
         artifacts.write_json(folder, DETAILS, review.details())

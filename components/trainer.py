@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +17,7 @@ from common.digests import code_digest, digest_of
 from common.errors import RunFailed
 from common.progress import log
 from components import artifacts
-from components.live_model import read_manifest_or_none
+from components.live_model import read_live_manifest
 from components.transformed import Digests, TransformedSplit
 from evaluation.suspect_labels import find_suspects
 from models.encoders.checkpoint import (
@@ -38,14 +38,15 @@ from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import KEY, LABEL, NEAR_COPY_KEY, ROW
 from preprocessing.tokenization.sequences import Layout
 from preprocessing.transform import SavedTransform
-from registry.versions import FORMAT_VERSION, MANIFEST, SUSPECTS, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
+from registry.records import FORMAT_VERSION, CandidateManifest, JobProfile, Manifest, TrainingSummary
+from registry.versions import MANIFEST, SUSPECTS, TRAINED_NEAR_COPIES, TRAINED_ROWS
 
 
 def run_fn(arguments: FnArgs) -> None:
     settings = TrainingSettings.model_validate(arguments.custom_config["settings"])
-    profile, folder = arguments.hyperparameters, arguments.serving_model_dir
+    profile, folder = JobProfile(**arguments.hyperparameters), arguments.serving_model_dir
     checkpoint = open_checkpoint(settings.encoder)
-    if checkpoint.digest() != profile["encoder"]["digest"]:
+    if checkpoint.digest() != profile.encoder.digest:
         raise RunFailed(f"The files of the encoder {settings.encoder} changed during the run. Run it again.")
     spec = tft.TFTransformOutput(arguments.transform_graph_path).transformed_feature_spec()
     train = TransformedSplit.read(arguments.train_files, spec)
@@ -58,22 +59,22 @@ def run_fn(arguments: FnArgs) -> None:
     data_digest, recipe_digest = _training_digests(profile, settings, *digests)
 
     # The parent is the live model, if this run warm-starts from it.
-    parent = read_manifest_or_none(arguments.base_model)
-    if parent and parent["recipe"] == recipe_digest:
+    parent = read_live_manifest(arguments.base_model)
+    if parent and parent.recipe == recipe_digest:
         log.info("the live model was trained on the same data and settings, so it is the candidate")
         io_utils.copy_dir(arguments.base_model, folder)
-        artifacts.write_json(folder, MANIFEST, parent | profile)
+        artifacts.write_json(folder, MANIFEST, parent.to_json() | profile.to_json())
         return
     if parent and (
-        parent["encoder"]["digest"] != profile["encoder"]["digest"]
-        or parent.get("layers", checkpoint.architecture.layers) != profile["layers"]
+        parent.encoder.digest != profile.encoder.digest
+        or (parent.layers or checkpoint.architecture.layers) != profile.layers
     ):
         log.info("the live model has another encoder, so this is a cold start")
         parent = None
-    parent_id = parent and parent["model_id"]
+    parent_id = parent and parent.model_id
 
-    layout = Layout(checkpoint.vocabulary, profile["tokens"]["max_length"])
-    labelled_rows = profile["data"]["rows"]["train"]
+    layout = Layout(checkpoint.vocabulary, profile.tokens.max_length)
+    labelled_rows = profile.data.rows["train"]
     labelled, unlabelled = (train[:labelled_rows], validation), train[labelled_rows:]
     splits = [split.examples(task, layout) for split in labelled]
     if unlabelled:
@@ -93,7 +94,7 @@ def run_fn(arguments: FnArgs) -> None:
     )
     best = dataclasses.replace(trained.best, validation=trained.best.validation | thresholds)
     transform, dtype = SavedTransform(arguments.transform_graph_path), tf.as_dtype(settings.serving_precision)
-    write_saved_model(folder, job.backbone, best, layout, transform, profile["inputs"], dtype)
+    write_saved_model(folder, job.backbone, best, layout, transform, profile.inputs, dtype)
 
     # The earlier versions whose weights this model started from. It has seen their training rows too.
     ancestors = [str(checkpoint.path)] if _was_trained_on_labels(checkpoint) else []
@@ -102,20 +103,21 @@ def run_fn(arguments: FnArgs) -> None:
     rows = [{LABEL: split.labels, KEY: split.column(KEY), ROW: split.column(ROW)} for split in labelled]
     suspects = find_suspects(task, trained.out_of_fold, rows, _read_keys(ancestors, TRAINED_ROWS))
     files[SUSPECTS] = json.dumps(suspects).encode()
-    encoder = encoder_files(checkpoint, profile["layers"], task.objective.pretrained_head, task.is_bi_encoder)
+    encoder = encoder_files(checkpoint, profile.layers, task.objective.pretrained_head, task.is_bi_encoder)
     files |= {f"{ENCODER_FOLDER}/{name}": content for name, content in encoder.items()}
     for name, content in files.items():
         io_utils.write_bytes_file(os.path.join(folder, name), content)
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "model_id": digest_of(recipe_digest, parent_id)[:16],
-        "recipe": recipe_digest,
-        "material": data_digest,
-        "labels": task.labels,
-        "training": trained.summary
-        | {"validation": best.validation, "warm_started_from": parent and parent["version"]},
-    }
-    artifacts.write_json(folder, MANIFEST, manifest | profile)
+    summary = trained.summary | {"validation": best.validation}
+    manifest = CandidateManifest(
+        **profile.to_json(),
+        format_version=FORMAT_VERSION,
+        model_id=digest_of(recipe_digest, parent_id)[:16],
+        recipe=recipe_digest,
+        material=data_digest,
+        labels=task.labels,
+        training=TrainingSummary(**summary, warm_started_from=parent and parent.version),
+    )
+    artifacts.write_json(folder, MANIFEST, manifest.to_json())
 
 
 def _trained_key_files(
@@ -141,13 +143,13 @@ def _was_trained_on_labels(source: object) -> TypeGuard[VersionCheckpoint]:
     return isinstance(source, VersionCheckpoint) and task_for(source.manifest).memorizes_labels
 
 
-def _warm_start_weights(profile: dict[str, Any], parent: Manifest, folder: str) -> dict[str, np.ndarray]:
-    keep_head = task_for(profile).objective.pretrained_head and parent["task"] == profile["task"]
+def _warm_start_weights(profile: JobProfile, parent: Manifest, folder: str) -> dict[str, np.ndarray]:
+    keep_head = task_for(profile).objective.pretrained_head and parent.task == profile.task
     return {name: value for name, value in exported_weights(folder).items() if keep_head or not is_head(name)}
 
 
 def _training_digests(
-    profile: dict[str, Any], settings: TrainingSettings, train: Digests, validation: Digests
+    profile: JobProfile, settings: TrainingSettings, train: Digests, validation: Digests
 ) -> tuple[str, str]:
     """Returns the two hashes that a manifest stores as `material` and `recipe`.
 
@@ -158,8 +160,8 @@ def _training_digests(
     rows, tokens = train
     data_digest = digest_of(
         rows,
-        [profile["label_counts"], profile["encoder"]["digest"], profile["tokens"]["max_length"]],
+        [profile.label_counts, profile.encoder.digest, profile.tokens.max_length],
         settings.model_dump(exclude={"encoder", "teacher", "checkpoint_seconds"}, exclude_defaults=True),
-        profile["teacher"] and profile["teacher"]["digest"],
+        profile.teacher and profile.teacher.digest,
     )
     return data_digest, digest_of(data_digest, tokens, validation, code_digest())

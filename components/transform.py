@@ -14,6 +14,7 @@ from components import artifacts
 from components.artifacts import Artifacts
 from models.encoders.checkpoint import open_checkpoint
 from models.tasks import task_for
+from registry.records import JobProfile
 
 
 class Spec(standard_component_specs.TransformSpec):
@@ -24,11 +25,11 @@ class Spec(standard_component_specs.TransformSpec):
 
 class Executor(executor.Executor):
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
-        profile = artifacts.read_json(input_dict["profile"][0].uri, artifacts.PROFILE)
+        profile = artifacts.read_record(JobProfile, input_dict["profile"][0].uri, artifacts.PROFILE)
         task = task_for(profile)
         config = {
-            "vocabulary": vars(open_checkpoint(profile["encoder"]["name"]).vocabulary),
-            "max_tokens": None if task.uses_windows else profile["tokens"]["max_length"],
+            "vocabulary": vars(open_checkpoint(profile.encoder.name).vocabulary),
+            "max_tokens": None if task.uses_windows else profile.tokens.max_length,
             "offsets": task.label_reader.has_offsets,
         }
         # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.

@@ -44,11 +44,11 @@ class TransformedSplit:
         return TransformedSplit({name: tf.gather(values, rows) for name, values in self.features.items()})
 
     def column(self, name: str) -> np.ndarray:
-        return self.features[name].numpy()[:, 0]
+        return np.asarray(self.features[name].numpy())[:, 0]
 
     @property
     def labels(self) -> list[str]:
-        return [label.decode() for label in self.features[LABEL].numpy()[:, 0]]
+        return [label.decode() for label in self.column(LABEL)]
 
     def examples(self, task: Task, layout: Layout, labels: Sequence[str] | None = None) -> Split:
         return task.objective.examples(layout, tokens_from_features(self.features), labels or self.labels)

@@ -1,24 +1,69 @@
-"""Measures a candidate model, to give the gate its evidence."""
+"""Measures a candidate model to give the gate its evidence, and records the gate's verdict."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
 from common.errors import InputError
-from evaluation.comparison import Comparison
-from evaluation.evaluated_model import EvaluatedModel
-from evaluation.gate import Evidence
+from evaluation.comparison import Comparison, slice_scores
+from evaluation.evaluated_model import EvaluatedModel, PushedModel
+from evaluation.gate import Evidence, apply_rules
 from evaluation.must_pass import read_must_pass
 from evaluation.paired import PairedComparison
+from evaluation.settings import GateSettings
 from models.tasks import task_for
 from preprocessing.labels.base import Rows
 from preprocessing.settings import DataSettings
-from registry.versions import Manifest
+from registry.records import Confusions, Evaluation, GateResult, Manifest, PairedScores, Record
 
 # If the test set has become harder by more than this factor, a drop in the live model's score is ignored.
 _MAX_DIFFICULTY_RATIO = 1.1
 
 
+class Measurements(Record):
+    """What the Predict step hands to the Evaluator step, which adds the scores of each slice."""
+
+    evidence: Evidence
+    overall: PairedScores
+    slices: list[str]  # the names of the features to slice by
+    confusions: Confusions
+    notes: list[str]
+
+    @classmethod
+    def of(cls, comparison: Comparison, evidence: Evidence, slices: list[str]) -> Self:
+        overall, confusions, notes = comparison.overall.to_json(), comparison.confusions(), comparison.notes()
+        return cls(evidence=evidence, overall=overall, slices=slices, confusions=confusions, notes=notes)
+
+    def apply_gate(
+        self,
+        slices: Mapping[tuple[str, str], PairedComparison],
+        settings: GateSettings,
+        notes: list[str],
+        live_version: int | None,
+    ) -> Evaluation:
+        evidence = dataclasses.replace(self.evidence, slices=slices)
+        gate = GateResult(
+            **apply_rules(evidence, settings).to_json(),
+            forced=settings.force,
+            notes=notes,
+            live_version=live_version,
+            reference="live model" if evidence.against_live else evidence.trivial_model,
+            overall=self.overall,
+            against_live=evidence.on_shared_classes and evidence.on_shared_classes.to_json(),
+            slices=slice_scores(slices),
+        )
+        return Evaluation(
+            gate=gate,
+            metrics=evidence.metrics,
+            positive_class=evidence.positive_class,
+            confusions=self.confusions,
+        )
+
+
 def evaluate_candidate(
-    candidate: EvaluatedModel, live: EvaluatedModel | None, test_rows: Rows, positive_class: str | None
+    candidate: EvaluatedModel, live: PushedModel | None, test_rows: Rows, positive_class: str | None
 ) -> tuple[Comparison, Evidence]:
     """Returns the candidate's comparison with the live model, and the evidence from the test rows.
 
@@ -50,10 +95,10 @@ def evaluate_candidate(
         positive_class=task.metrics.positive_class,
         against_live=comparison.overall if comparison.other else None,
         on_known_classes=on_known_classes,
-        shortfall=live.manifest["gate"]["shortfall"] if live else 0.0,
+        shortfall=live.manifest.gate.shortfall if live else 0.0,
         live_record=_score_when_pushed(live.manifest, comparison) if live and has_old_score else None,
         live_saw_every_row=comparison.other is not comparable,
-        was_rolled_back=bool(live and candidate.manifest["material"] in live.manifest["withdrawn"].values()),
+        was_rolled_back=bool(live and candidate.manifest.material in live.manifest.withdrawn.values()),
         target_precision=task.options.get("target_precision"),
         answered=PairedComparison.of(answered, answered) if len(answered) else None,
     )
@@ -66,7 +111,7 @@ def compare_with_teacher(comparison: Comparison, teacher: EvaluatedModel) -> Pai
 
 def must_pass_failures(model: EvaluatedModel, path: str, settings: DataSettings) -> list[int]:
     """Returns the line numbers of the must-pass examples that the model gets wrong."""
-    task, rows = model.task, read_must_pass(path, settings, model.manifest["task"]).rows.to_pydict()
+    task, rows = model.task, read_must_pass(path, settings, model.manifest.task).rows.to_pydict()
     scores = task.metrics.row_scores(model.predict(rows), rows)
     return [
         line for line, score in zip(rows["line"], scores, strict=True) if score < task.metrics.passing_score
@@ -75,7 +120,7 @@ def must_pass_failures(model: EvaluatedModel, path: str, settings: DataSettings)
 
 def _score_when_pushed(live: Manifest, comparison: Comparison) -> tuple[int, float] | None:
     """Returns the live version's number of test rows and its score, or None if the test is now harder."""
-    old = live["gate"]["overall"]
-    limit = _MAX_DIFFICULTY_RATIO * task_for(live).metrics.difficulty(old["rows"])
+    old = live.gate.overall
+    limit = _MAX_DIFFICULTY_RATIO * task_for(live).metrics.difficulty(old.rows)
     is_comparable = comparison.task.metrics.difficulty(len(comparison.scores)) <= limit
-    return (old["rows"], old["score"]) if is_comparable else None
+    return (old.rows, old.score) if is_comparable else None

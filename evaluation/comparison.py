@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY, SLICE_PREFIX, TEXT_COLUMNS
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rows, take_rows
+from registry.records import Confusions, SliceScores
 
 _LENGTH_EDGES = (50, 200, 1000)
 _LENGTH_NAMES = (
@@ -135,8 +135,7 @@ class Comparison:
             for key, indices in sorted(members.items())
         }
 
-    def confusions(self) -> list[tuple[str | None, str | None, int]]:
-        """Returns the confusion matrix as a manifest stores it: (label, prediction, count), largest first."""
+    def confusions(self) -> Confusions:
         records = self.task.metrics.prediction_records(self.predictions, self.rows)
         counts = collections.Counter((record.true, record.predicted) for record in records)
         return [(*pair, count) for pair, count in counts.most_common()]
@@ -157,5 +156,5 @@ class Comparison:
         return notes
 
 
-def slice_metrics(slices: Mapping[tuple[str, str], PairedComparison]) -> Sequence[dict[str, Any]]:
-    return [{"by": kind, "value": value, **paired.to_json()} for (kind, value), paired in slices.items()]
+def slice_scores(slices: Mapping[tuple[str, str], PairedComparison]) -> list[SliceScores]:
+    return [SliceScores(by=kind, value=value, **paired.to_json()) for (kind, value), paired in slices.items()]

@@ -17,14 +17,15 @@ from models.tasks.base import Predictions, SignatureCaller, Task
 from preprocessing.features import KEY, NEAR_COPY_KEY
 from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.base import Rows
-from registry.versions import LABEL_RECORD, TRAINED_NEAR_COPIES, TRAINED_ROWS, Manifest
+from registry.records import CandidateManifest, JobProfile, Manifest
+from registry.versions import LABEL_RECORD, TRAINED_NEAR_COPIES, TRAINED_ROWS
 
 _NO_RENAMES = LabelMap({})
 
 
 @dataclass(frozen=True)
-class EvaluatedModel:
-    manifest: Manifest
+class EvaluatedModel[M: CandidateManifest = CandidateManifest]:
+    manifest: M
     call_signature: SignatureCaller
     # The hashes of the texts that the model was trained on, and their near-copy keys.
     trained_keys: np.ndarray
@@ -33,22 +34,21 @@ class EvaluatedModel:
     # Renames the model's classes to the names that the evaluation data uses.
     label_map: LabelMap = _NO_RENAMES
 
-    @classmethod
-    def load(
-        cls,
-        manifest: Manifest,
+    @staticmethod
+    def load[Kind: CandidateManifest](
+        manifest: Kind,
         read_file: Callable[[str], bytes | None],
         call_signature: SignatureCaller,
         label_map: LabelMap,
-    ) -> EvaluatedModel:
+    ) -> EvaluatedModel[Kind]:
         """`read_file` returns the content of one of the model's files, or None if there is no such file."""
         key_files = filter(None, map(read_file, (TRAINED_ROWS, TRAINED_NEAR_COPIES)))
         keys = np.concatenate([np.load(io.BytesIO(content)) for content in key_files])
         record = LabelRecord.from_bytes(content) if (content := read_file(LABEL_RECORD)) else None
-        return cls(manifest, call_signature, keys, record, label_map)
+        return EvaluatedModel(manifest, call_signature, keys, record, label_map)
 
     @classmethod
-    def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_RENAMES) -> EvaluatedModel:
+    def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_RENAMES) -> PushedModel:
         """Returns the version in `folder`, which makes its predictions in this process."""
 
         def read(name: str) -> bytes | None:
@@ -62,7 +62,7 @@ class EvaluatedModel:
 
     @property
     def class_keys(self) -> set[str]:
-        return {label_key(name) for name in map(self.label_map, self.manifest["label_counts"]) if name}
+        return {label_key(name) for name in map(self.label_map, self.manifest.label_counts) if name}
 
     def predict(self, rows: Rows) -> Predictions:
         predictions = self.task.metrics.predict(self.call_signature, rows)
@@ -74,6 +74,9 @@ class EvaluatedModel:
         # Release 0.3 stored no near-copy keys, so the near copies of each seen row are marked here too.
         return np.isin(rows[NEAR_COPY_KEY], np.asarray(rows[NEAR_COPY_KEY])[seen])
 
-    def has_same_task_and_inputs(self, other: Manifest) -> bool:
-        """Returns whether the other model has the same task and inputs."""
-        return all(list(self.manifest[key]) == list(other[key]) for key in ("task", "inputs"))
+    def has_same_task_and_inputs(self, other: JobProfile) -> bool:
+        return (self.manifest.task, self.manifest.inputs) == (other.task, other.inputs)
+
+
+# A version from a serving folder. Unlike a candidate's, its manifest has the results of its evaluation.
+type PushedModel = EvaluatedModel[Manifest]

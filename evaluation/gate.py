@@ -15,6 +15,7 @@ from evaluation.metric_names import describe_metric
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from preprocessing.reading.rows import format_list
+from registry.records import Verdict
 
 # Significance levels: the probability that a one-sided test fires on noise alone.
 _TRIVIAL_ALPHA, _WORSE_ALPHA, _BETTER_ALPHA = 0.05, 0.06, 0.025
@@ -73,15 +74,6 @@ class RuleResult(NamedTuple):
 
     message: str
     remedy: str | None = None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The gate's decision. The field names are keys in the manifest."""
-
-    faults: list[str]  # the messages of the rules that failed
-    merits: list[str]  # the messages of the rules that passed
-    shortfall: float  # the candidate's, which the next run's gate starts from
 
 
 # A rule yields nothing if it does not apply or has nothing to report.

@@ -14,15 +14,15 @@ from evaluation.details import MAX_SHOWN_ROWS, report_details, row_for_display
 from evaluation.suspect_labels import has_suspect_labels
 from evaluation.tfidf_baseline import MAX_BASELINE_ROWS, has_baseline, tfidf_predictions
 from preprocessing.datasets.sampling import sample_rows
-from preprocessing.features import KEY, TEXT_COLUMNS
+from preprocessing.features import KEY
 from preprocessing.labels.base import Rows
-from registry.versions import Manifest
+from registry.records import JobProfile
 
 
 @dataclass(frozen=True)
 class ReportContents:
     comparison: Comparison
-    manifest: Manifest
+    profile: JobProfile
     suspects: Mapping[str, Any]  # the result of `find_suspects`
     # Takes a split, text column names and ascending row numbers. Returns those columns and INDEX_COLUMNS.
     read_rows: Callable[[str, Sequence[str], np.ndarray], Rows]
@@ -39,7 +39,7 @@ class ReportContents:
     def details(self) -> dict[str, Any]:
         count = len(self.suspects["rows"])
         shown = [row_for_display(self._suspect_columns, row) for row in range(min(count, MAX_SHOWN_ROWS))]
-        return report_details(self.comparison, self.manifest["task"]) | {
+        return report_details(self.comparison, self.profile.task) | {
             "baseline": self._baseline_metrics(),
             "baseline_rows": MAX_BASELINE_ROWS,
             "suspects": shown if has_suspect_labels(self.comparison.task) else None,
@@ -48,7 +48,7 @@ class ReportContents:
         }
 
     def _baseline_metrics(self) -> dict[str, float] | None:
-        task, test, sizes = self.comparison.task, self.comparison.rows, self.manifest["data"]["rows"]
+        task, test, sizes = self.comparison.task, self.comparison.rows, self.profile.data.rows
         if not has_baseline(task):
             return None
         train, validation = (
@@ -59,8 +59,8 @@ class ReportContents:
         return task.metrics.compute(predictions, test) if predictions else None
 
     @property
-    def _text_names(self) -> list[str]:
-        return [name for name in TEXT_COLUMNS if name in self.comparison.rows]
+    def _text_names(self) -> Sequence[str]:
+        return self.profile.data.text_features
 
     @cached_property
     def _suspect_columns(self) -> dict[str, list[Any]]:

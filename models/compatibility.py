@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from common.errors import InputError
 from models.encoders.checkpoint import Checkpoint, open_checkpoint
@@ -11,6 +10,7 @@ from models.tasks.base import Task
 from models.training.distillation import Teacher, student_architecture
 from preprocessing.tokenization.token_profile import TokenProfile, profile_tokens
 from preprocessing.tokenization.tokenizer import Tokenizer
+from registry.records import DataSummary, JobProfile, ModelSource, TokenStatistics
 
 _MAX_UNKNOWN_FRACTION = 0.10
 _MAX_UNREADABLE_FRACTION = 0.10
@@ -39,22 +39,17 @@ def profile_texts(
 
 
 def job_profile(
-    task: Task,
-    checkpoint: Checkpoint,
-    settings: ModelSettings,
-    tokens: TokenProfile,
-    ingestion_report: dict[str, Any],
-) -> dict[str, Any]:
-    """Returns the facts about a job that are fixed before training. They are copied into the manifest."""
-    return {
-        "task": settings.task,
-        "task_options": task.options,
-        "inputs": task.head.inputs(len(ingestion_report["columns"]["text"])),
-        "label_counts": task.label_counts,
-        "encoder": {"name": settings.encoder, "digest": checkpoint.digest()},
-        "layers": student_architecture(checkpoint, settings).layers,
-        "teacher": settings.teacher
-        and {"name": settings.teacher, "digest": open_checkpoint(settings.teacher).digest()},
-        "tokens": dataclasses.asdict(tokens),
-        "data": ingestion_report,
-    }
+    task: Task, checkpoint: Checkpoint, settings: ModelSettings, tokens: TokenProfile, data: DataSummary
+) -> JobProfile:
+    teacher = settings.teacher
+    return JobProfile(
+        task=settings.task,
+        task_options=task.options,
+        inputs=task.head.inputs(len(data.columns.text)),
+        label_counts=task.label_counts,
+        encoder=ModelSource(name=settings.encoder, digest=checkpoint.digest()),
+        layers=student_architecture(checkpoint, settings).layers,
+        teacher=teacher and ModelSource(name=teacher, digest=open_checkpoint(teacher).digest()),
+        tokens=TokenStatistics(**dataclasses.asdict(tokens)),
+        data=data,
+    )

@@ -19,6 +19,7 @@ from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXT_COLUMNS
 from preprocessing.hashing import batches_by_size, text_bytes
 from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.tokenizer import Tokenizer
+from registry.records import DataSummary, JobProfile
 
 _CHUNK_BYTES = 2**18
 
@@ -36,10 +37,9 @@ class PreparedDataset:
         self.tokens = profile_texts(self.task, self.checkpoint, texts, settings)
         self.layout = Layout(self.checkpoint.vocabulary, self.tokens.max_length)
 
-    def profile(self) -> dict[str, Any]:
-        return job_profile(
-            self.task, self.checkpoint, self.settings, self.tokens, self.dataset.report.to_json()
-        )
+    def profile(self) -> JobProfile:
+        data = DataSummary(**self.dataset.report.to_json())
+        return job_profile(self.task, self.checkpoint, self.settings, self.tokens, data)
 
     @functools.cached_property
     def validation_table(self) -> pa.Table:

@@ -33,7 +33,7 @@ def user_environment() -> dict[str, str]:
         return dict(os.environ)
     ours = (*_IMPORT_VARIABLES, _LAUNCHER, _REPLACED)
     kept = {name: value for name, value in os.environ.items() if name not in ours}
-    return kept | json.loads(os.environ[_REPLACED])
+    return {**kept, **json.loads(os.environ[_REPLACED])}
 
 
 def launcher_command() -> list[str]:

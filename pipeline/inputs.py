@@ -7,7 +7,6 @@ from pathlib import Path
 
 from common.digests import digest_of, files_digest
 from common.errors import InputError
-from common.integrity import read_json_or_none
 from common.progress import log
 from common.storage import storage_path
 from evaluation.must_pass import read_must_pass
@@ -19,8 +18,9 @@ from preprocessing.reading.files import read_bytes
 from preprocessing.reading.sources import find_sources
 from preprocessing.settings import DataSettings
 from registry.push_check import require_loadable
+from registry.records import Manifest
 from registry.serving_folder import DAMAGED_DIGEST_PREFIX, ServingFolder
-from registry.versions import MANIFEST, DamagedVersion, find_version, read_verified, split_by, version_at
+from registry.versions import MANIFEST, DamagedVersion, find_version, read_verified, version_at
 
 _OUTPUT_FOLDERS = (*TEXT_FOLDERS, "serving")
 
@@ -100,8 +100,8 @@ def hash_for_splits(settings: Settings) -> str:
     manifests = [next(ServingFolder(settings.out).readable_manifests(), None)]
     for name in filter(None, (settings.teacher, settings.encoder)):
         if ("://" in name or Path(name).is_dir()) and (version := version_at(storage_path(name))):
-            manifests.append(read_json_or_none(version / MANIFEST, ["data"]))
-    return next((split_by(manifest) for manifest in manifests if manifest), NEAR_COPY_KEY)
+            manifests.append(Manifest.read_or_none(version / MANIFEST))
+    return next((manifest.data.split_by for manifest in manifests if manifest), NEAR_COPY_KEY)
 
 
 def _live_digest(serving: ServingFolder, force: bool) -> str:
@@ -110,11 +110,11 @@ def _live_digest(serving: ServingFolder, force: bool) -> str:
         return digest_of(None)
     try:
         manifest = read_verified(serving.folder(live))
-        if "files" not in manifest:
+        if not manifest.files:
             require_loadable(serving.folder(live))
     except DamagedVersion as error:
         if not force:
             raise
         log.warning("%s The live version is replaced without a comparison.", error.cause)
         return f"{DAMAGED_DIGEST_PREFIX} {live}"
-    return digest_of(manifest)
+    return digest_of(manifest.to_json())

@@ -16,7 +16,8 @@ from pipeline.environment import user_environment
 from pipeline.inputs import Inputs
 from pipeline.report.page import PAGE, is_intact_page, write_report
 from pipeline.settings import Settings
-from registry.serving_folder import DECISION_KEYS, REPORT_JSON, ServingFolder
+from registry.records import Decision
+from registry.serving_folder import REPORT_JSON, ServingFolder
 
 EXIT_STATUS = {"pushed": 0, "unchanged": 0, "rejected": 3}
 _NOTIFY_SECONDS = 120
@@ -33,11 +34,11 @@ def summary_if_unchanged(settings: Settings, inputs: Inputs) -> Summary | None:
     serving = ServingFolder(settings.out)
     decision = serving.decision()
     # --force always starts a new run, and so does a serving folder that was emptied after a push.
-    if not decision or decision["digest"] != inputs.everything or settings.force:
+    if not decision or decision.digest != inputs.everything or settings.force:
         return None
     reasons = ["The data, settings, encoder and code are unchanged since the last decision."]
-    if decision["status"] == "rejected":
-        reasons += [f"Its candidate was rejected: {reason}" for reason in decision["reasons"]]
+    if decision.status == "rejected":
+        reasons += [f"Its candidate was rejected: {reason}" for reason in decision.reasons]
     elif serving.live() is None:
         return None
     return {"status": "unchanged", "reasons": [*reasons, *inputs.notes]}
@@ -45,11 +46,13 @@ def summary_if_unchanged(settings: Settings, inputs: Inputs) -> Summary | None:
 
 def record_data_rejection(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
     reasons = [*rejection.args[0], "The data gate stopped the run before training; --force overrides it."]
-    decision = {"status": "rejected", "reasons": reasons, "digest": digest, "run": run}
-    ServingFolder(settings.out).record(decision | {"settings": settings.recorded()})
+    decision = Decision(
+        status="rejected", reasons=reasons, digest=digest, run=run, settings=settings.recorded()
+    )
+    ServingFolder(settings.out).record(decision)
 
 
-def finish_run(settings: Settings, seconds: dict[str, float], decision: Summary | None = None) -> Summary:
+def finish_run(settings: Settings, seconds: dict[str, float], decision: Decision | None = None) -> Summary:
     """Writes the report of `decision` (by default the last), deletes old files and returns the summary.
 
     It is also called when nothing has changed, in case the deciding run was killed before it got here.
@@ -57,25 +60,24 @@ def finish_run(settings: Settings, seconds: dict[str, float], decision: Summary 
     serving = ServingFolder(settings.out)
     decision = decision or serving.decision()
     assert decision is not None
-    report = serving.run_folder(decision["run"]) / PAGE
-    if not integrity.read_json_or_none(report.parent / REPORT_JSON, DECISION_KEYS):
-        integrity.write_json(report.parent / REPORT_JSON, decision | {"seconds": seconds})
+    report = serving.run_folder(decision.run) / PAGE
+    if not Decision.read_or_none(report.parent / REPORT_JSON):
+        integrity.write_json(report.parent / REPORT_JSON, decision.to_json() | {"seconds": seconds})
     if not is_intact_page(report):
         try:
-            write_report(serving, decision["run"])
+            write_report(serving, decision.run)
         # The decision is already recorded and a model may be live, so a chart error must not fail the run.
         except Exception as error:
             log.warning("The report could not be written (%s). Try `bertline report`.", error)
     prune_checkpoints(settings.out, keep_newest=1)
     serving.prune(settings.keep_versions)
     for path in serving.runs()[:-_KEPT_RUNS]:
-        if path.name != decision["run"]:
+        if path.name != decision.run:
             remove(path)
     live = serving.live()
     return {
-        **{key: decision.get(key, {}) for key in ("status", "reasons", "rows", "metrics")},
-        "positive_class": decision.get("positive_class"),
-        "training": {key: value for key, value in decision.get("training", {}).items() if key != "curves"},
+        **decision.model_dump(include={"status", "reasons", "rows", "metrics", "positive_class"}),
+        "training": decision.training.to_json("curves") if decision.training else {},
         "model": live and str(serving.folder(live)),
         "report": str(report),
     }
@@ -89,9 +91,8 @@ def prune_checkpoints(out: str, keep_newest: int) -> None:
         if _CHECKPOINT_NAME.fullmatch(path.name)
     ]
     # Partial files sort last, so that they never displace a complete checkpoint.
-    for path in sorted(files, key=lambda path: (path.name.startswith("."), -modification_time(path)))[
-        keep_newest:
-    ]:
+    files.sort(key=lambda path: (path.name.startswith("."), -modification_time(path)))
+    for path in files[keep_newest:]:
         remove(path)
 
 

@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from common import integrity
 from common.errors import InputError, RunFailed
@@ -17,13 +16,13 @@ from common.integrity import DamagedFile
 from common.progress import log
 from common.storage import StoragePath, list_folder, local_folder, storage_path
 from registry.push_check import reporting_damage_to
+from registry.records import FORMAT_VERSION, Decision, Manifest
 from registry.version_stores import BucketVersionStore, DiskVersionStore
-from registry.versions import FORMAT_VERSION, MANIFEST, MODEL_CARD, Manifest, read_manifest, read_verified
+from registry.versions import MANIFEST, MODEL_CARD, read_manifest, read_verified
 
 # The files in a run's folder.
 REPORT_JSON, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-labels.csv"
 RUN_NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z")
-DECISION_KEYS = ("status", "reasons", "digest", "run")
 # The prefix of the digest of a live version that is damaged.
 DAMAGED_DIGEST_PREFIX = "damaged"
 
@@ -65,7 +64,7 @@ class ServingFolder:
 
     def withdrawn(self) -> dict[str, str]:
         """Returns the rolled-back models, as `model_id` -> `material` (a hash of the rows and settings)."""
-        return next((manifest["withdrawn"] for manifest in self.readable_manifests()), {})
+        return next((manifest.withdrawn for manifest in self.readable_manifests()), {})
 
     def push(
         self,
@@ -83,7 +82,7 @@ class ServingFolder:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             for name, content in (files or {}).items():
                 (staged / name).write_bytes(content)
-            _write_manifest(staged, manifest | {"version": version})
+            _write_manifest(staged, manifest.model_copy(), version)
             if check:
                 check(staged)
 
@@ -101,12 +100,10 @@ class ServingFolder:
         # A damaged live model is replaced but not marked as rolled back, so its data may be used again.
         with contextlib.suppress(DamagedFile):
             live_manifest = read_verified(self.folder(versions[-1]))
-            live_model_id = live_manifest["model_id"]
-            withdrawn = withdrawn | {live_model_id: live_manifest["material"]}
+            live_model_id = live_manifest.model_id
+            withdrawn[live_model_id] = live_manifest.material
         if target is None:
-            earlier = (
-                number for number in versions[-2::-1] if self.manifest(number)["model_id"] not in withdrawn
-            )
+            earlier = (old for old in versions[-2::-1] if self.manifest(old).model_id not in withdrawn)
             if (target := next(earlier, None)) is None:
                 raise InputError(
                     f"There is no version to go back to in {self.path}; `bertline models` lists them."
@@ -116,10 +113,10 @@ class ServingFolder:
                 f"There is no version {target}. The versions are {', '.join(map(str, versions))}."
             )
         manifest = read_verified(self.folder(target))
-        if manifest["model_id"] == live_model_id:
+        if manifest.model_id == live_model_id:
             raise InputError(f"Version {target}'s model is already live.")
-        withdrawn.pop(manifest["model_id"], None)
-        manifest |= {"restored_from": target, "withdrawn": withdrawn}
+        withdrawn.pop(manifest.model_id, None)
+        manifest.restored_from, manifest.withdrawn = target, withdrawn
         with reporting_damage_to(self.folder(target)):
             return target, self.push(self.folder(target), manifest, over=versions[-1], check=check)
 
@@ -134,23 +131,23 @@ class ServingFolder:
     def run_folder(self, run: str) -> StoragePath:
         return self.out / "runs" / run
 
-    def decision(self) -> dict[str, Any] | None:
+    def decision(self) -> Decision | None:
         """Returns the last decision that a run recorded, or None."""
         if not self._decision_path.exists():
             return None
         try:
-            return integrity.read_json(self._decision_path, DECISION_KEYS)
+            return Decision.read(self._decision_path)
         except DamagedFile as error:
             log.warning("%s It is rebuilt from the last run's report, or else by the next run.", error)
-        reports = (integrity.read_json_or_none(run / REPORT_JSON, DECISION_KEYS) for run in self.runs()[::-1])
+        reports = (Decision.read_or_none(run / REPORT_JSON) for run in self.runs()[::-1])
         if decision := next(filter(None, reports), None):
-            decision.pop("seconds", None)
+            decision = Decision(**decision.to_json("seconds"))
             with contextlib.suppress(OSError):  # a read-only user still gets the decision
                 self.record(decision)
         return decision
 
-    def record(self, decision: dict[str, Any]) -> None:
-        integrity.write_json(self._decision_path, {"format_version": FORMAT_VERSION, **decision})
+    def record(self, decision: Decision) -> None:
+        integrity.write_json(self._decision_path, {"format_version": FORMAT_VERSION, **decision.to_json()})
 
     def require_live(self, expected: int | None) -> None:
         if self.live() != expected:
@@ -160,9 +157,9 @@ class ServingFolder:
             )
 
 
-def _write_manifest(staged: Path, manifest: Manifest) -> None:
+def _write_manifest(staged: Path, manifest: Manifest, version: int) -> None:
     """Writes the manifest, with the checksums of the other files. The model card is the user's to edit."""
     checksums = integrity.folder_checksums(staged)
-    files = {name: checksum for name, checksum in checksums.items() if name not in (MANIFEST, MODEL_CARD)}
-    pushed = datetime.now(UTC).isoformat(timespec="seconds")
-    integrity.write_json(staged / MANIFEST, manifest | {"pushed": pushed, "files": files})
+    manifest.files = {name: value for name, value in checksums.items() if name not in (MANIFEST, MODEL_CARD)}
+    manifest.version, manifest.pushed = version, datetime.now(UTC).isoformat(timespec="seconds")
+    integrity.write_json(staged / MANIFEST, manifest.to_json())

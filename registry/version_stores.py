@@ -23,8 +23,8 @@ type Build = Callable[[Path, int], None]
 
 def _highest_number(serving: StoragePath) -> int:
     """Returns the highest number ever used. None is reused, as TF Serving never retries a failed version."""
-    recorded = integrity.read_json_or_none(serving.parent / _LAST_NUMBER_FILE, ["version"])
-    return max([recorded["version"] if recorded else 0, *folder_numbers(serving)])
+    recorded = integrity.read_json_or_none(serving.parent / _LAST_NUMBER_FILE) or {}
+    return max([int(recorded.get("version", 0)), *folder_numbers(serving)])
 
 
 def _record_number(serving: StoragePath, version: int) -> None:

@@ -2,7 +2,6 @@
 
 import io
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,9 +9,8 @@ from common import integrity
 from common.errors import InputError
 from common.integrity import DamagedFile
 from common.storage import StoragePath, list_folder, storage_path
-from preprocessing.features import KEY
+from registry.records import FORMAT_VERSION, Manifest
 
-FORMAT_VERSION = 1
 GRAPH, MANIFEST, MODEL_CARD = "saved_model.pb", "manifest.json", "MODEL_CARD.md"
 # The hashes and the near-duplicate keys of a version's training texts, on which it must never be scored.
 TRAINED_ROWS, TRAINED_NEAR_COPIES = "assets.extra/trained_rows.npy", "assets.extra/trained_near_copies.npy"
@@ -22,8 +20,6 @@ LABEL_RECORD = "assets.extra/label_record.npz"
 SUSPECTS = "assets.extra/suspects.json"
 # The files that a model server loads.
 MODEL_FILES = (GRAPH, "variables/")
-
-type Manifest = dict[str, Any]
 
 
 class DamagedVersion(DamagedFile):
@@ -40,18 +36,16 @@ class DamagedVersion(DamagedFile):
 
 def read_manifest(version: StoragePath) -> Manifest:
     try:
-        manifest = integrity.read_json(version / MANIFEST, ["format_version"])
+        stored = integrity.read_json(version / MANIFEST)
+        # This is checked first, because a newer format may have another shape.
+        if isinstance(number := stored.get("format_version"), int) and number > FORMAT_VERSION:
+            raise InputError(f"{version} was written by a newer Bertline (format {number}). Upgrade.")
+        return Manifest.parse(stored, version / MANIFEST)
     except DamagedFile as error:
+        cause = str(error)
         if not (version / MANIFEST).exists():
-            raise DamagedVersion(
-                version, f"{error} So it is not a model that Bertline pushed, or is damaged."
-            ) from None
-        raise DamagedVersion(version, str(error)) from None
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"{version} was written by a newer Bertline (format {manifest['format_version']}). Upgrade."
-        )
-    return manifest
+            cause += " So it is not a model that Bertline pushed, or is damaged."
+        raise DamagedVersion(version, cause) from None
 
 
 def read_verified(version: StoragePath, files: tuple[str, ...] = ("",)) -> Manifest:
@@ -60,24 +54,17 @@ def read_verified(version: StoragePath, files: tuple[str, ...] = ("",)) -> Manif
     Release 0.3 stored no checksums, so damage to one of its versions may show only when it is loaded.
     """
     manifest = read_manifest(version)
-    for name, expected in manifest.get("files", {GRAPH: None}).items():
+    for name, expected in (manifest.files or {GRAPH: None}).items():
         if name.startswith(files):
             actual = integrity.file_checksum(version / name)
             if actual is None or expected not in (None, actual):
-                raise DamagedVersion(
-                    version, f"{version / name} is {'missing' if actual is None else 'damaged'}."
-                )
-    if "files" not in manifest and TRAINED_ROWS.startswith(files):
+                raise DamagedVersion(version, f"{version / name} is {'damaged' if actual else 'missing'}.")
+    if not manifest.files and TRAINED_ROWS.startswith(files):
         try:
             np.load(io.BytesIO((version / TRAINED_ROWS).read_bytes()))
         except (OSError, ValueError, EOFError):
             raise DamagedVersion(version, f"{version / TRAINED_ROWS} is missing or damaged.") from None
     return manifest
-
-
-def split_by(manifest: Manifest) -> str:
-    """Returns the name of the hash that split a version's data. Another would test on its training rows."""
-    return str(manifest["data"].get("split_by", KEY))
 
 
 def folder_numbers(serving: StoragePath) -> list[int]:

@@ -91,7 +91,7 @@ class Job:
     def assert_intact(self) -> None:
         for version in self.serving.versions():
             assert all((self.serving.folder(version) / name).read_bytes() for name in _REQUIRED_FILES)
-            assert self.serving.manifest(version)["version"] == version
+            assert self.serving.manifest(version).version == version
 
     def recover(self, description: str, live_before: int | None) -> None:
         """Checks that one more run leaves exactly one new version and no leftovers."""

@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from common.errors import InputError
-from evaluation.data_gate.drift import Profile, check_drift
+from evaluation.data_gate.drift import check_drift
 from evaluation.data_gate.finding import Finding
 from evaluation.data_gate.label_agreement import AgreementCheck
 from evaluation.data_gate.label_changes import check_classes, check_known_texts, missing_classes
 from evaluation.data_gate.label_record import LabelRecord
-from evaluation.evaluated_model import EvaluatedModel
+from evaluation.evaluated_model import PushedModel
 from evaluation.settings import GateSettings
 from models.tasks import task_for
 from models.tasks.base import Task
@@ -26,6 +26,7 @@ from preprocessing.features import INDEX_COLUMNS, KEY, LABEL, NEAR_COPY_KEY
 from preprocessing.hashing import SPLITS, TEST
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rows, take_rows
+from registry.records import JobProfile
 
 # The live model scores samples of up to this many rows, or this many for each class if that is more.
 _SAMPLE_ROWS, _SAMPLE_ROWS_PER_CLASS = 3000, 30
@@ -74,19 +75,19 @@ def check_gate_settings(task: Task, settings: GateSettings) -> None:
 
 
 def check_data(
-    profile: Profile, rows: LabelledRows, live: EvaluatedModel | None, allow_leaks: bool
+    profile: JobProfile, rows: LabelledRows, live: PushedModel | None, allow_leaks: bool
 ) -> tuple[list[Finding], LabelRecord]:
     """Returns the findings, and the record of these rows' labels that is stored with the candidate."""
     task, labels = task_for(profile), rows.table[LABEL].to_pylist()
     keys = rows.table[NEAR_COPY_KEY].to_numpy()
     distinct = distinct_rows(keys, task.label_reader.label_codes(labels))
     record = LabelRecord.of(keys[distinct], [labels[row] for row in distinct], task.label_reader)
-    leakage = profile["data"]["giveaway"]
+    leakage = profile.data.giveaway
     findings = [Finding(leakage, severe=not allow_leaks)] if leakage else []
     if not live:
         return findings, record
-    if not live.has_same_task_and_inputs(dict(profile)):
-        before, now = (f"{job['task']} on {' and '.join(job['inputs'])}" for job in (live.manifest, profile))
+    if not live.has_same_task_and_inputs(profile):
+        before, now = (f"{job.task} on {' and '.join(job.inputs)}" for job in (live.manifest, profile))
         message = f"The live model does {before}, and this data is for {now}, so its clients would break."
         return [*findings, Finding(f"{message} Give this job another --out.", severe=True)], record
     if task.label_reader.has_classes:
@@ -97,19 +98,19 @@ def check_data(
     return findings + check_drift(profile, live.manifest, live.label_map), record
 
 
-def _check_labels(profile: Profile, record: LabelRecord, live: EvaluatedModel) -> Iterator[Finding]:
+def _check_labels(profile: JobProfile, record: LabelRecord, live: PushedModel) -> Iterator[Finding]:
     before = _class_counts(live)
-    missing = missing_classes(before, profile["label_counts"])
+    missing = missing_classes(before, profile.label_counts)
     if live.label_record:
         live_record = live.label_record.renamed(live.label_map, record.classes)
         yield from check_known_texts(live_record, record, missing)
-    now = record.counts() if live.label_record else profile["label_counts"]
+    now = record.counts() if live.label_record else profile.label_counts
     yield from check_classes(before, now, missing)
 
 
-def _class_counts(live: EvaluatedModel) -> dict[str, int]:
+def _class_counts(live: PushedModel) -> dict[str, int]:
     """Returns the size of each class that the live version was trained on, under its current name."""
-    counts = live.manifest["label_counts"]
+    counts = live.manifest.label_counts
     if live.label_record:
         counts = {name: count for name, count in live.label_record.counts().items() if counts.get(name)}
     spellings: dict[str, str] = {}
@@ -121,7 +122,7 @@ def _class_counts(live: EvaluatedModel) -> dict[str, int]:
 
 
 def _check_new_rows(
-    task: Task, rows: LabelledRows, distinct: np.ndarray, live: EvaluatedModel, allow_leaks: bool
+    task: Task, rows: LabelledRows, distinct: np.ndarray, live: PushedModel, allow_leaks: bool
 ) -> Iterator[Finding]:
     """Checks the rows that the live version's label record lacks, in any split, against its predictions."""
     keys = {name: rows.table[name].to_numpy() for name in (KEY, NEAR_COPY_KEY)}

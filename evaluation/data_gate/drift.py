@@ -8,9 +8,7 @@ import numpy as np
 
 from evaluation.data_gate.finding import Finding
 from preprocessing.label_names import LabelMap, label_key
-
-# A summary of training data, which the Profile step writes and each manifest repeats.
-type Profile = Mapping[str, Any]
+from registry.records import DataSummary, JobProfile
 
 
 class _Drift(NamedTuple):
@@ -20,12 +18,12 @@ class _Drift(NamedTuple):
     message: str
 
 
-def check_drift(new: Profile, live: Profile, label_map: LabelMap) -> list[Finding]:
+def check_drift(new: JobProfile, live: JobProfile, label_map: LabelMap) -> list[Finding]:
     findings = []
     for size, report_above, severe_above, message in (
         *_class_drift(new, live, label_map),
-        *_numeric_label_drift(new.get("task_options", {}), live.get("task_options", {})),
-        _size_drift(new["data"], live["data"]),
+        *_numeric_label_drift(new.task_options, live.task_options),
+        _size_drift(new.data, live.data),
         *_token_drift(new, live),
     ):
         if size > severe_above:
@@ -36,9 +34,9 @@ def check_drift(new: Profile, live: Profile, label_map: LabelMap) -> list[Findin
     return findings
 
 
-def _class_drift(new: Profile, live: Profile, label_map: LabelMap) -> Iterator[_Drift]:
+def _class_drift(new: JobProfile, live: JobProfile, label_map: LabelMap) -> Iterator[_Drift]:
     """Compares only the classes that both have. `check_classes` reports the new and missing ones."""
-    histograms = [_counts_by_key(profile["label_counts"], label_map) for profile in (new, live)]
+    histograms = [_counts_by_key(profile.label_counts, label_map) for profile in (new, live)]
     if shared := sorted(set(+histograms[0]) & set(+histograms[1])):  # unary plus drops zero counts
         counts = np.array([[histogram[key] for key in shared] for histogram in histograms])
         distance, (now, before) = _total_variation(*counts), counts / counts.sum(axis=1, keepdims=True)
@@ -60,25 +58,25 @@ def _numeric_label_drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> Ite
         yield _Drift(max(std / old_std, old_std / std), 1.5, 4, message)
 
 
-def _size_drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> _Drift:
-    if (key := "distinct_training_texts") in live:
-        noun, now, before = "different training texts", new[key], live[key]
+def _size_drift(new: DataSummary, live: DataSummary) -> _Drift:
+    if before := live.distinct_training_texts:
+        noun, now = "different training texts", new.distinct_training_texts
     else:  # release 0.3 counted only rows
-        noun, now, before = "training rows", new["rows"]["train"], live["rows"]["train"]
+        noun, now, before = "training rows", new.rows["train"], live.rows["train"]
     return _Drift(before / now, 1.25, 5, f"There are {now:,} {noun}, down from {before:,}.")
 
 
-def _token_drift(new: Profile, live: Profile) -> Iterator[_Drift]:
-    if new["encoder"]["digest"] != live["encoder"]["digest"]:
+def _token_drift(new: JobProfile, live: JobProfile) -> Iterator[_Drift]:
+    if new.encoder.digest != live.encoder.digest:
         return  # token counts are comparable only under the same vocabulary
-    now, before = new["tokens"], live["tokens"]
-    length, old_length = now["median_length"], before["median_length"]
+    now, before = new.tokens, live.tokens
+    length, old_length = now.median_length, before.median_length
     message = f"The median text has {length} tokens; it had {old_length}."
     yield _Drift(max(length, old_length) / min(length, old_length), 1.5, 4, message)
-    unknown, old_unknown = now["unknown_share"], before["unknown_share"]
+    unknown, old_unknown = now.unknown_share, before.unknown_share
     message = f"{unknown:.1%} of tokens are unknown, up from {old_unknown:.1%}."
     yield _Drift(unknown - old_unknown, 0.01, 0.05, message)
-    distance = _total_variation(now["vocabulary_counts"], before["vocabulary_counts"])
+    distance = _total_variation(now.vocabulary_counts, before.vocabulary_counts)
     message = f"The vocabulary has shifted by {distance:.0%} (total variation distance)."
     yield _Drift(distance, 0.1, 0.3, message)
 

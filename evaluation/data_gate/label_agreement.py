@@ -17,7 +17,7 @@ import scipy.stats
 
 from evaluation.data_gate.finding import Finding
 from evaluation.data_gate.label_changes import label_map_option
-from evaluation.evaluated_model import EvaluatedModel
+from evaluation.evaluated_model import PushedModel
 from evaluation.gate import CLASS
 from models.tasks.base import PredictionRecord
 from preprocessing.label_names import label_key
@@ -51,20 +51,20 @@ class _TestHistory:
     confusions: collections.Counter[Pair] | None
 
     @classmethod
-    def of(cls, live: EvaluatedModel) -> _TestHistory:
+    def of(cls, live: PushedModel) -> _TestHistory:
         def key(name: str | None) -> str | None:
             return _key(name and live.label_map(name))
 
         support: collections.Counter[str | None] = collections.Counter()
         correct, confusions = support.copy(), collections.Counter[Pair]()
-        if "confusions" not in live.manifest:
+        if live.manifest.confusions is None:
             # Release 0.3 stored each class's score, but no confusion matrix.
-            for metrics in live.manifest["gate"]["slices"]:
-                if metrics["by"] == CLASS:
-                    support[key(metrics["value"])] += metrics["rows"]
-                    correct[key(metrics["value"])] += round(metrics["rows"] * metrics["score"])
+            for metrics in live.manifest.gate.slices:
+                if metrics.by == CLASS:
+                    support[key(metrics.value)] += metrics.rows
+                    correct[key(metrics.value)] += round(metrics.rows * metrics.score)
             return cls(support, correct, None)
-        for label, predicted, count in live.manifest["confusions"]:
+        for label, predicted, count in live.manifest.confusions:
             support[key(label)] += count
             correct[key(label)] += count * (key(label) == key(predicted))
             confusions[key(label), key(predicted)] += count
@@ -99,7 +99,7 @@ class _TestHistory:
 class AgreementCheck:
     """Tests several subsets of rows against the live model, and reports each pair of classes only once."""
 
-    def __init__(self, live: EvaluatedModel, class_counts: dict[str, int], subsets: int) -> None:
+    def __init__(self, live: PushedModel, class_counts: dict[str, int], subsets: int) -> None:
         """`class_counts` describes the live version's data. `subsets` is the number of calls to `check`."""
         self._history = _TestHistory.of(live)
         self._class_counts = {label_key(name): count for name, count in class_counts.items() if count}

@@ -45,7 +45,7 @@ def _find_relabellings(before: LabelRecord, now: LabelRecord) -> tuple[list[_Rel
     def encode_pairs(record: LabelRecord) -> np.ndarray:
         """Returns each (text, class) pair as one integer: `// classes` is its text, `% classes` its class."""
         kept = np.isin(record.keys, shared) & (record.codes != NO_CLASS)
-        return np.searchsorted(shared, record.keys[kept]) * classes + record.codes[kept]
+        return np.asarray(np.searchsorted(shared, record.keys[kept]) * classes + record.codes[kept])
 
     old, new = encode_pairs(before), encode_pairs(now)
     lost, gained = np.setdiff1d(old, new), np.setdiff1d(new, old)

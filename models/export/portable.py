@@ -13,6 +13,7 @@ from models.encoders.checkpoint import Arrays, VersionCheckpoint, exported_weigh
 from models.tasks import task_for
 from models.tasks.base import Task
 from models.tasks.head import is_trainable
+from registry.records import Manifest
 
 
 class ExportedHead(NamedTuple):
@@ -36,7 +37,7 @@ class PortableModel:
     """A model whose feature standardization and calibration are folded into the head's dense layers."""
 
     source: VersionCheckpoint
-    manifest: dict[str, Any]
+    manifest: Manifest
     task: Task
     weights: Arrays
 
@@ -58,11 +59,11 @@ class PortableModel:
 
     @property
     def validation(self) -> dict[str, Any]:
-        return dict(self.manifest["training"]["validation"])
+        return self.manifest.training.validation
 
     @property
     def max_length(self) -> int:
-        return int(self.manifest["tokens"]["max_length"])
+        return self.manifest.tokens.max_length
 
     @property
     def head(self) -> ExportedHead:
@@ -71,7 +72,7 @@ class PortableModel:
     @property
     def pooling(self) -> str | None:
         """The kind of pooling, or None if the head reads every token."""
-        return self.manifest["settings"]["pooling"] if self.head.is_pooled else None
+        return self.manifest.settings["pooling"] if self.head.is_pooled else None
 
     @property
     def dense_layers(self) -> list[str]:

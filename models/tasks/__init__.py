@@ -1,8 +1,5 @@
 """The tasks, by the name that `--task` takes."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from models.tasks.base import Task
 from models.tasks.classification import Classification
 from models.tasks.embedding import Embedding
@@ -12,6 +9,7 @@ from models.tasks.qa import QuestionAnswering
 from models.tasks.regression import Regression
 from models.tasks.tagging import Tagging
 from preprocessing.labels.by_task import label_reader_for
+from registry.records import JobProfile
 
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
@@ -29,6 +27,6 @@ def task_named(name: str) -> type[Task]:
     return TASKS[name]
 
 
-def task_for(profile: Mapping[str, Any]) -> Task:
+def task_for(profile: JobProfile) -> Task:
     """Returns the task that a run's profile or a version's manifest describes."""
-    return task_named(profile["task"])(profile["label_counts"], profile.get("task_options"))
+    return task_named(profile.task)(profile.label_counts, profile.task_options)

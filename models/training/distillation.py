@@ -42,7 +42,7 @@ class Teacher:
         """Raises InputError unless both models read the same sequences and have the same kind of output."""
         architecture = self.version.architecture
         if type(task) is not type(self.task):
-            problem = f"was trained for {self.manifest['task']}; use the same --task"
+            problem = f"was trained for {self.manifest.task}; use the same --task"
         elif task.objective.outputs_vocabulary_logits:
             problem = "is a language model, which cannot be distilled; pass it as --encoder"
         elif unshared_labels := sorted(set(task.labels) ^ set(self.task.labels)):
@@ -68,13 +68,13 @@ class Teacher:
             rows = TokenRows.concatenate([labelled.rows, unlabelled.rows])
             targets = np.concatenate([labelled.targets, unlabelled.targets])
             combined = combined._replace(rows=rows, targets=targets)
-        pooling, architecture = self.manifest["settings"]["pooling"], self.version.architecture
+        pooling, architecture = self.manifest.settings["pooling"], self.version.architecture
         teacher = EncoderBackbone(architecture, self.task, pooling, backbone.max_length)
         weights = exported_weights(str(self.version.path))
         log.info("running the teacher on %s rows", f"{len(combined.rows):,}")
         hardware = detect_hardware(settings, architecture.width)
         outputs = Learner(teacher, self.task, weights, hardware, settings).outputs(combined)
-        scale, shift = self.task.head.output_scaling(self.manifest["training"]["validation"])
+        scale, shift = self.task.head.output_scaling(self.manifest.training.validation)
         student_scale, student_shift = backbone.task.head.output_scaling({})
         logits = (outputs * scale + shift - student_shift) / student_scale
         return combined._replace(teacher_logits=logits.astype(np.float32))

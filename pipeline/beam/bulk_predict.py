@@ -18,7 +18,7 @@ from pipeline.beam.settings import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.reading.columns import find_column, text_columns
 from preprocessing.reading.tables import Table
-from registry.versions import Manifest
+from registry.records import Manifest
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}
 _EXPLANATION_WORDS = 5
@@ -35,8 +35,8 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         raise InputError("--output names the input file. Give another name.")
     from models.tasks import task_for
 
-    task, text_count = task_for(manifest), len(manifest["inputs"])
-    recorded_columns = manifest["data"]["columns"]["text"][:text_count]
+    task, text_count = task_for(manifest), len(manifest.inputs)
+    recorded_columns = manifest.data.columns.text[:text_count]
     training_columns = [name for name in recorded_columns if not name.isdecimal()]
     # A column called "text" is found anyway, and asking for it would make a .txt file parse as a table.
     expected_columns = [] if training_columns == ["text"] else training_columns
@@ -62,7 +62,7 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         with partial.open("w", encoding="utf-8", newline="") as file:
             texts = {
                 name: table.columns[column].to_pylist()
-                for name, column in zip(manifest["inputs"], columns, strict=True)
+                for name, column in zip(manifest.inputs, columns, strict=True)
             }
             outputs: Iterator[Columns] = map(
                 task.head.to_columns, _predict_on_beam(version, texts, settings, scratch.name)
@@ -108,7 +108,7 @@ def _with_explanations(
     def top_words(row: int) -> list[dict[str, Any]]:
         progress("explaining", row + 1, total)
         row_texts = {name: column[row] for name, column in texts.items()}
-        return explain(task, str(version), row_texts, manifest["tokens"]["max_length"])[:_EXPLANATION_WORDS]
+        return explain(task, str(version), row_texts, manifest.tokens.max_length)[:_EXPLANATION_WORDS]
 
     def longest_text(row: int) -> int:
         return max(len(column[row]) for column in texts.values())

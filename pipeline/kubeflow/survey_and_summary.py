@@ -17,6 +17,7 @@ from pipeline.inputs import inspect_inputs
 from pipeline.kubeflow.checks import check_in_pod
 from pipeline.privacy import RUN_FOLDERS, make_private
 from pipeline.settings import Settings
+from registry.records import Decision
 from registry.serving_folder import new_run_id
 
 # The property of Survey's output that decides whether the other steps run.
@@ -49,9 +50,8 @@ def Summary(
     settings: Parameter[str],
 ) -> None:
     parsed_settings = Settings.model_validate_json(settings)
-    summary = outcome.finish_run(
-        parsed_settings, {}, artifacts.read_json(pushed_model.uri, artifacts.DECISION)
-    )
+    decision = artifacts.read_record(Decision, pushed_model.uri, artifacts.DECISION)
+    summary = outcome.finish_run(parsed_settings, {}, decision)
     page = storage_path(summary["report"])
     io_utils.write_bytes_file(report.uri, page.read_bytes() if page.exists() else b"The report is missing.")
     artifacts.write_json(metrics.uri, "summary.json", summary)

@@ -16,8 +16,8 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from preprocessing.features import LENGTH_NAMES
+from registry.records import LearningCurves, Manifest, Report, TokenStatistics
 
-type Record = Mapping[str, Any]
 type Points = Sequence[Sequence[float]]
 
 _PRIMARY, _SECONDARY, _GREY = "#1f63b5", "#d9822b", "#8a94a0"
@@ -40,21 +40,20 @@ _NO_LABEL = "(nothing)"
 
 
 def draw_charts(
-    run: Record, details: Record, versions: Sequence[Record], live: Record | None
+    run: Report, details: Mapping[str, Any], versions: Sequence[Manifest], live: Manifest | None
 ) -> dict[str, str]:
     """Returns the data URL of each chart that has data to show, by name."""
-    training, live_counts = run.get("training", {}), live and live["label_counts"]
-    target = details.get("target_precision")
+    target, live_counts = details.get("target_precision"), live and live.label_counts
     charts: dict[str, tuple[Any, ...]] = {
         "confusion": (_plot_confusion, details.get("confusion")),
         "values": (_plot_predicted_vs_true, details.get("values")),
         "ranks": (_plot_recall_at_k, details.get("ranks")),
         "calibration": (_plot_calibration, details.get("calibration")),
-        "coverage": (_plot_coverage, details.get("coverage"), target, run.get("metrics")),
-        "curves": (_plot_loss_curves, training.get("curves")),
-        "lengths": (_plot_lengths, run.get("tokens"), live and live["tokens"]),
+        "coverage": (_plot_coverage, details.get("coverage"), target, run.metrics),
+        "curves": (_plot_loss_curves, run.training and run.training.curves),
+        "lengths": (_plot_lengths, run.tokens, live and live.tokens),
         "labels": (_plot_labels, live_counts and details.get("label_counts"), live_counts),
-        "seconds": (_plot_step_times, run.get("seconds")),
+        "seconds": (_plot_step_times, run.seconds),
         "history": (_plot_history, versions if len(versions) > 1 else None),
     }
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -131,7 +130,7 @@ def _plot_calibration(axes: Axes, bins: Points) -> None:
         axis.set_major_formatter(PercentFormatter(1, 0))
 
 
-def _plot_coverage(axes: Axes, points: Points, target: float | None, metrics: Record) -> None:
+def _plot_coverage(axes: Axes, points: Points, target: float | None, metrics: Mapping[str, float]) -> None:
     axes.plot(*np.transpose(points), marker="." if len(points) < 30 else "")
     if target:
         axes.axhline(target, color=_GREY, linestyle="--", label="target")
@@ -145,12 +144,15 @@ def _plot_coverage(axes: Axes, points: Points, target: float | None, metrics: Re
     axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
 
 
-def _plot_loss_curves(axes: Axes, attempts: Sequence[Record]) -> None:
+def _plot_loss_curves(axes: Axes, attempts: Sequence[LearningCurves]) -> None:
     for attempt in attempts:
         is_last = attempt is attempts[-1]
-        for name, color, marker in (("training", _PRIMARY, ""), ("validation", _SECONDARY, "o")):
-            style: Record = {"label": name} if is_last else {"alpha": 0.25}
-            axes.plot(*np.reshape(attempt[name], (-1, 2)).T, color=color, marker=marker, **style)
+        for name, points, color, marker in (
+            ("training", attempt.training, _PRIMARY, ""),
+            ("validation", attempt.validation, _SECONDARY, "o"),
+        ):
+            style: dict[str, Any] = {"label": name} if is_last else {"alpha": 0.25}
+            axes.plot(*np.reshape(points, (-1, 2)).T, color=color, marker=marker, **style)
     axes.set(xlabel="epoch", ylabel="loss", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.legend()
@@ -172,9 +174,9 @@ def _bars_against_live(axes: Axes, names: Sequence[str], current: Any, live: Any
     axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _plot_lengths(axes: Axes, tokens: Record, live: Record | None) -> None:
-    current = np.divide(tokens["length_counts"], tokens["rows"])
-    previous = live and np.divide(live["length_counts"], live["rows"])
+def _plot_lengths(axes: Axes, tokens: TokenStatistics, live: TokenStatistics | None) -> None:
+    current = np.divide(tokens.length_counts, tokens.rows)
+    previous = live and np.divide(live.length_counts, live.rows)
     _bars_against_live(axes, LENGTH_NAMES, current, previous, "fraction of training rows")
 
 
@@ -196,11 +198,11 @@ def _plot_step_times(axes: Axes, seconds: Mapping[str, float]) -> None:
     axes.margins(x=0.18)
 
 
-def _plot_history(axes: Axes, versions: Sequence[Record]) -> None:
-    overall = [manifest["gate"]["overall"] for manifest in versions]
-    scores = np.array([result["score"] for result in overall])
-    spread = np.abs(np.transpose([result["interval"] for result in overall]) - scores)
-    axes.errorbar([manifest["version"] for manifest in versions], scores, spread, marker="o", capsize=3)
+def _plot_history(axes: Axes, versions: Sequence[Manifest]) -> None:
+    overall = [manifest.gate.overall for manifest in versions]
+    scores = np.array([result.score for result in overall])
+    spread = np.abs(np.transpose([result.interval for result in overall]) - scores)
+    axes.errorbar([manifest.version for manifest in versions], scores, spread, marker="o", capsize=3)
     axes.set_xlabel("version")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -14,8 +14,8 @@ from common.integrity import DamagedFile
 from common.progress import log
 from common.storage import StoragePath, atomic_write
 from evaluation.metric_names import describe_metric
-from registry.serving_folder import DECISION_KEYS, DETAILS, REPORT_JSON, SUSPECT_LABELS, ServingFolder
-from registry.versions import Manifest
+from registry.records import Decision, Manifest, Report
+from registry.serving_folder import DETAILS, REPORT_JSON, SUSPECT_LABELS, ServingFolder
 
 PAGE = "report.html"
 _SHOWN_CONFUSIONS = 10
@@ -34,20 +34,22 @@ def write_report(serving: ServingFolder, run: str) -> None:
     """Writes a run's report. A run stopped by the data gate has no metrics, and release 0.1 no details."""
     folder = serving.run_folder(run)
     try:
-        decision = integrity.read_json(folder / REPORT_JSON, DECISION_KEYS)
+        decision = Decision.read(folder / REPORT_JSON)
     except DamagedFile as error:
         last = serving.decision()
-        if not last or last["run"] != run:
+        if not last or last.run != run:
             raise DamagedFile(f"{error} This run's report cannot be rebuilt, so delete its folder.") from None
         decision = last
-    _render(folder, decision, list(serving.readable_manifests())[::-1])
+    versions, gate = list(serving.readable_manifests())[::-1], decision.gate
+    live = next((manifest for manifest in versions if gate and manifest.version == gate.live_version), None)
+    _render(folder, decision, versions, live)
 
 
 def write_evaluation(folder: StoragePath) -> None:
-    _render(folder, integrity.read_json(folder / REPORT_JSON, ["run", "metrics"]), [])
+    _render(folder, Report.read(folder / REPORT_JSON), [], None)
 
 
-def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Manifest]) -> None:
+def _render(folder: StoragePath, report: Report, versions: Sequence[Manifest], live: Manifest | None) -> None:
     import jinja2
 
     from pipeline.report.charts import draw_charts
@@ -56,13 +58,9 @@ def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Ma
     if details is None and (folder / DETAILS).exists():
         log.warning("%s is damaged, so the report lacks its details.", folder / DETAILS)
     details = details or {}
-    gate = decision.get("gate", {})
-    live = next((manifest for manifest in versions if manifest["version"] == gate.get("live_version")), None)
-    for data_slice in gate.get("slices", ()):
-        data_slice["change"] = data_slice["score"] - data_slice["reference"]
 
     def format_metric(name: str) -> str:
-        return describe_metric(name, decision.get("positive_class")).replace(name, name.replace("_", " "), 1)
+        return describe_metric(name, report.positive_class).replace(name, name.replace("_", " "), 1)
 
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -80,13 +78,12 @@ def _render(folder: StoragePath, decision: dict[str, Any], versions: Sequence[Ma
         "basename": lambda path: Path(path).name,
     }
     page = templates.get_template("page.html.jinja").render(
-        run=decision,
-        time=datetime.strptime(decision["run"][:15], "%Y%m%dT%H%M%S").strftime("%Y-%m-%d %H:%M UTC"),
+        run=report,
+        time=datetime.strptime(report.run[:15], "%Y%m%dT%H%M%S").strftime("%Y-%m-%d %H:%M UTC"),
         details=details,
         confusions=[cell for cell in details.get("confusion", ()) if cell[0] != cell[1]][:_SHOWN_CONFUSIONS],
         versions=versions,
-        live=live,
-        charts=draw_charts(decision, details, versions, live),
+        charts=draw_charts(report, details, versions, live),
         suspects_file=SUSPECT_LABELS,
     )
     content = page.strip().encode()

@@ -11,6 +11,7 @@ from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
 from models.tasks.classification import Classification
 from preprocessing.label_names import LabelMap
+from tests.records import toy_manifest
 
 ROWS, DISAGREEMENT, TRIALS = 1000, 0.08, 2000
 
@@ -218,13 +219,8 @@ def test_metrics_compare_labels_by_name():
 
 def profile(labels=None, digest="one", **tokens):
     labels = labels or {"a": 500, "b": 500}
-    return {
-        "task": "classification",
-        "label_counts": labels,
-        "encoder": {"digest": digest},
-        "data": {"rows": {"train": sum(labels.values())}},
-        "tokens": {"median_length": 12, "unknown_share": 0.0, "vocabulary_counts": [5000, 5000]} | tokens,
-    }
+    data = {"rows": {"train": sum(labels.values())}}
+    return toy_manifest(label_counts=labels, encoder={"digest": digest}, data=data, tokens=tokens)
 
 
 @pytest.mark.parametrize(

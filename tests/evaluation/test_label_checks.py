@@ -11,6 +11,7 @@ from evaluation.data_gate.label_changes import check_classes, missing_classes
 from evaluation.evaluated_model import EvaluatedModel
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.by_task import label_reader_for
+from tests.records import SCORES, toy_manifest
 
 CLASSES = ["alpha", "beta", "gamma", "delta"]
 OLD, NEW = range(400), range(400, 560)
@@ -26,11 +27,8 @@ class Job:
         self.task, self._confidence = task, confidence
         profile, rows = self._profile_and_rows(self.rows(OLD))
         _, record = check_data(profile, rows, None, False)
-        slices = [{"by": "class", "value": name, "rows": 10, "score": 1.0} for name in CLASSES]
-        self.manifest = profile | {
-            "confusions": [[name, name, 10] for name in CLASSES],
-            "gate": {"slices": slices},
-        }
+        slices = [SCORES | {"by": "class", "value": name} for name in CLASSES]
+        self.manifest = profile.to_json() | {"gate": {"slices": slices}}
         self.record = record
 
     def rows(self, numbers, renames=(), file="rows.csv"):
@@ -39,9 +37,8 @@ class Job:
         return [(number, renames.get(CLASSES[number % 4], CLASSES[number % 4]), file) for number in numbers]
 
     def severe_messages(self, rows, label_map=(), old_release=False):
-        manifest = {
-            key: value for key, value in self.manifest.items() if key != "confusions" or not old_release
-        }
+        confusions = None if old_release else [[name, name, 10] for name in CLASSES]
+        manifest = toy_manifest(**self.manifest, confusions=confusions)
         trained = np.array([number for number in OLD if number % 10 != 9])
         live = EvaluatedModel(
             manifest,
@@ -65,14 +62,11 @@ class Job:
             "validation": table.filter(last_digit == 8),
             "test": table.filter(last_digit == 9),
         }
-        profile = {
-            "task": self.task,
-            "inputs": ["text"],
-            "label_counts": label_reader_for(self.task).count_classes(tables["train"]["label"]),
-            "encoder": {"digest": len(rows)},
-            "tokens": {"median_length": 1, "unknown_share": 0, "vocabulary_counts": [1]},
-            "data": {"giveaway": None, "distinct_training_texts": len(rows)},
-        }
+        profile = toy_manifest(
+            task=self.task,
+            label_counts=label_reader_for(self.task).count_classes(tables["train"]["label"]),
+            data={"distinct_training_texts": len(rows)},
+        )
 
         def read_texts(split, indices):
             return {"text": list(map(str, tables[split]["line"].take(indices).to_pylist()))}

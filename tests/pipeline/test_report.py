@@ -14,6 +14,7 @@ import pytest
 from models.inference import predictor
 from models.inference.explanation import explain
 from models.tasks import task_for
+from registry.versions import read_manifest
 from tests.browser import opened
 from tests.cli import Started, bertline, run, steps_run
 from tests.toys import messages, toy_weights, write_csv, write_encoder
@@ -52,7 +53,7 @@ def job(tmp_path_factory, encoder):
     }
     (folder / "job.yaml").write_text(json.dumps(settings))
     summary = run(folder / "job.yaml")
-    manifest = json.loads(Path(summary["model"], "manifest.json").read_text())
+    manifest = read_manifest(Path(summary["model"]))
     return SimpleNamespace(
         folder=folder, data=data, summary=summary, model=summary["model"], manifest=manifest
     )
@@ -109,7 +110,7 @@ def test_a_version_holds_no_text_and_its_model_card_no_class_or_file_name(job):
 
 
 def test_the_export_abstains_below_its_threshold(job, tmp_path):
-    threshold = job.manifest["training"]["validation"]["abstain_below"]
+    threshold = job.manifest.training.validation["abstain_below"]
     texts = [text for text, _ in messages(50, seed=5)] + ["refund crash parcel", "", "zebra", "card late"]
     outputs = predictor.predict(job.model, {"text": texts})
     assert outputs["abstain"].tolist() == (outputs["score"] < threshold).tolist()

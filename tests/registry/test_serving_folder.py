@@ -11,6 +11,7 @@ from registry.serving_folder import LiveVersionChanged, ServingFolder
 from registry.versions import find_version
 from tests import FIXTURES
 from tests.cli import bertline, run
+from tests.records import toy_manifest
 from tests.toys import messages, write_csv
 
 # Output folders as release 0.1 wrote them. They are never rewritten: every later release must open them.
@@ -26,12 +27,7 @@ def serving(tmp_path):
 
 def push(serving, model_id, **options):
     live = serving.live()
-    manifest = {
-        "format_version": 1,
-        "model_id": model_id,
-        "material": "rows",
-        "withdrawn": serving.manifest(live)["withdrawn"] if live else {},
-    }
+    manifest = toy_manifest(model_id=str(model_id), withdrawn=serving.withdrawn())
     return serving.push(serving.out / "model", manifest, **{"over": live} | options)
 
 
@@ -58,11 +54,11 @@ def test_repeated_rollbacks_go_further_back(serving):
     for model_id in "abc":
         push(serving, model_id)
     assert [serving.roll_back(None) for _ in range(2)] == [(2, 4), (1, 5)]
-    assert sorted(serving.manifest(5)["withdrawn"]) == ["b", "c"]
+    assert sorted(serving.manifest(5).withdrawn) == ["b", "c"]
     for target, cause in ((None, "no version to go back to"), (1, "already live"), (9, "no version 9")):
         with pytest.raises(InputError, match=cause):
             serving.roll_back(target)
-    assert serving.roll_back(3) == (3, 6) and sorted(serving.manifest(6)["withdrawn"]) == ["a", "b"]
+    assert serving.roll_back(3) == (3, 6) and sorted(serving.manifest(6).withdrawn) == ["a", "b"]
 
 
 def test_retention_keeps_the_live_version_and_the_one_before(serving):
@@ -78,7 +74,8 @@ def test_retention_keeps_the_live_version_and_the_one_before(serving):
 
 
 def test_a_newer_format_and_a_foreign_folder_are_refused(serving):
-    serving.push(serving.out / "model", {"format_version": 99}, over=None)
+    push(serving, "a")
+    (serving.folder(1) / "manifest.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="newer Bertline"):
         serving.manifest(1)
     (serving.folder(1) / "manifest.json").unlink()

@@ -13,6 +13,7 @@ from models.export.portable import PortableModel
 from models.export.tokenizer_files import write_tokenizer
 from models.tasks import TASKS
 from tests.models.encoders.references import load_reference
+from tests.records import toy_manifest
 
 # For each checkpoint, the pooling and the widths of the head's hidden layers.
 CLASSIFIERS = {
@@ -27,11 +28,7 @@ LABELS = ["billing", "bug", "delivery"]
 
 
 def portable_model(checkpoint, task, weights, pooling="mean"):
-    manifest = {
-        "settings": {"pooling": pooling},
-        "tokens": {"max_length": 12},
-        "training": {"validation": {}},
-    }
+    manifest = toy_manifest(settings={"pooling": pooling}, tokens={"max_length": 12})
     return PortableModel(checkpoint, manifest, TASKS[task](dict.fromkeys(LABELS, 1)), weights)
 
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from models.encoders.checkpoint import exported_weights, open_checkpoint
 from models.inference import predictor
 from models.tasks import TASKS, task_for
+from registry.versions import read_manifest
 from tests.browser import opened
 from tests.cli import Started, run
 from tests.models.tasks.cases import CASES
@@ -46,7 +47,7 @@ def job(request, tmp_path_factory):
     schedule = {"learning_rate": 5e-3, "epochs": 8, "batch_size": 16}
     (folder / "job.yaml").write_text(json.dumps(settings | schedule | case.settings))
     summary = run(folder / "job.yaml")
-    manifest = json.loads((folder / "out" / "serving" / "1" / "manifest.json").read_text())
+    manifest = read_manifest(folder / "out" / "serving" / "1")
     return SimpleNamespace(
         case=case, data=data, folder=folder, summary=summary, model=summary["model"], manifest=manifest
     )
@@ -55,7 +56,7 @@ def job(request, tmp_path_factory):
 def test_it_learns_and_passes_the_gate(job):
     assert job.summary["status"] == "pushed" and job.summary["rows"]["skipped"] == 0
     assert job.summary["training"]["epochs"] > 0 and not job.summary["training"]["collapses"]
-    overall = job.manifest["gate"]["overall"]["score"]
+    overall = job.manifest.gate.overall.score
     assert overall == pytest.approx(job.summary["metrics"][task_for(job.manifest).metrics.primary_metric])
     assert list(job.summary["metrics"]) == task_for(job.manifest).metrics.metric_names()
     assert json.loads(command("check", job.folder / "job.yaml", "--json"))["rows"] == job.summary["rows"]
@@ -104,7 +105,7 @@ def test_predict_scores_a_file_in_the_training_format(job):
 
 
 def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
-    inputs, task = job.manifest["inputs"], task_for(job.manifest)
+    inputs, task = job.manifest.inputs, task_for(job.manifest)
     texts = [b"", b" ", b"\xff\xfe late [MASK] \xc3", b"refund [MASK] " * 1000]
     texts += [job.case.texts[-1], *[b"my crash"] * 40]
     batched = predictor.predict(job.model, dict.fromkeys(inputs, texts))
@@ -126,7 +127,7 @@ def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
 
 
 def test_the_embed_examples_and_tokenize_signatures(job):
-    signatures, inputs = predictor.load(job.model).signatures, job.manifest["inputs"]
+    signatures, inputs = predictor.load(job.model).signatures, job.manifest.inputs
     vectors = signatures["embed"](text=tf.constant(["refund", ""]))["embedding"]
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), [1, 1], atol=1e-5)
     example = tf.train.Example()
@@ -136,7 +137,7 @@ def test_the_embed_examples_and_tokenize_signatures(job):
     parsed = signatures["serving_examples"](examples=tf.constant([example.SerializeToString()]))
     for name, values in signatures["serving_default"](**texts).items():
         np.testing.assert_array_equal(parsed[name], values)
-    assert signatures["tokenize"](**texts)["length"][0] <= job.manifest["tokens"]["max_length"]
+    assert signatures["tokenize"](**texts)["length"][0] <= job.manifest.tokens.max_length
 
 
 def test_a_pushed_version_can_be_used_as_an_encoder(job):

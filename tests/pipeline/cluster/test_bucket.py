@@ -13,6 +13,7 @@ from common.storage import local_folder
 from registry.serving_folder import LiveVersionChanged, ServingFolder
 from registry.versions import find_version, read_manifest
 from tests.cli import bertline, run
+from tests.records import toy_manifest
 from tests.toys import messages, write_csv
 
 
@@ -28,7 +29,7 @@ def push(serving, tmp_path):
 
     def push(model_id, size=1, **options):
         (tmp_path / "variables" / "data").write_bytes(model_id.encode() * size)
-        manifest = {"format_version": 1, "model_id": model_id, "material": model_id, "withdrawn": {}}
+        manifest = toy_manifest(model_id=model_id, material=model_id)
         return serving.push(tmp_path, manifest, **{"over": serving.live()} | options)
 
     return push
@@ -64,10 +65,7 @@ def test_a_model_in_a_bucket_teaches_a_student(serving, bucket, encoder, tmp_pat
     assert "behind its teacher" in distil().stdout
     [copy] = (cache / "bertline" / "versions" / "default").iterdir()
     assert read_manifest(copy) == serving.manifest(1)
-    assert (
-        read_manifest(tmp_path / "small" / "serving" / "1")["teacher"]["name"]
-        == "gs://models/tickets/serving/1"
-    )
+    assert read_manifest(tmp_path / "small" / "serving" / "1").teacher.name == "gs://models/tickets/serving/1"
 
 
 def test_the_leftovers_of_an_interrupted_push_are_never_live_and_are_removed(serving, push, bucket):
@@ -82,7 +80,7 @@ def test_the_leftovers_of_an_interrupted_push_are_never_live_and_are_removed(ser
 
     push("a")
     leave_interrupted_push()
-    assert serving.live() == 1 and push("b") == 3 and serving.manifest(3)["model_id"] == "b"
+    assert serving.live() == 1 and push("b") == 3 and serving.manifest(3).model_id == "b"
     leave_interrupted_push()
     serving.prune(5)
     # A server never retries a number that has failed to load, so no number is used twice.
@@ -103,7 +101,7 @@ def test_only_one_of_two_concurrent_pushes_succeeds(serving, push, bucket):
 
     with pytest.raises(LiveVersionChanged):
         push("c", check=another_is_copying)
-    assert folders(bucket) == {"serving/2", "serving/9"} and serving.manifest(2)["model_id"] == "b"
+    assert folders(bucket) == {"serving/2", "serving/9"} and serving.manifest(2).model_id == "b"
     assert bucket.objects["tickets/serving/9/saved_model.pb"][0] == b"theirs"
 
 

@@ -17,6 +17,7 @@ from kfp.pipeline_spec import pipeline_spec_pb2
 
 from common.digests import CODE_ROOT
 from pipeline.kubeflow.settings import Step
+from registry.records import Decision
 from registry.serving_folder import ServingFolder
 from tests.cli import Started, set_environment
 from tests.pipeline.cluster import stand_ins
@@ -174,7 +175,7 @@ def test_waiting_gives_the_exit_status_of_a_local_run(kubeflow, service, bucket)
     class StatesThatRecordARejection(list):
         def pop(self, _):
             ServingFolder(JOB["out"]).record(
-                {"status": "rejected", "reasons": ["It is worse."], "digest": "", "run": ""}
+                Decision(status="rejected", reasons=["It is worse."], digest="", run="")
             )
             return state("SUCCEEDED")
 

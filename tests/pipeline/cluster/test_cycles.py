@@ -90,8 +90,8 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
     third = succeeded(cluster.run(spec))["summary"]
     assert "<h1>Rejected</h1>" in cluster.path(third["report"]).read_text()
     report = ServingFolder(out).decision()
-    assert (report["status"], report["gate"]["reference"]) == ("rejected", "live model")
-    assert [file["path"].split("/")[-2] for file in report["data"]["files"]] == ["week-2"]
+    assert (report.status, report.gate.reference) == ("rejected", "live model")
+    assert [file.path.split("/")[-2] for file in report.data.files] == ["week-2"]
     assert list(cluster.run(spec)) == ["survey"]
 
     # Renamed classes stop the run at the data gate, once.
@@ -133,7 +133,7 @@ def test_a_vertex_training_job_on_two_machines(tmp_path, encoder, bucket, local_
         job = write_job(tmp_path, encoder, out="gs://models/tickets", training_machines=2, **location)
         succeeded(interpreter.Vertex(tmp_path).run(compiled(job, "vertex")))
     assert len(vertex.jobs) == 1
-    assert "2 machines" in ServingFolder("gs://models/tickets").manifest(1)["training"]["hardware"]
+    assert "2 machines" in ServingFolder("gs://models/tickets").manifest(1).training.hardware
     # The head's solver stops at another point when rounding differs.
     # test_multi_worker.py compares exact updates.
     np.testing.assert_array_equal(probabilities("gs://models/tickets").argmax(1), local_run[1].argmax(1))
