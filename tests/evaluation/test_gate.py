@@ -199,7 +199,9 @@ def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
         0.75,
     )
     assert metrics["f1"] == pytest.approx(2 / 3)
-    assert task.with_positive_class("Legit").metrics(predictions, labels)["f1"] == pytest.approx(188 / 191)
+    assert task.with_positive_class("Legit").metrics.compute(predictions, labels)["f1"] == pytest.approx(
+        188 / 191
+    )
     assert Classification({"no": 5, "yes": 5}).positive_class == "yes"
 
 
