@@ -60,7 +60,7 @@ def _cluster_pipeline(settings: Settings) -> Pipeline:
     settings_json = settings.model_dump_json(exclude_defaults=True)
     survey = Survey(settings=settings_json).with_id("survey")
     placeholders: dict[str, Any] = {
-        field.name: placeholder(field.name) for field in dataclasses.fields(Inputs) if field.type == "str"
+        field.name: placeholder(field.name) for field in dataclasses.fields(Inputs) if field.type is str
     }
     inputs = Inputs(**placeholders)
 
