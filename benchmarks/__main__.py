@@ -13,15 +13,15 @@ def main() -> None:
     import onnxruntime
     import tensorflow as tf
 
-    from benchmarks import race, serving, smaller, training, trust
     from benchmarks.common import CASES, parser_with_peer
+    from benchmarks.tables import serving, students, training, trust, whole_job
 
     tables = {
         "training": training.report,
-        "race": race.report,
+        "whole-job": whole_job.report,
         "serving": serving.report,
-        "students": smaller.report_students,
-        "bulk": smaller.report_bulk,
+        "students": students.report_students,
+        "bulk": students.report_bulk,
         "trust": trust.report,
     }
     parser = parser_with_peer(__doc__)
@@ -33,7 +33,7 @@ def main() -> None:
         "--cases", nargs="+", metavar="EXAMPLE,ENCODER", type=lambda case: case.split(","), default=CASES
     )
     parser.add_argument("--precision", choices=("float32", "bfloat16"), help="of training's table, for both")
-    parser.add_argument("--seeds", type=int, default=3, help="for Banking77's race")
+    parser.add_argument("--seeds", type=int, default=3, help="for the whole job on Banking77")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     versions = f"TensorFlow {tf.__version__}, ONNX Runtime {onnxruntime.__version__}"

@@ -25,7 +25,8 @@ Epoch = Callable[[], object]
 def random_weights(described: list[dict[str, Any]]) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     return [
-        np.asarray(random.normal(one["mean"], one["spread"], one["shape"]), np.float32) for one in described
+        np.asarray(random.normal(item["mean"], item["spread"], item["shape"]), np.float32)
+        for item in described
     ]
 
 

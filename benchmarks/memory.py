@@ -24,13 +24,13 @@ def _write(path: Path, rows: Iterable[tuple[str, str]]) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds bbc-news/ and wnut17/")
-    data, chance = parser.parse_args().data, random.Random(0)
+    data, rng = parser.parse_args().data, random.Random(0)
     with next((data / "bbc-news").glob("*.csv")).open(newline="", encoding="utf-8") as file:
         news = " ".join(row["Text"].title() for row in csv.DictReader(file))
     repeated = news * (3 + 10 * _LONG_ROW_CHARACTERS // len(news))
 
     def prose(characters: int) -> str:
-        start = chance.randrange(len(news))
+        start = rng.randrange(len(news))
         return repeated[start : start + characters]
 
     def peak(*command: object) -> str:
@@ -43,7 +43,7 @@ def main() -> None:
         peak("run", *example_options("wnut17", data), "--freeze-encoder", "--out", tagger)
         for size in (1, 10):
             for count, length in {(size * _TEXTS, _TEXT_CHARACTERS), (_TEXTS, size * _TEXT_CHARACTERS)}:
-                _write(table, ((prose(length), chance.choice("ab")) for _ in range(count)))
+                _write(table, ((prose(length), rng.choice("ab")) for _ in range(count)))
                 print_row(f"check, {count:,} texts of {length:,} characters", peak("check", "--data", table))
             lengths = [100] * (size * _ROWS)
             lengths[len(lengths) // 2] = size * _LONG_ROW_CHARACTERS

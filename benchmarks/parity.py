@@ -71,7 +71,7 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     }
     if "head/words/bias" in weights:
         probabilities = tf.nn.softmax(
-            MaskedLanguageModeling({}).outputs(checkpoint.architecture, weights, unbatched[0], None)
+            MaskedLanguageModeling({}).objective.outputs(checkpoint.architecture, weights, unbatched[0], None)
         )
         reference = run_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
         errors["the head's probabilities"] = np.abs(probabilities - reference).max()

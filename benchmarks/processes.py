@@ -1,4 +1,4 @@
-"""Each contestant in a process of its own, so that its memory is its own too."""
+"""Runs each contestant in a separate process, so that its memory can be measured separately."""
 
 import contextlib
 import multiprocessing
@@ -30,11 +30,11 @@ def measure(command: Sequence[object], until: str | None = None) -> Finished:
     with tempfile.TemporaryDirectory() as folder:
         output, progress = Path(folder, "output"), Path(folder, "progress")
         started, peak = time.monotonic(), 0
-        with output.open("w") as first, progress.open("w") as second:
-            process = psutil.Popen(list(map(str, command)), stdout=first, stderr=second)
+        with output.open("w") as stdout, progress.open("w") as stderr:
+            process = psutil.Popen(list(map(str, command)), stdout=stdout, stderr=stderr)
         while process.poll() is None and not (until and until in progress.read_text()):
             with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(True))))
+                peak = max(peak, sum(item.memory_info().rss for item in (process, *process.children(True))))
             time.sleep(0.2)
         seconds = time.monotonic() - started
         if process.poll() is None:
@@ -61,8 +61,8 @@ class Contestant:
     def seconds(self, inputs: Sequence[Any]) -> float:
         return self._pool.submit(_time, inputs).result()
 
-    def leave(self) -> float:
-        """Returns its peak memory in gigabytes."""
+    def finish(self) -> float:
+        """Ends the process, and returns its peak memory in gigabytes."""
         peak = peak_gigabytes(self._process.result())
         self._pool.shutdown()
         return peak
@@ -75,22 +75,22 @@ def _build(build: Callable[..., Callable[[Any], Any]], arguments: Sequence[Any])
 
 def _time(inputs: Sequence[Any]) -> float:
     started = time.perf_counter()
-    for one in inputs:
-        _built[0](one)
+    for item in inputs:
+        _built[0](item)
     return time.perf_counter() - started
 
 
 @contextlib.contextmanager
 def peer_command(python: str, command: str, encoder: Path, **data: Any) -> Iterator[list[str]]:
-    """The command that puts `data` to peer.py. Its last word names the file of the answer."""
+    """Yields the command that runs peer.py on `data`. Its last argument is the output file."""
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(f"{folder}/question.npz", **data)
+        np.savez(f"{folder}/inputs.npz", **data)
         script = str(Path(__file__).with_name("peer.py"))
-        yield [python, script, command, str(encoder), f"{folder}/question.npz", f"{folder}/answer.npz"]
+        yield [python, script, command, str(encoder), f"{folder}/inputs.npz", f"{folder}/outputs.npz"]
 
 
 class PausedPeer:
-    """peer.py's `train`, stopped between turns, since its idle threads would spin on."""
+    """Runs peer.py's `train`, and suspends it between turns, since its idle threads would keep spinning."""
 
     def __init__(self, command: list[str]) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -103,7 +103,7 @@ class PausedPeer:
         self._process.suspend()
         return seconds
 
-    def leave(self) -> float:
+    def finish(self) -> float:
         peak = peak_gigabytes(self._process.pid)
         self._process.kill()
         return peak

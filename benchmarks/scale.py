@@ -1,4 +1,4 @@
-"""Time and peak memory from ExampleGen through Transform, and of `check`, as the rows grow."""
+"""Measures time and peak memory of `check`, and from ExampleGen through Transform, on large data."""
 
 import argparse
 import csv
@@ -11,18 +11,18 @@ from benchmarks.processes import BERTLINE, measure
 
 
 def write_rows(source: Path, destination: Path, count: int) -> None:
-    """Distinct rows, each the start of one Banking77 text and the end of another of its class."""
+    """Writes distinct rows, each the start of one Banking77 text and the end of another of its class."""
     by_class: dict[str, list[list[str]]] = {}
     with source.open(newline="") as file:
         for row in csv.DictReader(file):
             by_class.setdefault(row["category"], []).append(row["text"].split())
-    chance, classes = random.Random(0), sorted(by_class)
+    rng, classes = random.Random(0), sorted(by_class)
     with destination.open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "label"])
         for number in range(count):
-            label = chance.choice(classes)
-            first, second = chance.choices(by_class[label], k=2)
+            label = rng.choice(classes)
+            first, second = rng.choices(by_class[label], k=2)
             writer.writerow(
                 [" ".join([*first[: len(first) // 2], f"#{number}", *second[len(second) // 2 :]]), label]
             )
@@ -40,7 +40,7 @@ def main() -> None:
             folder = Path(name)
             write_rows(arguments.data / "banking77" / "train.csv", folder / "rows.csv", count)
             data = ["--data", folder / "rows.csv"]
-            run = ["run", *data, "--out", folder / "out", *(f"--set={one}" for one in arguments.set)]
+            run = ["run", *data, "--out", folder / "out", *(f"--set={item}" for item in arguments.set)]
             for name, command in (("check", ["check", *data]), ("through Transform", run)):
                 finished = measure([BERTLINE, *command], until="] trainer")
                 print(f"{count:,} rows, {name}: {finished.seconds:.1f} s, {finished.gigabytes:.2f} GB")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import race
 from benchmarks.common import print_row
+from benchmarks.tables import whole_job
 from models.inference import predictor
 from models.inference.explanation import explain
 from models.tasks import task_for
@@ -22,9 +22,9 @@ _EXPLAINED_TEXTS, _DELETED_WORDS = 200, 2
 def report(arguments: argparse.Namespace) -> None:
     print_row("Trust", "Result", heading=True)
     print_row("Suspects", _suspects(arguments))
-    # Only the target differs, so this run reuses the race's training checkpoint and only exports again.
-    out = race.banking_model(arguments)
-    _, summary = race.run("banking77", arguments, out.name, "--set=target_precision=0.98", again=True)
+    # Only the target differs, so this run reuses the earlier training checkpoint and only exports again.
+    out = whole_job.banking_model(arguments)
+    _, summary = whole_job.run("banking77", arguments, out.name, "--set=target_precision=0.98", again=True)
     print_row("Abstaining", next(reason for reason in summary["reasons"] if "target" in reason))
     print_row(
         "Explanations",
@@ -42,7 +42,7 @@ def _suspects(arguments: argparse.Namespace) -> str:
     noisy_file = Path(arguments.work, "planted.csv")
     with noisy_file.open("w", newline="") as file:
         csv.writer(file).writerows([["text", "category"], *(row.values() for row in rows)])
-    finished, summary = race.run("banking77", arguments, "planted", f"--set=data={noisy_file}")
+    finished, summary = whole_job.run("banking77", arguments, "planted", f"--set=data={noisy_file}")
     suspects = _read(Path(summary["report"]).with_name("suspect-labels.csv"))
     true_labels = [planted.get((row["text"], row["given"])) for row in suspects]
     corrected = sum(

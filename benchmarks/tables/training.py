@@ -82,7 +82,7 @@ def _compare(
     # These few batches may be unusually long or short, so an example counts as the mean number of tokens.
     batch_sets = [ordinary] * (len(contestants) + 1) + [grouped]
     examples = [lengths[batches].sum() / lengths.mean() for batches in batch_sets]
-    peaks = [*(contestant.leave() for contestant in contestants), peer.leave()]
+    peaks = [*(contestant.finish() for contestant in contestants), peer.finish()]
     return examples / np.sum([*step_seconds[steps:], cache_seconds], axis=0), peaks
 
 

@@ -1,4 +1,4 @@
-"""The race's Banking77 model: its student, their ONNX exports, and bulk scoring."""
+"""Times the Banking77 model, its distilled student, their ONNX exports, and bulk prediction."""
 
 import argparse
 import csv
@@ -8,20 +8,20 @@ from pathlib import Path
 import onnx
 from onnxruntime.quantization import quantize_dynamic
 
-from benchmarks import race, runtimes, serving
 from benchmarks.common import Case, print_row
 from benchmarks.processes import BERTLINE, Contestant, measure
 from benchmarks.scale import write_rows
+from benchmarks.tables import runtimes, serving, whole_job
 from registry.versions import find_version
 
 _BULK_ROWS, _CALL_ROWS, _CALLS = 100_000, 2048, 5
 
 
 def report_students(arguments: argparse.Namespace) -> None:
-    case, teacher = Case("banking77", arguments.data), race.banking_model(arguments)
+    case, teacher = Case("banking77", arguments.data), whole_job.banking_model(arguments)
     student = teacher.with_name("student")
     if not student.exists():
-        race.run("banking77", arguments, student.name, f"--teacher={teacher}")
+        whole_job.run("banking77", arguments, student.name, f"--teacher={teacher}")
     peer, tokenizer = serving.peer_files(case, "MiniLM", teacher, arguments.peer)
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(peer, peer.with_stem("peer-int8"), ["MatMul", "Attention"], extra_options=options)
@@ -30,31 +30,33 @@ def report_students(arguments: argparse.Namespace) -> None:
         "the peer, int8": (runtimes.onnx_runtime, peer.with_stem("peer-int8"), tokenizer),
     }
     accuracies = {}
-    for who, out in (("teacher", teacher), ("student", student)):
-        builds[f"{who}, SavedModel"] = (runtimes.saved_model, find_version(str(out)))  # type: ignore[assignment]
+    for name, out in (("teacher", teacher), ("student", student)):
+        builds[f"{name}, SavedModel"] = (runtimes.saved_model, find_version(str(out)))  # type: ignore[assignment]
         for kind in ("onnx", "onnx-int8"):
             folder = out / kind
             export = [BERTLINE, "export", out, "--format", kind, "--output", folder, "--max-loss=1", "--json"]
             checked = json.loads(measure(export).output)
-            builds[f"{who}, {kind}"] = (
+            builds[f"{name}, {kind}"] = (
                 runtimes.onnx_runtime,
                 folder / "model.onnx",
                 folder / "tokenizer.json",
             )
-            accuracies[f"{who}, {kind}"] = f"{checked['exported']['accuracy']:.2%}"
-        accuracies[f"{who}, SavedModel"] = f"{checked['saved_model']['accuracy']:.2%}"
+            accuracies[f"{name}, {kind}"] = f"{checked['exported']['accuracy']:.2%}"
+        accuracies[f"{name}, SavedModel"] = f"{checked['saved_model']['accuracy']:.2%}"
     rates, peaks = serving.compare(
-        {who: Contestant(*build) for who, build in builds.items()}, serving.sample(case)
+        {name: Contestant(*build) for name, build in builds.items()}, serving.sample(case)
     )
-    print_row("Banking77, texts/s (ratio)", "Test accuracy", *serving.WAYS, "Peak GB", heading=True)
-    for who, own in rates.items():
-        cells = (f"{rate:.0f} ({rate / peer:.2f})" for rate, peer in zip(own, rates["the peer"], strict=True))
-        print_row(who, accuracies.get(who, ""), *cells, f"{peaks[who]:.1f}")
+    print_row("Banking77, texts/s (ratio)", "Test accuracy", *serving.MODES, "Peak GB", heading=True)
+    for name, values in rates.items():
+        cells = (
+            f"{rate:.0f} ({rate / peer:.2f})" for rate, peer in zip(values, rates["the peer"], strict=True)
+        )
+        print_row(name, accuracies.get(name, ""), *cells, f"{peaks[name]:.1f}")
 
 
 def report_bulk(arguments: argparse.Namespace) -> None:
     """The signature is timed before and after, in the large calls that suit it best."""
-    teacher, table = race.banking_model(arguments), Path(arguments.work, "bulk.csv")
+    teacher, table = whole_job.banking_model(arguments), Path(arguments.work, "bulk.csv")
     write_rows(arguments.data / "banking77" / "train.csv", table, _BULK_ROWS)
     with table.open(newline="") as file:
         rows = [(row["text"],) for row in csv.DictReader(file)][: _CALLS * _CALL_ROWS]
@@ -67,4 +69,4 @@ def report_bulk(arguments: argparse.Namespace) -> None:
     print_row("Bulk scoring", "Whole command, rows/s", "The signature", "Share", "Peak GB", heading=True)
     cells = (*(f"{rate:.0f}" for rate in rates), f"{rates[0] / rates[1]:.0%}", f"{bulk.gigabytes:.1f}")
     print_row(f"{_BULK_ROWS:,} rows", *cells)
-    signature.leave()
+    signature.finish()

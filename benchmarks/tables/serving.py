@@ -1,6 +1,6 @@
-"""Serving from raw text, beside transformers' export of the same encoder in ONNX Runtime.
+"""Compares serving from raw text with transformers' export of the same encoder in ONNX Runtime.
 
-The peer has been through ONNX Runtime's optimizer for BERT. It is given `tokenizers`, and is spared the head.
+The peer has been through ONNX Runtime's optimizer for BERT. It uses `tokenizers`, and has no head.
 """
 
 import argparse
@@ -14,25 +14,25 @@ import tensorflow as tf
 import tokenizers
 from onnxruntime.transformers.optimizer import optimize_model
 
-from benchmarks import runtimes
 from benchmarks.common import ENCODERS, Case, print_row, run_peer
 from benchmarks.processes import Contestant
-from benchmarks.runtimes import Rows
+from benchmarks.tables import runtimes
+from benchmarks.tables.runtimes import Rows
 from models.export.saved_model import write_saved_model
 from models.hardware import detect_hardware
 from models.training.learner import Learner
 from models.training.loop import Candidate
 
-WAYS = ("Batches of 32", "Sorted by length", "One at a time")
+MODES = ("Batches of 32", "Sorted by length", "One at a time")
 # Any other encoder is exported by PyTorch here.
 _PUBLISHED = {"MiniLM": "Xenova/all-MiniLM-L6-v2"}
-# Tokens times the layers' weights, in one turn.
+# The target size of one round, as tokens times the layers' weights.
 _WORK = 4e10
 _ROUNDS = 3
 
 
 def report(arguments: argparse.Namespace) -> None:
-    print_row("SavedModel, texts/s: the peer's (ratio)", *WAYS, "Peak GB: ours, the peer's", heading=True)
+    print_row("SavedModel, texts/s: the peer's (ratio)", *MODES, "Peak GB: ours, the peer's", heading=True)
     for name, encoder in arguments.cases:
         case, folder = (
             Case(name, arguments.data, ENCODERS[encoder]),
@@ -86,33 +86,33 @@ def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Pat
 def compare(
     contestants: Mapping[str, Contestant], rows: Rows
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Each one's rate in each of WAYS, from the best of some alternating rounds, and its peak memory."""
+    """Returns each contestant's rate in each of `MODES`, as the best of several rounds, and peak memory."""
     by_length = sorted(rows, key=lambda row: len("".join(row)))
-    ways = [[some[start : start + 32] for start in range(0, len(rows), 32)] for some in (rows, by_length)]
-    ways.append([[row] for row in rows[: len(rows) // 4]])
+    modes = [[some[start : start + 32] for start in range(0, len(rows), 32)] for some in (rows, by_length)]
+    modes.append([[row] for row in rows[: len(rows) // 4]])
     for contestant in contestants.values():
         contestant.wait()
     for contestant in contestants.values():
-        contestant.seconds(ways[-1][:1])
+        contestant.seconds(modes[-1][:1])
     rates: dict[str, list[float]] = collections.defaultdict(list)
-    for calls in ways:
+    for calls in modes:
         # One batch cannot be sorted into several.
-        if calls is ways[1] and len(calls) == 1:
+        if calls is modes[1] and len(calls) == 1:
             turns = {who: [np.nan] for who in contestants}
         else:
             turns = collections.defaultdict(list)
             for _ in range(_ROUNDS):
                 for who, contestant in contestants.items():
                     turns[who].append(sum(map(len, calls)) / contestant.seconds(calls))
-        for who, own in turns.items():
-            rates[who].append(max(own))
-    return {who: np.array(own) for who, own in rates.items()}, {
-        who: one.leave() for who, one in contestants.items()
+        for who, values in turns.items():
+            rates[who].append(max(values))
+    return {who: np.array(values) for who, values in rates.items()}, {
+        who: item.finish() for who, item in contestants.items()
     }
 
 
 def _export_untrained(case: Case, folder: Path, precision: str) -> None:
-    """The time that a model takes does not depend on what it has learnt."""
+    """Exports without training, since a model's speed does not depend on its weights."""
     task, backbone, split = case.task, case.backbone, case.sample
     weights = case.checkpoint.weights() | task.objective.new_head(backbone.architecture, split, case.settings)
     few = np.arange(4)

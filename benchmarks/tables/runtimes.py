@@ -1,4 +1,4 @@
-"""Serving from raw text, in each runtime. Each imports only its own, so that its peak memory is honest."""
+"""Serves raw text in each runtime. Each imports only its own libraries, so that peak memory is comparable."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,12 +11,12 @@ from preprocessing.features import TEXT_COLUMNS
 type Rows = Sequence[tuple[str, ...]]
 
 
-def onnx_runtime(path: Path, tokenizer_file: Path, apart: bool = False) -> Callable[[Rows], Any]:
+def onnx_runtime(path: Path, tokenizer_file: Path, is_bi_encoder: bool = False) -> Callable[[Rows], Any]:
     import onnxruntime
     import tokenizers
 
     options = onnxruntime.SessionOptions()
-    # Or its idle threads would spin on while the next contestant runs.
+    # Otherwise its idle threads would keep spinning while the next contestant runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options)
     tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file).compile()
@@ -25,12 +25,12 @@ def onnx_runtime(path: Path, tokenizer_file: Path, apart: bool = False) -> Calla
     def encode(texts: Sequence[Any]) -> Any:
         encodings = tokenizer.encode_batch(texts)
         return session.run(
-            None, {name: np.array([getattr(one, key) for one in encodings]) for name, key in fields.items()}
+            None, {name: np.array([getattr(item, key) for item in encodings]) for name, key in fields.items()}
         )
 
     def run(rows: Rows) -> Any:
         columns = list(zip(*rows, strict=True))
-        return [encode(list(texts)) for texts in (columns if apart or len(columns) == 1 else [rows])]
+        return [encode(list(texts)) for texts in (columns if is_bi_encoder or len(columns) == 1 else [rows])]
 
     return run
 

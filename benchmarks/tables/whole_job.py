@@ -1,4 +1,4 @@
-"""The whole command, with defaults, against a tuned PyTorch script."""
+"""Compares the time and accuracy of `bertline run`, with defaults, with a tuned PyTorch script's."""
 
 import argparse
 import json
@@ -29,7 +29,7 @@ def report(arguments: argparse.Namespace) -> None:
             f"{name}, Bertline",
             ", ".join(f"{summary['metrics']['accuracy']:.2%}" for _, summary in runs),
             f"{seconds:.0f} ({peer['finished'].seconds / seconds:.2f})",
-            f"{np.mean([_fixed_seconds(*one) for one in runs]):.1f}",
+            f"{np.mean([_fixed_seconds(*item) for item in runs]):.1f}",
             ", ".join(f"{summary['metrics']['ece']:.3f}" for _, summary in runs),
             f"{max(finished.gigabytes for finished, _ in runs):.1f}",
         )
@@ -43,14 +43,14 @@ def run(
 ) -> tuple[Finished, dict[str, Any]]:
     folder = Path(arguments.work, out)
     if folder.exists() and not again:
-        raise SystemExit(f"{folder} exists, and its cache would flatter us. Give a new --work folder.")
+        raise SystemExit(f"{folder} exists, and its cache would shorten the time. Give a new --work folder.")
     command = [BERTLINE, "run", *example_options(name, arguments.data), "--out", folder, "--json", *options]
     finished = measure(command)
     return finished, json.loads(finished.output)
 
 
 def banking_model(arguments: argparse.Namespace) -> Path:
-    """The output folder of the race's first run, which is made if the race was left out."""
+    """Returns the output folder of the first Banking77 run, and makes it if that table was left out."""
     out = Path(arguments.work, "banking77-0").absolute()
     if not out.exists():
         run("banking77", arguments, out.name)
