@@ -47,10 +47,9 @@ def is_installed_here(group: str) -> bool:
         return False
     from importlib import metadata
 
+    pinned = (pin.split("==") for pin in pins(group))
     try:
-        return all(
-            metadata.version(name) == version for name, version in (pin.split("==") for pin in pins(group))
-        )
+        return all(metadata.version(name) == version for name, version in pinned)
     except metadata.PackageNotFoundError:
         return False
 

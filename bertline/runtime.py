@@ -17,8 +17,7 @@ from pathlib import Path
 from bertline.interpreter import PYTHON, SetupFailed, check_platform, install_python
 
 _PACKAGE = Path(__file__).resolve().parent
-# The folder that holds `pipeline` and `requirements`: inside the package in a wheel, and beside it in a
-# clone.
+# The folder that holds `pipeline` and `requirements`: inside the package in a wheel, beside it in a clone.
 CODE = _PACKAGE / "_code" if (_PACKAGE / "_code").is_dir() else _PACKAGE.parent
 _CONTENTS = {
     "pipeline": "TFX, TensorFlow and Beam from PyPI: about 1 GB to download, and 4 GB on disk",
@@ -96,9 +95,8 @@ class Runtime:
 
     def _empty(self) -> None:
         if self.folder.exists():
-            if not (self._markers.exists() or (self.folder / "pyvenv.cfg").exists()) and os.listdir(
-                self.folder
-            ):
+            is_environment = self._markers.exists() or (self.folder / "pyvenv.cfg").exists()
+            if not is_environment and os.listdir(self.folder):
                 raise SetupFailed(f"{self.folder} holds other files, so name another folder for the runtime.")
             # The markers go first and their folder last, in case this too is interrupted.
             self._markers.mkdir(exist_ok=True)

@@ -5,9 +5,14 @@ import dataclasses
 import json
 from typing import Any
 
+import pyarrow
+
 from common.console import Console
 from pipeline.inputs import hash_for_splits
 from pipeline.settings import Settings, settings_from
+from preprocessing.datasets.dataset import read_dataset
+from preprocessing.features import LENGTH_NAMES
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
 
 _MAX_LINES = 12
@@ -23,12 +28,6 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
 
 def _examine(settings: Settings) -> dict[str, Any]:
-    import pyarrow
-
-    from preprocessing.datasets.dataset import read_dataset
-    from preprocessing.features import LENGTH_NAMES
-    from preprocessing.labels.by_task import label_reader_for
-
     data, label_reader = settings.section(DataSettings), label_reader_for(settings.task)
     dataset = read_dataset(data, label_reader, settings.beam_options(), hash_for_splits(settings))
     texts, dataset = dataset.sample_texts(), dataclasses.replace(dataset, splits={})

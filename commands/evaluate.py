@@ -88,17 +88,14 @@ def _read_rows(
         table, skipped, notes = read_held_out(pattern, DataSettings(**overrides), label_reader)
     text_count = len(manifest.data.columns.text)
     if ("text_pair" in table.column_names) != (text_count == 2):
-        raise InputError(
-            f"The model reads {format_count(text_count, 'text column')}. Give --text once for each."
-        )
+        expected = format_count(text_count, "text column")
+        raise InputError(f"The model reads {expected}. Give --text once for each.")
     return table.to_pydict(), len(skipped), notes
 
 
 def _unknown_class_notes(model: EvaluatedModel, comparison: Comparison) -> list[str]:
-    names = {
-        name for label in set(comparison.rows[LABEL]) for name in model.task.label_reader.class_names(label)
-    }
-    known = model.class_keys
+    class_names, known = model.task.label_reader.class_names, model.class_keys
+    names = {name for label in set(comparison.rows[LABEL]) for name in class_names(label)}
     if not (unknown := sorted(name for name in names if label_key(name) not in known)):
         return []
     return [
@@ -119,9 +116,8 @@ def _summarize(
     against = None
     if comparison.other_predictions is not None:
         verdict = _verdict(overall)
-        reasons.append(
-            f"It is {verdict}{' of' if verdict == 'within noise' else ' than'} {versions[1]} ({overall})."
-        )
+        preposition = "of" if verdict == "within noise" else "than"
+        reasons.append(f"It is {verdict} {preposition} {versions[1]} ({overall}).")
         against = {
             "model": str(versions[1]),
             "metrics": task.metrics.compute(comparison.other_predictions, comparison.rows),

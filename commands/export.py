@@ -14,7 +14,10 @@ import numpy as np
 from common.console import Console
 from common.errors import InputError
 from common.storage import local_folder
+from preprocessing.datasets.dataset import read_dataset, read_held_out
+from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY
+from preprocessing.labels.base import Rows, take_rows
 from preprocessing.settings import DataSettings
 from registry.versions import find_version, read_verified
 
@@ -58,18 +61,14 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     return 3 if reason else 0
 
 
-def _test_rows(model: PortableModel, test_data: str | None) -> dict[str, list[Any]]:
+def _test_rows(model: PortableModel, test_data: str | None) -> Rows:
     """Returns a sample of the test rows that the model was not trained on, read from the current files."""
     from evaluation.evaluated_model import EvaluatedModel
-    from preprocessing.datasets.dataset import read_dataset, read_held_out
-    from preprocessing.datasets.near_copies import distinct_rows
-    from preprocessing.labels.base import take_rows
 
     recorded = model.manifest.settings | {"slices": (), "unlabelled_data": None}
     label_reader = model.task.label_reader
-    settings = DataSettings(
-        **{name: recorded[name] for name in DataSettings.model_fields if name in recorded}
-    )
+    names = [name for name in DataSettings.model_fields if name in recorded]
+    settings = DataSettings(**{name: recorded[name] for name in names})
     if test_data:
         table, _, _ = read_held_out(test_data, settings, label_reader)
     else:
@@ -108,31 +107,25 @@ def _write(model: PortableModel, export_format: str, folder: Path, config: dict[
 
 
 def _compare(
-    model: PortableModel,
-    onnx_file: Path,
-    folder: Path,
-    rows: dict[str, list[Any]],
-    arguments: argparse.Namespace,
+    model: PortableModel, onnx_file: Path, folder: Path, rows: Rows, arguments: argparse.Namespace
 ) -> tuple[dict[str, Any], str | None]:
     """Returns the metrics of the export and of the SavedModel, and any reason to reject the export."""
     from models.export import parity
     from models.inference import predictor
 
     settings, version = model.manifest.settings, str(model.source.path)
-    task = model.task.with_positive_class(settings.get("positive_class"))
-    expected = task.metrics.predict(functools.partial(predictor.predict_many, version), rows)
-    exported = task.metrics.predict(parity.OnnxModel(model, onnx_file).predict, rows)
+    metrics = model.task.with_positive_class(settings.get("positive_class")).metrics
+    expected = metrics.predict(functools.partial(predictor.predict_many, version), rows)
+    exported = metrics.predict(parity.OnnxModel(model, onnx_file).predict, rows)
     texts = {name: rows[name] for name in model.manifest.inputs}
     agreement = parity.tokenizer_agreement(version, folder / "tokenizer.json", texts)
     difference = parity.largest_difference(expected, exported)
-    score_drop = float(
-        np.mean(task.metrics.row_scores(expected, rows) - task.metrics.row_scores(exported, rows))
-    )
+    score_drop = float(np.mean(metrics.row_scores(expected, rows) - metrics.row_scores(exported, rows)))
     findings = {
         "rows": len(rows[LABEL]),
-        "positive_class": task.metrics.positive_class,
-        "saved_model": task.metrics.compute(expected, rows),
-        "exported": task.metrics.compute(exported, rows),
+        "positive_class": metrics.positive_class,
+        "saved_model": metrics.compute(expected, rows),
+        "exported": metrics.compute(exported, rows),
         "largest_difference": difference,
     }
     if agreement < _MIN_TOKENIZER_AGREEMENT:

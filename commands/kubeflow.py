@@ -31,9 +31,9 @@ def _compile(settings: Settings, arguments: argparse.Namespace, console: Console
     suffixes = (".yaml", ".yml") if settings.target == "kfp" else (".yaml", ".yml", ".json")
     if output.suffix not in suffixes or output.resolve() == Path(arguments.config).resolve():
         raise InputError(f"--output {output}: name a new file that ends in {' or '.join(suffixes)}.")
-    from pipeline.kubeflow.spec import write_package
+    from pipeline.kubeflow.spec import compile_job, write_package
 
-    job = _compile_job(settings)
+    job = compile_job(settings)
     try:
         write_package(job, settings, output)
     except OSError as error:
@@ -45,18 +45,17 @@ def _compile(settings: Settings, arguments: argparse.Namespace, console: Console
 
 
 def _run(settings: Settings, arguments: argparse.Namespace, console: Console) -> int:
-    checks.check_for_submitting(settings)
-    job, service = _compile_job(settings), _connect(settings)
+    job, service = _prepare_submission(settings)
     # The decision can be read from a bucket, but not from a volume of the cluster.
     serving = ServingFolder(settings.out) if arguments.wait and settings.out.startswith("gs://") else None
-    previous_decision = serving and serving.decision()
+    previous = serving and serving.decision()
     run = service.start_run(job)
     console.result(f"Started {run}")
     if not arguments.wait:
         return 0
     failure = wait_for(lambda: service.poll(run))
     decision = serving and serving.decision()
-    if decision and decision != previous_decision:
+    if decision and not (previous and previous.run == decision.run):
         console.result("\n  ".join([f"{decision.status.capitalize()}.", *decision.reasons]))
         if EXIT_STATUS[decision.status]:
             return EXIT_STATUS[decision.status]
@@ -70,8 +69,7 @@ def _run(settings: Settings, arguments: argparse.Namespace, console: Console) ->
 def _schedule(settings: Settings, arguments: argparse.Namespace, console: Console) -> int:
     cron = Cron.parse(arguments.cron)
     settings.check_for_scheduling()
-    checks.check_for_submitting(settings)
-    job, service = _compile_job(settings), _connect(settings)
+    job, service = _prepare_submission(settings)
     earlier = service.list_schedules()
     # The new schedule is created first, so that the old one stays active if that fails.
     created = service.create_schedule(job, cron)
@@ -87,17 +85,15 @@ def _schedule(settings: Settings, arguments: argparse.Namespace, console: Consol
     return 0
 
 
-def _compile_job(settings: Settings) -> dict[str, Any]:
+def _prepare_submission(settings: Settings) -> tuple[dict[str, Any], Service]:
+    """Returns the compiled job and the service that will run it, after checking the settings."""
+    checks.check_for_submitting(settings)
     from pipeline.kubeflow.spec import compile_job
 
-    return compile_job(settings)
-
-
-def _connect(settings: Settings) -> Service:
     if settings.target == "kfp":
         from pipeline.kubeflow.kfp import Kfp
 
-        return Kfp(settings)
+        return compile_job(settings), Kfp(settings)
     from pipeline.kubeflow.vertex import Vertex
 
-    return Vertex(settings)
+    return compile_job(settings), Vertex(settings)

@@ -5,8 +5,9 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from common.console import Console
 from common.errors import InputError
@@ -32,7 +33,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
             _serve_requests(str(stored_version), version, manifest, console)
         else:
             rows = _input_rows(arguments.texts, len(manifest.inputs))
-            _print_predictions(version, manifest, rows, arguments.explain, console)
+            for prediction in _predictions(version, manifest, rows, arguments.explain):
+                console.result(json.dumps(prediction, ensure_ascii=False))
     return 0
 
 
@@ -44,16 +46,15 @@ def _serve_requests(name: str, version: Path, manifest: Manifest, console: Conso
     console.result(json.dumps({"version": name, "inputs": manifest.inputs}))
     for request in map(json.loads, sys.stdin):
         rows = ([text.encode(errors="replace") for text in row] for row in request["rows"])
-        _print_predictions(version, manifest, rows, request["explain"], console, escaped=True)
+        for prediction in _predictions(version, manifest, rows, request["explain"]):
+            console.result(json.dumps(prediction))
 
 
-def _input_rows(texts: list[str], row_size: int) -> Iterator[list[bytes]]:
+def _input_rows(texts: list[str], row_size: int) -> Iterator[Sequence[bytes]]:
     if len(texts) % row_size:
         raise InputError(f"This model reads pairs, so give texts two at a time, not {len(texts)}.")
     if texts:
-        return (
-            [*map(os.fsencode, texts[start : start + row_size])] for start in range(0, len(texts), row_size)
-        )
+        return itertools.batched(map(os.fsencode, texts), row_size, strict=True)
     if sys.stdin.isatty():
         raise InputError("Give some texts, pipe lines in, or use --input FILE --output FILE.")
     return (_split_line(number, line, row_size) for number, line in enumerate(sys.stdin.buffer, 1))
@@ -69,14 +70,9 @@ def _split_line(number: int, line: bytes, row_size: int) -> list[bytes]:
     return texts
 
 
-def _print_predictions(
-    version: Path,
-    manifest: Manifest,
-    rows: Iterator[list[bytes]],
-    with_explanations: bool,
-    console: Console,
-    escaped: bool = False,
-) -> None:
+def _predictions(
+    version: Path, manifest: Manifest, rows: Iterator[Sequence[bytes]], with_explanations: bool
+) -> Iterator[dict[str, Any]]:
     from models.inference.explanation import explain
     from models.inference.predictor import predict, split_into_chunks
     from models.tasks import task_for
@@ -90,4 +86,4 @@ def _print_predictions(
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if with_explanations:
                 prediction["explanation"] = explain(task, str(version), texts, max_length)
-            console.result(json.dumps({**texts, **prediction}, ensure_ascii=escaped))
+            yield {**texts, **prediction}

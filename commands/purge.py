@@ -64,10 +64,8 @@ def _data_settings(serving: ServingFolder, arguments: argparse.Namespace) -> Set
         raise InputError(
             f"{arguments.out} has no record of a run's data. Name an output folder, and give --data."
         )
+    recorded = {name: recorded[name] for name in (*DataSettings.model_fields, "task") if name in recorded}
     # A row with an unusable label is still in the data, so label problems must not stop the reading.
-    recorded = {
-        name: value for name, value in recorded.items() if name in (*DataSettings.model_fields, "task")
-    }
     recorded |= {"max_skipped_share": 1, "label_map": {}, "slices": (), "group": None}
     return load_settings(None, recorded | overrides, arguments.set)
 
@@ -154,9 +152,8 @@ def _purge_suspects(path: StoragePath, current_keys: np.ndarray) -> int:
     if not path.exists():
         return 0
     csv.field_size_limit(MAX_BYTES)
-    reader = csv.DictReader(
-        io.StringIO(path.read_bytes().decode(errors="replace").replace("\0", ""), newline=""), restval=""
-    )
+    content = path.read_bytes().decode(errors="replace").replace("\0", "")
+    reader = csv.DictReader(io.StringIO(content, newline=""), restval="")
     rows = list(reader)
     # Texts that look like spreadsheet formulas were escaped with a leading apostrophe.
     unescaped = [{name: row[name].removeprefix("'") for name in TEXT_COLUMNS if name in row} for row in rows]

@@ -18,9 +18,8 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     if multi_worker.role() == "worker":
         console.say("TF_CONFIG makes this machine a worker. Waiting for the chief.")
         with console.temporary_log():
-            console.say(
-                "Training is done." if multi_worker.run_as_worker() else "The chief had nothing to train."
-            )
+            has_trained = multi_worker.run_as_worker()
+            console.say("Training is done." if has_trained else "The chief had nothing to train.")
         return 0
 
     settings = settings_from(arguments)

@@ -27,11 +27,9 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     name = "bertline-" + (arguments.name or digest_of(str(config))[:8])
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise InputError(f"--name {arguments.name}: use letters, digits, hyphens and underscores.")
-    command = [
-        *("/usr/bin/env", *(f"{key}={os.environ[key]}" for key in _FORWARDED_VARIABLES if key in os.environ)),
-        # --out is passed explicitly, because its default depends on the working directory.
-        *(*launcher_command(), "run", str(config), "--out", settings.out),
-    ]
+    variables = [f"{key}={os.environ[key]}" for key in _FORWARDED_VARIABLES if key in os.environ]
+    # --out is passed explicitly, because its default depends on the working directory.
+    command = ["/usr/bin/env", *variables, *launcher_command(), "run", str(config), "--out", settings.out]
     if unsafe := [word for word in command if re.search(r"[\x00-\x1f\\]", word)]:
         raise InputError(
             f"A scheduler cannot pass on {unsafe[0]!r}: it contains a backslash or a control character."

@@ -112,15 +112,8 @@ class Console(logging.Handler):
         if self._stderr.isatty():
             if self._bar is None:
                 bar_format = self._indent + "{desc} {percentage:3.0f}% |{bar:24}| {remaining} left"
-                self._bar = tqdm(
-                    desc=activity,
-                    total=total,
-                    initial=done,
-                    file=self._stderr,
-                    leave=False,
-                    bar_format=bar_format,
-                    smoothing=0.02,
-                )
+                style: dict[str, Any] = {"bar_format": bar_format, "leave": False, "smoothing": 0.02}
+                self._bar = tqdm(desc=activity, total=total, initial=done, file=self._stderr, **style)
             self._bar.update(done - self._bar.n)
         elif now - self._reported_at >= _PROGRESS_INTERVAL_SECONDS and done > self._initial_done:
             remaining = (now - self._started_at) / (done - self._initial_done) * (total - done)

@@ -1,6 +1,5 @@
 """Checks that an encoder and a task suit the texts, both for `bertline check` and for the pipeline."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from common.errors import InputError
@@ -8,9 +7,10 @@ from models.encoders.checkpoint import Checkpoint, open_checkpoint
 from models.settings import ModelSettings
 from models.tasks.base import Task
 from models.training.distillation import Teacher, student_architecture
-from preprocessing.tokenization.token_profile import TokenProfile, profile_tokens
+from preprocessing.records import DataSummary, TokenStatistics
+from preprocessing.tokenization.token_profile import profile_tokens
 from preprocessing.tokenization.tokenizer import Tokenizer
-from registry.records import DataSummary, JobProfile, ModelSource, TokenStatistics
+from registry.records import JobProfile, ModelSource
 
 _MAX_UNKNOWN_FRACTION = 0.10
 _MAX_UNREADABLE_FRACTION = 0.10
@@ -21,7 +21,7 @@ _MULTILINGUAL_ENCODERS = (
 
 def profile_texts(
     task: Task, checkpoint: Checkpoint, texts: Sequence[Sequence[str]], settings: ModelSettings
-) -> TokenProfile:
+) -> TokenStatistics:
     """Returns the token statistics of one text column, or two for pairs. Raises InputError on a mismatch."""
     positions = student_architecture(checkpoint, settings).positions
     if (settings.max_length or 0) > positions:
@@ -35,11 +35,11 @@ def profile_texts(
         )
     if settings.teacher:
         Teacher(settings.teacher).check_compatible(task, checkpoint, profile.max_length)
-    return dataclasses.replace(profile, truncated_share=0.0) if task.uses_windows else profile
+    return profile.model_copy(update={"truncated_share": 0.0}) if task.uses_windows else profile
 
 
 def job_profile(
-    task: Task, checkpoint: Checkpoint, settings: ModelSettings, tokens: TokenProfile, data: DataSummary
+    task: Task, checkpoint: Checkpoint, settings: ModelSettings, tokens: TokenStatistics, data: DataSummary
 ) -> JobProfile:
     teacher = settings.teacher
     return JobProfile(
@@ -50,6 +50,6 @@ def job_profile(
         encoder=ModelSource(name=settings.encoder, digest=checkpoint.digest()),
         layers=student_architecture(checkpoint, settings).layers,
         teacher=teacher and ModelSource(name=teacher, digest=open_checkpoint(teacher).digest()),
-        tokens=TokenStatistics(**dataclasses.asdict(tokens)),
+        tokens=tokens,
         data=data,
     )

@@ -17,9 +17,10 @@ from preprocessing.datasets.dataset import Dataset
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY, TEXT_COLUMNS
 from preprocessing.hashing import batches_by_size, text_bytes
+from preprocessing.records import DataSummary
 from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.tokenizer import Tokenizer
-from registry.records import DataSummary, JobProfile
+from registry.records import JobProfile
 
 _CHUNK_BYTES = 2**18
 
@@ -53,16 +54,9 @@ class PreparedDataset:
 
     def split(self, table: pa.Table, labels: list[str] | None = None) -> Split:
         # Tokenize in chunks, since the tokenizer holds several numbers in memory for each character.
-        chunks = [
-            self.tokenize(text_columns(table[batch]))
-            for batch in batches_by_size(text_bytes(table), _CHUNK_BYTES)
-        ]
-        columns = [
-            TokenizedTexts(
-                *(tf.concat(field, 0) for field in zip(*column, strict=True) if field[0] is not None)
-            )
-            for column in zip(*chunks, strict=True)
-        ]
+        batches = batches_by_size(text_bytes(table), _CHUNK_BYTES)
+        chunks = [self.tokenize(text_columns(table[batch])) for batch in batches]
+        columns = [_concatenate(parts) for parts in zip(*chunks, strict=True)]
         return self.task.objective.examples(self.layout, columns, labels or table[LABEL].to_pylist())
 
     @functools.cached_property
@@ -78,6 +72,11 @@ class PreparedDataset:
     @functools.cached_property
     def job(self) -> Job:
         return Job.of(self.checkpoint, self.task, self.layout.max_length, self.splits, self.settings)
+
+
+def _concatenate(parts: Iterable[TokenizedTexts]) -> TokenizedTexts:
+    fields = zip(*parts, strict=True)
+    return TokenizedTexts(*(tf.concat(field, 0) for field in fields if field[0] is not None))
 
 
 def text_columns(table: pa.Table) -> list[list[str]]:

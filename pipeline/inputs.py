@@ -69,19 +69,16 @@ def inspect_inputs(settings: Settings, check_live: bool = True) -> Inputs:
         )
     if settings.unlabelled_data and not settings.teacher:
         raise InputError("unlabelled_data is used only for distillation, so it needs --teacher.")
-    teacher_version = ""
+    teacher_version = "/"  # never empty, because a cluster may drop an empty property
     if settings.teacher:
         open_teacher(settings.teacher)
-        # Never empty, because a cluster may drop an empty property.
-        teacher_version = (
-            str(find_version(settings.teacher)).removeprefix(str(storage_path(settings.teacher))) or "/"
-        )
+        version = str(find_version(settings.teacher))
+        teacher_version = version.removeprefix(str(storage_path(settings.teacher))) or "/"
     pinned = settings.with_teacher_version(teacher_version)
     checkpoint_names = dict.fromkeys(filter(None, (pinned.encoder, pinned.teacher)))
     encoder_digest = digest_of([open_checkpoint(name).digest() for name in checkpoint_names])
-    must_pass_digest = (
-        read_must_pass(settings.must_pass, data, settings.task).digest if settings.must_pass else "none"
-    )
+    must_pass = settings.must_pass
+    must_pass_digest = read_must_pass(must_pass, data, settings.task).digest if must_pass else "none"
     return Inputs(
         data=data_digest,
         encoder=encoder_digest,
@@ -89,7 +86,7 @@ def inspect_inputs(settings: Settings, check_live: bool = True) -> Inputs:
         live=_live_digest(serving, settings.force) if check_live else "",
         everything=digest_of(data_digest, encoder_digest, must_pass_digest, settings.recorded()),
         split_by=hash_for_splits(settings),
-        teacher=teacher_version or "/",
+        teacher=teacher_version,
         data_bytes=data_bytes,
         notes=tuple(dict.fromkeys(note for source in sources for note in source.notes)),
     )

@@ -46,9 +46,8 @@ def summary_if_unchanged(settings: Settings, inputs: Inputs) -> Summary | None:
 
 def record_data_rejection(settings: Settings, rejection: DataRejected, digest: str, run: str) -> None:
     reasons = [*rejection.args[0], "The data gate stopped the run before training; --force overrides it."]
-    decision = Decision(
-        status="rejected", reasons=reasons, digest=digest, run=run, settings=settings.recorded()
-    )
+    recorded = settings.recorded()
+    decision = Decision(status="rejected", reasons=reasons, digest=digest, run=run, settings=recorded)
     ServingFolder(settings.out).record(decision)
 
 
@@ -85,11 +84,8 @@ def finish_run(settings: Settings, seconds: dict[str, float], decision: Decision
 
 def prune_checkpoints(out: str, keep_newest: int) -> None:
     """Removes old checkpoints. The newest avoids retraining when only test rows, slices or floors change."""
-    files = [
-        path
-        for path in list_folder(storage_path(out) / "checkpoints")
-        if _CHECKPOINT_NAME.fullmatch(path.name)
-    ]
+    folder = storage_path(out) / "checkpoints"
+    files = [path for path in list_folder(folder) if _CHECKPOINT_NAME.fullmatch(path.name)]
     # Partial files sort last, so that they never displace a complete checkpoint.
     files.sort(key=lambda path: (path.name.startswith("."), -modification_time(path)))
     for path in files[keep_newest:]:
@@ -105,25 +101,18 @@ def describe(summary: Summary) -> str:
         lines.append("  To push this model anyway, use --force.")
     if summary["metrics"] and summary["status"] != "unchanged":
         lines.append(f"Test:   {describe_metrics(summary['metrics'], summary['positive_class'])}")
-    return "\n".join(
-        [*lines, f"Live:   {summary['model'] or 'no model yet'}", f"Report: {summary['report']}"]
-    )
+    lines += [f"Live:   {summary['model'] or 'no model yet'}", f"Report: {summary['report']}"]
+    return "\n".join(lines)
 
 
 def notify(settings: Settings, summary: Summary, status: int, folder: Path | None = None) -> None:
     """Pipes the summary to the notify command. No shell is used, as it quotes labels and file names."""
     if not settings.notify:
         return
+    message = json.dumps(summary | {"exit_status": status, "out": settings.out}).encode()
     try:
-        subprocess.run(
-            shlex.split(settings.notify),
-            cwd=folder,
-            env=user_environment(),
-            input=json.dumps(summary | {"exit_status": status, "out": settings.out}),
-            text=True,
-            check=True,
-            timeout=_NOTIFY_SECONDS,
-        )
+        command, env = shlex.split(settings.notify), user_environment()
+        subprocess.run(command, cwd=folder, env=env, input=message, check=True, timeout=_NOTIFY_SECONDS)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         # The error's text is left out, because it repeats the command and any token in it.
         cause = getattr(error, "strerror", None) or getattr(error, "returncode", None) or type(error).__name__

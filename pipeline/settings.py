@@ -1,13 +1,11 @@
 """Loads a run's settings from a YAML file, then options, then --set, and validates them all at once."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pydantic
 import yaml
@@ -20,16 +18,8 @@ from pipeline.kubeflow.settings import KubeflowSettings
 from preprocessing.settings import NULLS, ColumnSettings, DataSettings, FormatSettings, SettingsSection
 from registry.settings import ServingSettings
 
-_PATH_SETTINGS = (
-    "data",
-    "validation_data",
-    "test_data",
-    "unlabelled_data",
-    "teacher",
-    "must_pass",
-    "out",
-    "scratch",
-)
+_DATA_SETTINGS = ("data", "validation_data", "test_data", "unlabelled_data")
+_PATH_SETTINGS = (*_DATA_SETTINGS, "teacher", "must_pass", "out", "scratch")
 # These two unrelated settings are easy to mix up, so an error in either explains both.
 _WINDOW_HINT = (
     "`window` is how many of the latest subfolders of the data to read. "
@@ -48,10 +38,10 @@ class EvaluateSettings(ColumnSettings):
 class Settings(DataSettings, TrainingSettings, GateSettings, ServingSettings, BeamSettings, KubeflowSettings):
     notify: str | None = None
 
-    def section[SectionType: SettingsSection](self, section_type: type[SectionType]) -> SectionType:
+    def section[Section: SettingsSection](self, section_type: type[Section]) -> Section:
         return section_type(**{name: getattr(self, name) for name in section_type.model_fields})
 
-    def with_teacher_version(self, version_path: str) -> Settings:
+    def with_teacher_version(self, version_path: str) -> Self:
         """Returns the settings with the teacher pinned to one version, which later pushes cannot change."""
         if not self.teacher:
             return self
@@ -101,9 +91,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def validated[SectionType: SettingsSection](
-    section_type: type[SectionType], values: Mapping[str, Any]
-) -> SectionType:
+def validated[Section: SettingsSection](section_type: type[Section], values: Mapping[str, Any]) -> Section:
     try:
         return section_type(**values)
     except pydantic.ValidationError as error:
@@ -154,18 +142,13 @@ def with_absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]
     for name, value in values.items():
         if isinstance(value, str) and value not in NULLS and "://" not in value:
             path = os.path.normpath(base / os.path.expanduser(value))
-            if name in _PATH_SETTINGS or (
-                name == "encoder" and (os.path.isdir(path) or os.path.exists(f"{path}.index"))
-            ):
+            is_local_encoder = name == "encoder" and (os.path.isdir(path) or os.path.exists(f"{path}.index"))
+            if name in _PATH_SETTINGS or is_local_encoder:
                 result[name] = path
     return result
 
 
 def with_relative_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Returns the values with each local path made relative to `base`, for a settings file there."""
-    return {
-        name: os.path.relpath(value, base)
-        if name in (*_PATH_SETTINGS, "encoder") and os.path.isabs(value or "")
-        else value
-        for name, value in values.items()
-    }
+    names = [name for name in (*_PATH_SETTINGS, "encoder") if os.path.isabs(values.get(name) or "")]
+    return {**values, **{name: os.path.relpath(values[name], base) for name in names}}

@@ -1,96 +1,20 @@
-"""The JSON that steps hand to each other and that an output folder stores: profile, manifest and decision.
+"""The records that describe a model and a run: the profile, the manifest and the decision."""
 
-Every field name is a stored key. A key that is added later needs a default, since older files must open too.
-"""
+# ruff: noqa: RUF012 - pydantic copies mutable defaults, but ruff cannot see that `Record` is its model
 
-import contextlib
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import pydantic
 from pydantic import Field
 
-from common import integrity
-from common.storage import StoragePath
-from preprocessing.features import KEY, TEXT_COLUMNS
+from common.record import Record as Record
 from preprocessing.label_names import label_key
+from preprocessing.records import DataSummary as DataSummary
+from preprocessing.records import TokenStatistics
 
 FORMAT_VERSION = 1
 
 # The cells of a confusion matrix as (label, prediction, count), largest first. None means "no class".
 type Confusions = list[tuple[str | None, str | None, int]]
-
-
-class Record(pydantic.BaseModel, extra="allow"):
-    """A JSON object that is written back as it was read: unknown keys are kept, and no default is added."""
-
-    @classmethod
-    def parse(cls, stored: Mapping[str, Any], path: StoragePath) -> Self:
-        try:
-            return cls.model_validate(stored)
-        except pydantic.ValidationError:
-            raise integrity.wrong_shape(path) from None
-
-    @classmethod
-    def read(cls, path: StoragePath) -> Self:
-        return cls.parse(integrity.read_json(path), path)
-
-    @classmethod
-    def read_or_none(cls, path: StoragePath) -> Self | None:
-        with contextlib.suppress(integrity.DamagedFile):
-            return cls.read(path)
-        return None
-
-    def to_json(self, *excluded: str) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True, exclude=set(excluded))
-
-
-class DataColumns(Record):
-    text: list[str]
-    label: str | list[str] | None
-    group: str | None
-
-
-class DataFile(Record):
-    path: str
-    role: str
-    digest: str
-    dialect: str
-    rows: int  # including skipped rows
-
-
-class DataSummary(Record):
-    """The stored part of an `IngestionReport`. Releases up to 0.3 lack the fields that have a default."""
-
-    rows: dict[str, int]  # the numbers that were "read" and "skipped", and the number in each split
-    labels: dict[str, int]  # the size of each class over all splits
-    columns: DataColumns
-    files: list[DataFile]
-    digest: str
-    notes: list[str]
-    distinct_training_texts: int = 0
-    training_bytes: int = 0
-    # The name of the hash that split the rows. Another hash would test the model on its training rows.
-    split_by: str = KEY
-    giveaway: str | None = None  # a message about label leakage, if there is any
-
-    @property
-    def text_features(self) -> tuple[str, ...]:
-        """The pipeline's names for the text columns."""
-        return TEXT_COLUMNS[: len(self.columns.text)]
-
-
-class TokenStatistics(Record):
-    """A stored `TokenProfile`, which describes the fields."""
-
-    rows: int
-    max_length: int
-    median_length: int
-    truncated_share: float
-    unknown_share: float
-    unreadable_share: float
-    length_counts: list[int]
-    vocabulary_counts: list[int]
 
 
 class ModelSource(Record):

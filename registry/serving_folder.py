@@ -18,7 +18,7 @@ from common.storage import StoragePath, list_folder, local_folder, storage_path
 from registry.push_check import reporting_damage_to
 from registry.records import FORMAT_VERSION, Decision, Manifest
 from registry.version_stores import BucketVersionStore, DiskVersionStore
-from registry.versions import MANIFEST, MODEL_CARD, read_manifest, read_verified
+from registry.versions import MANIFEST, MODEL_CARD, read_manifest, read_verified, version_numbers
 
 # The files in a run's folder.
 REPORT_JSON, DETAILS, SUSPECT_LABELS = "report.json", "details.json", "suspect-labels.csv"
@@ -38,14 +38,12 @@ def new_run_id() -> str:
 class ServingFolder:
     def __init__(self, out: str | Path) -> None:
         self.out = storage_path(out)
-        self.path = self.out / "serving"
-        self._store = (
-            DiskVersionStore(self.path) if isinstance(self.path, Path) else BucketVersionStore(self.path)
-        )
+        self.path = path = self.out / "serving"
+        self._store = DiskVersionStore(path) if isinstance(path, Path) else BucketVersionStore(path)
         self._decision_path = self.out / "decision.json"
 
     def versions(self) -> list[int]:
-        return self._store.versions()
+        return version_numbers(self.path)
 
     def live(self) -> int | None:
         return max(self.versions(), default=None)
@@ -109,9 +107,8 @@ class ServingFolder:
                     f"There is no version to go back to in {self.path}; `bertline models` lists them."
                 )
         if target not in versions:
-            raise InputError(
-                f"There is no version {target}. The versions are {', '.join(map(str, versions))}."
-            )
+            numbers = ", ".join(map(str, versions))
+            raise InputError(f"There is no version {target}. The versions are {numbers}.")
         manifest = read_verified(self.folder(target))
         if manifest.model_id == live_model_id:
             raise InputError(f"Version {target}'s model is already live.")

@@ -37,9 +37,6 @@ class DiskVersionStore:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def versions(self) -> list[int]:
-        return version_numbers(self._path)
-
     def add(self, build: Build, check_live_unchanged: Callable[[], None]) -> int:
         with self._locked(), self._staging_folder() as staged:
             check_live_unchanged()
@@ -56,7 +53,7 @@ class DiskVersionStore:
 
     def prune(self, keep: int) -> None:
         with self._locked():
-            for version in self.versions()[:-keep]:
+            for version in version_numbers(self._path)[:-keep]:
                 with self._staging_folder() as hidden:
                     (self._path / str(version)).rename(hidden)
             for leftover in self._path.glob(f"{_STAGING_PREFIX}*"):
@@ -90,9 +87,6 @@ class BucketVersionStore:
     def __init__(self, path: BucketPath) -> None:
         self._path, self._staging = path, path.parent / ".staging"
 
-    def versions(self) -> list[int]:
-        return version_numbers(self._path)
-
     def add(self, build: Build, check_live_unchanged: Callable[[], None]) -> int:
         check_live_unchanged()
         with self._locked():
@@ -117,7 +111,7 @@ class BucketVersionStore:
 
     def prune(self, keep: int) -> None:
         with self._locked():
-            for number in self.versions()[:-keep]:
+            for number in version_numbers(self._path)[:-keep]:
                 remove(self._path / str(number) / GRAPH)
             self._remove_unfinished()
         for blob in list(self._staging.objects()):
@@ -125,7 +119,7 @@ class BucketVersionStore:
                 blob.delete()
 
     def _remove_unfinished(self) -> None:
-        for number in set(folder_numbers(self._path)) - set(self.versions()):
+        for number in set(folder_numbers(self._path)) - set(version_numbers(self._path)):
             _record_number(self._path, _highest_number(self._path))
             remove(self._path / str(number))
 
@@ -136,12 +130,10 @@ class BucketVersionStore:
 
         lock = (self._path.parent / ".serving.lock").blob
         while True:
-            current_lock = lock.bucket.get_blob(lock.name)
-            if current_lock is None or time.time() - current_lock.updated.timestamp() > _STALE_LOCK_SECONDS:
+            held = lock.bucket.get_blob(lock.name)
+            if held is None or time.time() - held.updated.timestamp() > _STALE_LOCK_SECONDS:
                 with contextlib.suppress(PreconditionFailed):
-                    lock.upload_from_string(
-                        "", if_generation_match=current_lock.generation if current_lock else 0
-                    )
+                    lock.upload_from_string("", if_generation_match=held.generation if held else 0)
                     break
             time.sleep(1)
         try:

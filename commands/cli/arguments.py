@@ -9,6 +9,12 @@ _CONFIG_HELP = "the settings file, as for `bertline run`"
 _DATA_HELP = "a file, a folder or a quoted glob"
 _TEXT_HELP = "the text column's name or number (from 1); give it twice for text pairs"
 _LABEL_HELP = "the label column; repeat it if each class has a column of 0s and 1s"
+_TASK_HELP = "classification (default), multilabel, regression, tagging, qa, embedding or mlm"
+_ENCODER_HELP = "default: sentence-transformers/all-MiniLM-L6-v2"
+_WINDOW_HELP = (
+    "read only the latest N dated or numbered subfolders of --data (unrelated to the setting `windows`, "
+    "which reads long texts in sliding windows)"
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -147,20 +153,9 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--text", metavar="COLUMN", action="append", help=_TEXT_HELP)
     group.add_argument("--label", metavar="COLUMN", action="append", help=_LABEL_HELP)
     group.add_argument("--group", metavar="COLUMN", help="keep rows with the same value in the same split")
-    group.add_argument(
-        "--window",
-        metavar="N",
-        help="read only the latest N dated or numbered subfolders of --data (unrelated to the setting "
-        "`windows`, which reads long texts in sliding windows)",
-    )
-    group.add_argument(
-        "--task",
-        metavar="NAME",
-        help="classification (default), multilabel, regression, tagging, qa, embedding or mlm",
-    )
-    group.add_argument(
-        "--encoder", metavar="NAME_OR_FOLDER", help="default: sentence-transformers/all-MiniLM-L6-v2"
-    )
+    group.add_argument("--window", metavar="N", help=_WINDOW_HELP)
+    group.add_argument("--task", metavar="NAME", help=_TASK_HELP)
+    group.add_argument("--encoder", metavar="NAME_OR_FOLDER", help=_ENCODER_HELP)
     group.add_argument("--teacher", metavar="MODEL", help="distil this model into a smaller one")
     group.add_argument("--epochs", metavar="N", help="the maximum (default: chosen from the data's size)")
     group.add_argument("--freeze-encoder", action="store_true", help="train only the task head")

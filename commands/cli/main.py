@@ -13,21 +13,10 @@ from common.console import Console
 from models.cuda import preload_libraries
 from pipeline import environment
 
-# Each has a `main(arguments, console)` that returns the exit status.
-_MODULES = {
-    "run": "commands.run",
-    "check": "commands.check",
-    "predict": "commands.predict",
-    "evaluate": "commands.evaluate",
-    "purge": "commands.purge",
-    "models": "commands.models",
-    "doctor": "commands.doctor",
-    "rollback": "commands.rollback",
-    "report": "commands.report",
+# A command's module has a `main(arguments, console)` that returns the exit status. It is `commands.NAME`,
+# except for these.
+_OTHER_MODULES = {
     "tune": "commands.tune.command",
-    "export": "commands.export",
-    "schedule": "commands.schedule",
-    "kubeflow": "commands.kubeflow",
     "worker-pool": "commands.worker_pool",
     "step": "pipeline.kubeflow.step",
 }
@@ -42,8 +31,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     gc.set_threshold(100_000, 20, 20)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     console = Console()
+    module = _OTHER_MODULES.get(arguments.command, f"commands.{arguments.command}")
     try:
-        status = importlib.import_module(_MODULES[arguments.command]).main(arguments, console)
+        status = importlib.import_module(module).main(arguments, console)
     except BrokenPipeError:  # the reader, such as `head`, has closed the pipe
         status = 0
     except (Exception, KeyboardInterrupt) as error:

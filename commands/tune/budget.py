@@ -11,6 +11,7 @@ from typing import Any
 from common.errors import InputError
 from common.storage import atomic_write
 
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(s|m|h)(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?)?")
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600}
 _MAX_SECONDS = 30 * 24 * 3600
 _TICK_SECONDS = 1.0
@@ -24,14 +25,12 @@ class OutOfTime(BaseException):
 
 def parse_duration(text: str) -> float:
     """Returns the seconds in a duration such as "90s", "45 min" or "2 hours"."""
-    match = re.fullmatch(
-        r"(\d+(?:\.\d+)?) ?(s|m|h)(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?)?", text.strip().lower()
+    match = _DURATION.fullmatch(text.strip().lower())
+    if match and 0 < (seconds := float(match[1]) * _SECONDS_PER_UNIT[match[2]]) <= _MAX_SECONDS:
+        return seconds
+    raise InputError(
+        f"--budget {text}: give a time with its unit, such as 90s, 45m or 2h, of at most 30 days."
     )
-    if not match or not 0 < float(match[1]) * _SECONDS_PER_UNIT[match[2]] <= _MAX_SECONDS:
-        raise InputError(
-            f"--budget {text}: give a time with its unit, such as 90s, 45m or 2h, of at most 30 days."
-        )
-    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 class Budget:

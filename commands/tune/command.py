@@ -21,6 +21,8 @@ from models.settings import ModelSettings, TrainingSettings
 from pipeline.inputs import inspect_inputs
 from pipeline.local.workspace import Workspace
 from pipeline.settings import Settings, settings_from, with_absolute_paths, with_relative_paths
+from preprocessing.datasets.dataset import read_dataset
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
 
 _LARGER_ENCODERS = ("sentence-transformers/all-MiniLM-L12-v2", "google-bert/bert-base-uncased")
@@ -44,15 +46,11 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
         inputs = inspect_inputs(settings, check_live=False)
         for name in other_encoders if arguments.encoders else ():
             open_checkpoint(name)
-        # These imports load TensorFlow, so they come after the quick checks.
+        # This import loads TensorFlow, so it comes after the quick checks.
         from commands.tune.search import Search, describe
-        from preprocessing.datasets.dataset import read_dataset
-        from preprocessing.labels.by_task import label_reader_for
 
-        data_settings = settings.section(DataSettings)
-        dataset = read_dataset(
-            data_settings, label_reader_for(settings.task), settings.beam_options(), inputs.split_by
-        )
+        data_settings, label_reader = settings.section(DataSettings), label_reader_for(settings.task)
+        dataset = read_dataset(data_settings, label_reader, settings.beam_options(), inputs.split_by)
         if dataset.report.giveaway and not settings.allow_leaks:
             raise InputError(dataset.report.giveaway)
         local = [name for name in other_encoders if "://" in name or os.path.exists(name)]

@@ -1,11 +1,9 @@
 """A version reduced to what every export format needs: an encoder, a pooling and a head."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -22,7 +20,7 @@ class ExportedHead(NamedTuple):
     output_name: str = "logits"
 
 
-# The keys are the values of `Task.transformers_class`.
+# The keys are the values of `ServingHead.transformers_class`.
 _HEADS = {
     "ForSequenceClassification": ExportedHead("dense", is_pooled=True),
     "ForTokenClassification": ExportedHead("dense", is_pooled=False),
@@ -42,7 +40,7 @@ class PortableModel:
     weights: Arrays
 
     @classmethod
-    def from_version(cls, version: Path) -> PortableModel:
+    def from_version(cls, version: Path) -> Self:
         source = VersionCheckpoint(str(version), version)
         manifest = source.manifest
         task, stored = task_for(manifest), exported_weights(str(version))

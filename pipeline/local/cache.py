@@ -31,19 +31,16 @@ class ArtifactCache:
 
     def record(self, artifacts: Iterable[Path]) -> None:
         """Stores the checksums of a step's outputs."""
-        self._checksums = {
-            name: files for name, files in self._checksums.items() if (self._root / name).exists()
-        }
-        self._checksums |= {self.name(path): integrity.folder_checksums(path) for path in artifacts}
+        kept = {name: files for name, files in self._checksums.items() if (self._root / name).exists()}
+        self._checksums = kept | {self.name(path): integrity.folder_checksums(path) for path in artifacts}
         integrity.write_json(self._root / _CHECKSUMS, self._checksums)
 
     def remove_damaged(self, steps: Iterable[str]) -> None:
         """Removes artifacts whose checksums have changed, so that their steps run again."""
-        if self._database.exists() and not integrity.is_intact_database(self._database):
-            backup = self._database.replace(self._database.with_name(f"{self._database.name}.damaged"))
-            log.warning(
-                "%s is damaged. It was renamed to %s, and a new one is started.", self._database, backup.name
-            )
+        database = self._database
+        if database.exists() and not integrity.is_intact_database(database):
+            backup = database.replace(f"{database}.damaged").name
+            log.warning("%s is damaged. It was renamed to %s, and a new one is started.", database, backup)
         for path in self.artifacts(steps):
             recorded = self._checksums.get(self.name(path))
             if recorded is None and self.name(path).startswith(TENSORBOARD_LOGS):

@@ -44,7 +44,7 @@ def run_locally(
     cache.remove_damaged(component.id for component in pipeline.components)
     lineage = _Lineage(pipeline, cache)
     # Pruning before the run as well frees a disk that earlier failed runs have filled.
-    lineage.prune(_RUNS_WITH_ARTIFACTS)
+    lineage.prune()
     prune_checkpoints(settings.out, keep_newest=2)
 
     def run_step(step: str, launch: Callable[[], None]) -> None:
@@ -57,15 +57,14 @@ def run_locally(
         if execution.last_known_state != Execution.CACHED:
             cache.record(lineage.outputs([execution]))
         if step == "example-gen":
-            skipped = Path(
-                shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED_ROWS, workspace.folder)
-            )
+            skipped = workspace.folder / artifacts.SKIPPED_ROWS
+            shutil.copy(lineage.outputs([execution])[0] / artifacts.SKIPPED_ROWS, skipped)
             if skipped.read_bytes().count(b"\n") > 1:
                 log.info("The skipped rows are listed in %s", skipped)
         console.end_step("cached" if execution.last_known_state == Execution.CACHED else f"{seconds[step]} s")
 
     _StepwiseRunner(workspace.run, run_step).run(pipeline)
-    lineage.prune(_RUNS_WITH_ARTIFACTS)
+    lineage.prune()
 
 
 class _StepwiseRunner(LocalDagRunner):
@@ -81,9 +80,8 @@ class _StepwiseRunner(LocalDagRunner):
             single_step = copy.deepcopy(pipeline)
             del single_step.nodes[:]
             single_step.nodes.append(node)
-            self._run_step(
-                node.pipeline_node.node_info.id, functools.partial(super().run_with_ir, single_step)
-            )
+            launch = functools.partial(super().run_with_ir, single_step)
+            self._run_step(node.pipeline_node.node_info.id, launch)
 
 
 class _Lineage:
@@ -101,15 +99,15 @@ class _Lineage:
         ids = {event.artifact_id for event in events if event.type == Event.OUTPUT}
         return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
 
-    def prune(self, runs: int) -> None:
-        """Keeps each step's last `runs` outputs. All records stay, as TFX ignores those without files."""
+    def prune(self) -> None:
+        """Keeps each step's latest outputs. All records stay, as TFX ignores those without files."""
         kept = set()
         for step in self._steps:
             context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")
             executions = self._store.get_executions_by_context(context.id) if context else []
             succeeded = (Execution.COMPLETE, Execution.CACHED)
             successful = [execution for execution in executions if execution.last_known_state in succeeded]
-            latest = sorted(successful, key=lambda execution: execution.id)[-runs:]
+            latest = sorted(successful, key=lambda execution: execution.id)[-_RUNS_WITH_ARTIFACTS:]
             kept |= set(map(self._cache.name, self.outputs(latest)))
         self._cache.remove_temporary_files(self._steps)
         for path in self._cache.artifacts(self._steps):

@@ -1,12 +1,11 @@
 """Locks the output folder for one run, and creates the run's folder for its log and report."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from common.errors import InputError, RunFailed
 from pipeline.privacy import RUN_FOLDERS, make_private
@@ -27,7 +26,7 @@ class Workspace(contextlib.ExitStack):
         self.folder = self.out / "runs" / self.run
         self.log = self.folder / "run.log"
 
-    def __enter__(self) -> Workspace:
+    def __enter__(self) -> Self:
         self.enter_context(locked(self.out))
         if self._private:
             make_private(self._root, self._folders)
@@ -48,9 +47,8 @@ def locked(out: Path) -> Iterator[None]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             lock.seek(0)
-            raise RunFailed(
-                f"Another run (process {lock.read()}) is using {out}. Nothing was done."
-            ) from None
+            process = lock.read()
+            raise RunFailed(f"Another run (process {process}) is using {out}. Nothing was done.") from None
         lock.truncate(0)
         print(os.getpid(), end="", file=lock, flush=True)
         yield

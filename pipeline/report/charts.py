@@ -16,7 +16,8 @@ from matplotlib.rcsetup import cycler
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from preprocessing.features import LENGTH_NAMES
-from registry.records import LearningCurves, Manifest, Report, TokenStatistics
+from preprocessing.records import TokenStatistics
+from registry.records import LearningCurves, Manifest, Report
 
 type Points = Sequence[Sequence[float]]
 
@@ -36,7 +37,7 @@ _STYLE: Any = {
 _WIDTH, _HEIGHT = 5.0, 3.2
 # A chart with more classes would be unreadable, so only the most relevant are shown.
 _MAX_CLASSES, _MAX_LABEL_CHARACTERS = 10, 26
-_NO_LABEL = "(nothing)"
+_SPACE_OR_CONTROL = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]+")
 
 
 def draw_charts(
@@ -71,9 +72,7 @@ def _data_url(plot: Callable[..., None], *data: Any) -> str:
 
 def _shorten(label: str | None) -> str:
     """Returns the label cut to fit, and without control characters, which XML does not allow."""
-    text = re.sub(
-        r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]+", " ", _NO_LABEL if label is None else label
-    )
+    text = _SPACE_OR_CONTROL.sub(" ", "(nothing)" if label is None else label)
     half = _MAX_LABEL_CHARACTERS // 2
     return text if len(text) <= _MAX_LABEL_CHARACTERS else f"{text[:half]}…{text[1 - half :]}"
 

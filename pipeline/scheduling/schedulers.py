@@ -46,15 +46,9 @@ def install_systemd_units(name: str, units: dict[str, str]) -> Path:
 
 def _run_program(*command: str, stdin: str = "", tolerated_error: str | None = None) -> str:
     """Returns the program's output. A failure raises, unless its message contains `tolerated_error`."""
+    env = os.environ | {"LC_ALL": "C"}
     try:
-        result = subprocess.run(
-            command,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-            env=os.environ | {"LC_ALL": "C"},
-        )
+        result = subprocess.run(command, input=stdin, capture_output=True, errors="surrogateescape", env=env)
     except FileNotFoundError:
         raise RunFailed(f"{command[0]} is not installed. Choose the other scheduler with --with.") from None
     if result.returncode and not (tolerated_error and tolerated_error in result.stderr):

@@ -1,5 +1,6 @@
 """Builds the train, validation and test splits from data files, and reports what happened to every row."""
 
+import hashlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
 from common.errors import InputError
 from preprocessing.datasets import label_leakage
-from preprocessing.datasets.ingestion_report import FileReport, IngestionReport
 from preprocessing.datasets.leaks import check_fragments
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.datasets.parsed_file import ParsedFile, read_source
@@ -25,10 +26,17 @@ from preprocessing.reading.files import MAX_BYTES
 from preprocessing.reading.names import name_key
 from preprocessing.reading.rows import SkippedRow, format_count, format_list
 from preprocessing.reading.sources import Source, find_files, find_sources
+from preprocessing.records import DataColumns, DataFile, DataSummary
 from preprocessing.settings import DataSettings
 
 # Near copies are grouped only if that leaves this many groups to split, and at least two per class.
 _MIN_GROUPS = 10
+
+
+class IngestionReport(DataSummary):
+    """The summary that ships with the model, and the skipped rows, which `to_json` leaves out."""
+
+    skipped: list[SkippedRow] = Field(exclude=True)
 
 
 @dataclass(frozen=True)
@@ -118,11 +126,16 @@ def build_dataset(
             unlabelled_rows.find_near_copies(np.zeros(len(unlabelled_rows.lines), np.int64))
         tables["unlabelled"] = exclude_held_out(unlabelled_rows, rows, splits > TRAIN, left_out)
     skipped = [row for file in files for row in file.skipped] + left_out
+    data_files = [_data_file(file) for file in files]
+    row_counts = {"read": sum(file.rows for file in data_files), "skipped": len(skipped)}
+    label = columns.labels[0] if len(columns.labels) == 1 else list(columns.labels)
+    contents = "\n".join(sorted(f"{file.role} {file.digest}" for file in data_files))
     report = IngestionReport(
-        files=[_file_report(file) for file in files],
-        columns=columns,
-        split_rows={name: table.num_rows for name, table in tables.items()},
+        rows=row_counts | {name: table.num_rows for name, table in tables.items()},
         labels=label_counts,
+        columns=DataColumns(text=list(columns.text), label=label, group=columns.group),
+        files=data_files,
+        digest=hashlib.sha256(contents.encode()).hexdigest(),
         skipped=sorted(skipped, key=lambda row: (row.file, row.line)),
         notes=notes,
         distinct_training_texts=len(distinct),
@@ -176,9 +189,9 @@ def _check_compatible(files: Sequence[ParsedFile], label_map: LabelMap) -> None:
         raise InputError(f"The files exceed the limit of {MAX_BYTES:,} bytes of text. Use fewer files.")
 
 
-def _file_report(file: ParsedFile) -> FileReport:
-    row_count = file.rows.num_rows + len(file.skipped)
-    return FileReport(file.source.path, file.source.role, file.digest, file.dialect, row_count)
+def _data_file(file: ParsedFile) -> DataFile:
+    source, rows = file.source, file.rows.num_rows + len(file.skipped)
+    return DataFile(path=source.path, role=source.role, digest=file.digest, dialect=file.dialect, rows=rows)
 
 
 def _describe_files(files: Sequence[ParsedFile]) -> list[str]:

@@ -82,16 +82,11 @@ class Layout:
         low = text_start + tf.where(window_index > 0, start + shared // 2, 0)
         high = text_start + tf.where(window_index < window_count - 1, start + stride + shared // 2, length)
         low, high = (tf.gather(bound, sequences.token_ids.value_rowids()) for bound in (low, high))
-        return sequences._replace(
-            is_central=(sequences.source_indices >= low) & (sequences.source_indices < high)
-        )
+        is_central = (sequences.source_indices >= low) & (sequences.source_indices < high)
+        return sequences._replace(is_central=is_central)
 
     def _join(
-        self,
-        columns: Sequence[TokenizedTexts],
-        example_index: tf.Tensor,
-        skip: Any,
-        lengths: Sequence[tf.Tensor],
+        self, columns: Sequence[TokenizedTexts], example_index: tf.Tensor, skip: Any, lengths: list[tf.Tensor]
     ) -> Sequences:
         """Returns "[CLS] first [SEP] second [SEP]" with `lengths` tokens of each text.
 

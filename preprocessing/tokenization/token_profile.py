@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
 from preprocessing.features import LENGTH_EDGES
 from preprocessing.hashing import batches_by_size
+from preprocessing.records import TokenStatistics
 from preprocessing.tokenization.tokenizer import Tokenizer
 
 _LENGTH_QUANTILE = 0.99  # the default `max_length` leaves this fraction of the rows untruncated
@@ -18,23 +18,9 @@ _VOCABULARY_BUCKETS = 128
 _BATCH_BYTES = 2**18
 
 
-@dataclass(frozen=True)
-class TokenProfile:
-    """Token statistics. They are stored with each model version, so they must not contain text."""
-
-    rows: int
-    max_length: int
-    median_length: int
-    truncated_share: float
-    unknown_share: float
-    unreadable_share: float  # the fraction of rows in which at least a third of the tokens are unknown
-    length_counts: list[int]  # a histogram of row lengths, with the bins of LENGTH_EDGES
-    vocabulary_counts: list[int]  # a histogram of token ids modulo _VOCABULARY_BUCKETS
-
-
 def profile_tokens(
     tokenizer: Tokenizer, texts: Sequence[Sequence[str]], max_length: int | None, max_positions: int
-) -> TokenProfile:
+) -> TokenStatistics:
     """Returns the statistics of one text column, or two for pairs. `max_positions` is the encoder's limit."""
     rows, unknown_id = len(texts[0]), tokenizer.vocabulary.unknown_id
     token_counts, unknown_counts = np.zeros(rows, int), np.zeros(rows, int)
@@ -52,7 +38,7 @@ def profile_tokens(
     rounded_quantile = 2 ** math.ceil(math.log2(np.quantile(lengths, _LENGTH_QUANTILE)))
     max_length = max_length or min(max(rounded_quantile, _MIN_DEFAULT_LENGTH), max_positions)
     length_bins = np.searchsorted(LENGTH_EDGES, lengths)
-    return TokenProfile(
+    return TokenStatistics(
         rows=rows,
         max_length=max_length,
         median_length=int(np.median(lengths)),

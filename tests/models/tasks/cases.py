@@ -133,7 +133,7 @@ def check_vector(prediction):
     assert np.linalg.norm(prediction["embedding"]) == pytest.approx(1, abs=1e-4)
 
 
-CLASS_CHARTS = ("What it confuses", "Calibration")
+CLASS_CHARTS = ("Confusion matrix", "Calibration")
 CASES = {
     "classification": Case(
         long_documents,
@@ -179,7 +179,7 @@ CASES = {
         charts=("Calibration",),
     ),
     "embedding": Case(
-        query_passage_pairs, ["late parcel"], check_vector, {"recall": 0.4}, charts=("Where partners rank",)
+        query_passage_pairs, ["late parcel"], check_vector, {"recall": 0.4}, charts=("Recall at k",)
     ),
     "mlm": Case(
         unlabelled_lines,

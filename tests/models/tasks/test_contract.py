@@ -69,7 +69,7 @@ def test_its_report_opens_in_a_browser(job, browser):
 def test_its_report_and_model_card_have_the_parts_that_suit_the_task(job):
     report, task = Path(job.summary["report"]), task_for(job.manifest)
     titles = set(re.findall(r'<img[^>]* alt="([^"]*)"', report.read_text()))
-    assert titles == {"Tokens in a row", "Learning curves", "Time by step", *job.case.charts}
+    assert titles == {"Length in tokens", "Learning curves", "Time by step", *job.case.charts}
     assert ("TF-IDF" in report.read_text()) == task.finds_suspect_labels
     assert report.with_name("suspect-labels.csv").exists() == task.finds_suspect_labels
     assert f"| {task.metrics.primary_metric} |" in Path(job.model, "MODEL_CARD.md").read_text()
