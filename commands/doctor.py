@@ -82,17 +82,15 @@ def agrees_with_cpu(task: str, hardware: "Hardware") -> dict[str, Any]:
 
 
 def _describe(report: dict[str, Any]) -> str:
-    missing, training = report["cuda"]["missing"], report["training"]
-    libraries = (
-        f"TensorFlow cannot load {', '.join(missing)}" if report["cuda"]["installed"] else "not installed"
-    )
+    missing, is_installed = report["cuda"]["missing"], report["cuda"]["installed"]
+    libraries = f"TensorFlow cannot load {', '.join(missing)}" if is_installed else "not installed"
     rows = {
         "Runtime": report["runtime"],
         "Versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
         "CUDA libraries": libraries if missing else f"TensorFlow loads all {len(cuda.LIBRARIES)}",
         "GPUs": ", ".join(report["gpus"]) or "none",
     }
-    if training:
+    if training := report["training"]:
         rows["Training"] = f"{training['devices']}, {training['precision']}{', XLA' * training['xla']}"
     for name, result in report["tasks"].items():
         losses = "loss {:.3f} to {:.3f}; in float32 on the CPU {:.3f} to {:.3f}".format(

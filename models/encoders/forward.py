@@ -1,7 +1,5 @@
 """Runs the encoder in TensorFlow, on a packed batch."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -99,7 +97,7 @@ class _TensorFlowOperations(TensorFlowLayers):
     def residual_dropout(self, inputs: tf.Tensor) -> tf.Tensor:
         return blocks.apply_mask(inputs, next(self._residual_masks))
 
-    def self_attention(self, layers: int) -> _PackedAttention:
+    def self_attention(self, layers: int) -> Callable[[tf.Tensor], tf.Tensor]:
         return _PackedAttention(self._architecture, self._batch, self._dropout, self._dtype, layers)
 
     def start_layers(self, hidden: tf.Tensor, layers: int) -> tf.Tensor:

@@ -25,25 +25,18 @@ class OnnxModel(ServingGraph):
     """A serving graph in which ONNX Runtime computes the encoder and the head."""
 
     def __init__(self, model: PortableModel, path: Path) -> None:
-        self._model, tokenizer = model, Tokenizer(model.source.vocabulary)
-        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        backbone = EncoderBackbone(
-            model.source.architecture, model.task, model.pooling or "", model.max_length
-        )
+        task, source, tokenizer = model.task, model.source, Tokenizer(model.source.vocabulary)
+        backbone = EncoderBackbone(source.architecture, task, model.pooling or "", model.max_length)
+        layout = Layout(source.vocabulary, model.max_length)
         super().__init__(
-            backbone,
-            {},
-            model.validation,
-            Layout(model.source.vocabulary, model.max_length),
-            lambda texts: model.task.tokenize(tokenizer, texts.values()),
+            backbone, {}, model.validation, layout, lambda texts: task.tokenize(tokenizer, texts.values())
         )
+        self._model = model
+        self._session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def predict(self, texts: Rows, signature: str) -> Predictions:
-        task = self._model.task
-        functions = {
-            "serving_default": functools.partial(task.head.serve, self),
-            **task.head.extra_signatures(self),
-        }
+        head = self._model.task.head
+        functions = {"serving_default": functools.partial(head.serve, self), **head.extra_signatures(self)}
         function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
         return predictor.concatenate_predictions(
             to_numpy(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))

@@ -67,11 +67,8 @@ def write_tasks(
     specs = {name: tf.TensorSpec([None], tf.string, name) for name in inputs}
 
     @tf.function(input_signature=[specs], autograph=False)
-    def predict(texts: Texts) -> dict[str, tf.Tensor]:
-        return serve(texts)
-
     @on_cpu
-    def serve(texts: Texts) -> dict[str, tf.Tensor]:
+    def predict(texts: Texts) -> dict[str, tf.Tensor]:
         counts = [tf.size(column) for column in texts.values()]
         check = tf.debugging.assert_equal(counts[0], counts[-1], "text and text_pair must have the same size")
         with tf.control_dependencies([check]):
@@ -113,9 +110,8 @@ def write_tasks(
             signatures[key] = signature(on_cpu(function), inputs, name)
     module = tf.Module()
     module.weights, module.rounded, module.transform = weights, rounded, transform
-    tf.saved_model.save(
-        module, folder, signatures, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    )
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, folder, signatures, options)
     # The pre-push check compares these responses on the CPU, and a GPU would round them differently.
     on_cpu(_write_warmup)(os.path.join(folder, WARMUP_FILE), predict, inputs)
 
@@ -130,11 +126,10 @@ def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence
     with tf.io.TFRecordWriter(path) as writer:
         for texts in (_WARMUP_TEXTS[:1], _WARMUP_TEXTS):
             entry = prediction_log_pb2.PredictionLog()
-            entry.predict_log.request.model_spec.signature_name = "serving_default"
+            request, response = entry.predict_log.request, entry.predict_log.response
+            request.model_spec.signature_name = "serving_default"
             for name in inputs:
-                entry.predict_log.request.inputs[name].CopyFrom(tf.make_tensor_proto(texts, tf.string))
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(texts, tf.string))
             for name, value in predict(dict.fromkeys(inputs, tf.constant(texts))).items():
-                entry.predict_log.response.outputs[name].CopyFrom(
-                    tf.make_tensor_proto(value.numpy(), value.dtype)
-                )
+                response.outputs[name].CopyFrom(tf.make_tensor_proto(value.numpy(), value.dtype))
             writer.write(entry.SerializeToString())

@@ -27,6 +27,11 @@ _TOLERANCE = 1e-2
 _BFLOAT16_TOLERANCE = 0.1
 
 
+def _saved_graph(folder: str) -> Any:
+    """Returns a SavedModel's GraphDef without loading its ops. TensorFlow has no documented API for this."""
+    return saved_model_utils.get_meta_graph_def(folder, "serve").graph_def
+
+
 def _op_names(graph: Any) -> set[str]:
     """Returns the ops of a GraphDef, including those inside its functions."""
     functions = graph.library.function
@@ -43,7 +48,7 @@ def _missing_ops(names: Collection[str]) -> list[str]:
 
 def check(folder: str) -> str | None:
     """Returns a description of the first problem found, or None."""
-    if missing := _missing_ops(_op_names(saved_model_utils.get_meta_graph_def(folder, "serve").graph_def)):
+    if missing := _missing_ops(_op_names(_saved_graph(folder))):
         return f"stock TF Serving lacks the ops {', '.join(missing)}"
     import tensorflow_text  # noqa: F401 - registers the ops that a server has linked in
 
@@ -55,13 +60,9 @@ def check(folder: str) -> str | None:
         for record in records:
             entry = prediction_log_pb2.PredictionLog.FromString(record).predict_log
             signature = signatures[entry.request.model_spec.signature_name]
-            results = session.run(
-                {name: tensor.name for name, tensor in signature.outputs.items()},
-                {
-                    signature.inputs[name].name: tf.make_ndarray(value)
-                    for name, value in entry.request.inputs.items()
-                },
-            )
+            inputs, outputs = signature.inputs, signature.outputs
+            feeds = {inputs[key].name: tf.make_ndarray(value) for key, value in entry.request.inputs.items()}
+            results = session.run({key: tensor.name for key, tensor in outputs.items()}, feeds)
             for name, proto in entry.response.outputs.items():
                 if not _is_close(results[name], tf.make_ndarray(proto), is_bfloat16):
                     return f"its output {name!r} differs from the trained model's"

@@ -22,9 +22,8 @@ def write_tokenizer(model: PortableModel, folder: Path) -> None:
     else:
         tokenizer = tokenizers.Tokenizer.from_file(model.source.folder / "tokenizer.json")
         if vocabulary.model == "bpe":
-            tokenizer.piece_normalizer = (
-                tokenizers.piece_normalizers.PrefixSpace() if vocabulary.prefix_space else None
-            )
+            add_space = tokenizers.piece_normalizers.PrefixSpace()
+            tokenizer.piece_normalizer = add_space if vocabulary.prefix_space else None
     tokenizer.truncation = tokenizers.Truncation(model.max_length)
     tokenizer.padding = tokenizers.Padding(pad_id=vocabulary.padding_id, pad_token=special["pad_token"])
     write_json(folder / "tokenizer.json", to_version_1(json.loads(tokenizer.to_str())))
@@ -51,12 +50,9 @@ def _wordpiece(vocabulary: Vocabulary, special: dict[str, str]) -> tokenizers.To
         vocabulary.clean_text, vocabulary.split_ideographs, vocabulary.strip_accents, vocabulary.lower_case
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    single: list[dict[str, Any]] = [
-        {"ids": [vocabulary.start_id]},
-        {"seq": "A"},
-        {"ids": [vocabulary.separator_id]},
-    ]
-    second = [{"seq": "B", "type_id": 1}, {"ids": [vocabulary.separator_id], "type_id": 1}]
+    start, separator = {"ids": [vocabulary.start_id]}, {"ids": [vocabulary.separator_id]}
+    single: list[dict[str, Any]] = [start, {"seq": "A"}, separator]
+    second = [{"seq": "B", "type_id": 1}, {**separator, "type_id": 1}]
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, *second])
     tokenizer.decoder = tokenizers.decoders.WordPiece(vocabulary.continuation_prefix)
     tokenizer.add_special_tokens(list(special.values()))

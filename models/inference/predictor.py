@@ -22,6 +22,8 @@ _TIMED_CALLS = 51
 # times its longest text. _CHUNK_CHARACTERS limits that product.
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**20
 
+type TextColumns = Mapping[str, Sequence[str | bytes]]
+
 
 # Keeping one model at a time bounds the memory of a worker that scores several in turn.
 @functools.lru_cache(maxsize=1)
@@ -36,9 +38,7 @@ def load(folder: str) -> tf.Module:
         ) from error
 
 
-def predict(
-    folder: str, texts: Mapping[str, Sequence[str | bytes]], signature: str = "serving_default"
-) -> Predictions:
+def predict(folder: str, texts: TextColumns, signature: str = "serving_default") -> Predictions:
     function = load(folder).signatures[signature]
 
     def call(rows: Rows) -> Predictions:
@@ -64,9 +64,7 @@ def split_into_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict
         start = end
 
 
-def predict_many(
-    folder: str, texts: Mapping[str, Sequence[str]], signature: str = "serving_default"
-) -> Predictions:
+def predict_many(folder: str, texts: TextColumns, signature: str = "serving_default") -> Predictions:
     """Returns the predictions for any number of rows, computed in chunks."""
     return concatenate_predictions(predict(folder, chunk, signature) for chunk, _ in split_into_chunks(texts))
 
@@ -84,7 +82,7 @@ def concatenate_predictions(chunks: Iterable[Predictions]) -> Predictions:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def latency_ms(folder: str, texts: Mapping[str, Sequence[str]]) -> float:
+def latency_ms(folder: str, texts: TextColumns) -> float:
     """Returns the median time of a call with one row, over rows spaced evenly through `texts`."""
     seconds = []
     for row in np.linspace(0, len(texts["text"]) - 1, _TIMED_CALLS).astype(int):

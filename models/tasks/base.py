@@ -4,11 +4,9 @@ Targets, head outputs and losses have one row for each *output position*. That i
 such as classification, and each token that the task selects in tagging, question answering and MLM.
 """
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -300,7 +298,7 @@ class Task:
         settings: ModelSettings,
         checkpoint: Checkpoint,
         text_columns: int,
-    ) -> Task:
+    ) -> Self:
         """Returns the task for a data set. The label reader's `statistics` become part of its options."""
         return cls(label_counts, {**statistics, **cls.choose_options(settings, checkpoint, text_columns)})
 
@@ -311,7 +309,7 @@ class Task:
             tokenizer.tokenize(column, unlimited=self.uses_windows, offsets=offsets) for column in columns
         ]
 
-    def with_positive_class(self, name: str | None) -> Task:
+    def with_positive_class(self, name: str | None) -> Self:
         """Returns the task with `name` as the class that `f1` describes. None selects the default."""
         if name is not None:
             raise InputError("positive_class: this setting applies only to the task classification.")

@@ -84,11 +84,9 @@ class EmbeddingMetrics(base.TaskMetrics):
     trivial_model = "always choosing the most common partner"
 
     def predict(self, call_signature: SignatureCaller, rows: Rows) -> Predictions:
-        vectors = (
-            call_signature({"text": rows[name]}, "serving_default")["embedding"] for name in TEXT_COLUMNS
-        )
+        texts, partners = (call_signature({"text": rows[name]}, "serving_default") for name in TEXT_COLUMNS)
         text_ids = np.column_stack([_distinct_ids(list(map(normalise, rows[name]))) for name in TEXT_COLUMNS])
-        return {"rank": _ranks(next(vectors), next(vectors), text_ids)}
+        return {"rank": _ranks(texts["embedding"], partners["embedding"], text_ids)}
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         return np.array(predictions["rank"] == 1, float)

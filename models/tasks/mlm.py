@@ -168,12 +168,11 @@ class MaskedLMHead(base.ServingHead):
         masked_ids = ids.with_values(tf.where(is_masked, graph.layout.vocabulary.mask_id, ids.values))
         sequences = graph.layout.windows([TokenizedTexts(masked_ids)])
         output_positions = sequences.is_central & gather_or_zero(is_masked, sequences.source_indices)
-        return graph.window_outputs(
-            sequences._replace(output_positions=output_positions),
-            lambda logits, indices: reduce(
-                logits[:, :vocabulary_size], tf.gather(sequences.source_indices, indices)
-            ),
-        )
+
+        def reduce_chunk(logits: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+            return reduce(logits[:, :vocabulary_size], tf.gather(sequences.source_indices, indices))
+
+        return graph.window_outputs(sequences._replace(output_positions=output_positions), reduce_chunk)
 
 
 class MaskedLMMetrics(base.TaskMetrics):

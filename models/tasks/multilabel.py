@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,6 @@ _SOFTNESS = 0.3
 # A label with fewer positive validation rows than this takes the threshold with the best micro F1.
 _MIN_POSITIVE_ROWS = 5
 _MAX_LABEL_SETS = 200
-_LABEL_READER = label_reader_for("multilabel")
 
 
 class MultilabelObjective(PooledObjective):
@@ -35,7 +34,7 @@ class MultilabelObjective(PooledObjective):
     validation_score, validation_format = "row_f1", "row f1 {row_f1:.1%}"
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
-        return _multi_hot(map(_LABEL_READER.class_names, labels), self.labels)
+        return _multi_hot([Multilabel.label_reader.class_names(label) for label in labels], self.labels)
 
     def losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         by_label = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(targets, tf.float32), outputs)
@@ -114,16 +113,14 @@ class MultilabelMetrics(base.TaskMetrics):
         return _row_f1(*_matrices(_selected(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        counts = collections.Counter(
-            name for label in rows[LABEL] for name in _LABEL_READER.class_names(label)
-        )
+        counts = collections.Counter(name for names in _true_labels(rows) for name in names)
         by_frequency = [name for name, _ in counts.most_common()]
         constants = ([by_frequency[:count]] * len(rows[LABEL]) for count in range(4))
         scores = (_row_f1(*_matrices(constant, rows)) for constant in constants)
         return max(scores, key=self.row_weights(rows).dot)
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        return balance_empty_rows(np.array([not _LABEL_READER.class_names(label) for label in rows[LABEL]]))
+        return balance_empty_rows(np.array([not names for names in _true_labels(rows)]))
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
         names = np.array([rename(name) or "" for name in predictions["labels"][0]], object)
@@ -137,22 +134,22 @@ class MultilabelMetrics(base.TaskMetrics):
         return [" | ".join(sorted(selected)) for selected in _selected(predictions)]
 
     def format_label(self, rows: Rows) -> list[str]:
-        return [" | ".join(sorted(_LABEL_READER.class_names(label))) for label in rows[LABEL]]
+        return [" | ".join(sorted(names)) for names in _true_labels(rows)]
 
     def confidence(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        true = _multi_hot(map(_LABEL_READER.class_names, rows[LABEL]), predictions["labels"][0])
+        true = _multi_hot(_true_labels(rows), predictions["labels"][0])
         errors = np.abs(predictions["probabilities"] - true) * (predictions["selected"] != true)
         return np.asarray(errors.max(1))
 
     def prediction_records(self, predictions: Predictions, rows: Rows) -> list[PredictionRecord]:
         """Returns records in which a row's false positives are paired with its misses, as confusions."""
         records = []
-        for names, selected, probabilities, label in zip(
-            *(predictions[name] for name in ("labels", "selected", "probabilities")), rows[LABEL], strict=True
-        ):
-            missed = {label_key(name): name for name in _LABEL_READER.class_names(label)}
+        for row, true_names in enumerate(_true_labels(rows)):
+            names, probabilities = predictions["labels"][row], predictions["probabilities"][row]
+            missed = {label_key(name): name for name in true_names}
             seen, wrong = set(), []
-            for column in sorted(np.flatnonzero(selected), key=lambda column: -probabilities[column]):
+            selected = np.flatnonzero(predictions["selected"][row])
+            for column in sorted(selected, key=lambda column: -probabilities[column]):
                 key, prediction = label_key(names[column]), (names[column], float(probabilities[column]))
                 if key in missed:
                     records.append(PredictionRecord(missed.pop(key), *prediction))
@@ -165,19 +162,23 @@ class MultilabelMetrics(base.TaskMetrics):
 
 
 class Multilabel(PooledTask):
-    label_reader = _LABEL_READER
+    label_reader = label_reader_for("multilabel")
     parts = MultilabelObjective, MultilabelHead, MultilabelMetrics
+
+
+def _true_labels(rows: Rows) -> list[list[str]]:
+    return [Multilabel.label_reader.class_names(label) for label in rows[LABEL]]
 
 
 def _matrices(selected: Sequence[Sequence[str]], rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """Returns the predicted and the true labels as multi-hot matrices with the same columns."""
-    true = [_LABEL_READER.class_names(label) for label in rows[LABEL]]
+    true = _true_labels(rows)
     names = sorted({label_key(name) for row in (*selected, *true) for name in row})
     return _multi_hot(selected, names), _multi_hot(true, names)
 
 
-def _multi_hot(rows: Iterable[Sequence[str]], names: Sequence[str]) -> np.ndarray:
-    column_of, label_sets = {label_key(name): column for column, name in enumerate(names)}, list(rows)
+def _multi_hot(label_sets: Sequence[Sequence[str]], names: Sequence[str]) -> np.ndarray:
+    column_of = {label_key(name): column for column, name in enumerate(names)}
     matrix = np.zeros((len(label_sets), len(names)), bool)
     for row, labels in enumerate(label_sets):
         matrix[row, [column_of[key] for key in map(label_key, labels) if key in column_of]] = True

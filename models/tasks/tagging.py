@@ -12,16 +12,7 @@ import tensorflow as tf
 from models.metric_specs import METRIC_SPECS
 from models.split import Split
 from models.tasks import base
-from models.tasks.base import (
-    Metrics,
-    PredictionRecord,
-    Predictions,
-    as_records,
-    balance_empty_rows,
-    f1,
-    label_id_maps,
-    rounded,
-)
+from models.tasks.base import Metrics, PredictionRecord, Predictions, as_records, f1, rounded
 from models.tasks.calibration import calibrate
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import TokenRows
@@ -130,7 +121,7 @@ class TaggingHead(base.ServingHead):
         return joined | {"count": np.array([joined["starts"].shape[1]])}
 
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
-        return label_id_maps(["O", *(f"{prefix}-{name}" for name in self.labels for prefix in "BI")])
+        return base.label_id_maps(["O", *(f"{prefix}-{name}" for name in self.labels for prefix in "BI")])
 
     def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
         answers = []
@@ -154,7 +145,7 @@ class TaggingMetrics(base.TaskMetrics):
         return np.array([not spans_in(label) for label in rows[LABEL]], float)
 
     def row_weights(self, rows: Rows) -> np.ndarray:
-        return balance_empty_rows(self.trivial_scores({}, rows) > 0)
+        return base.balance_empty_rows(self.trivial_scores({}, rows) > 0)
 
     def with_classes(self, predictions: Predictions, rename: Rename) -> Predictions:
         row_count = len(predictions["count"])

@@ -3,11 +3,9 @@
 The head makes one prediction for each target. A row has one target, or one for each token to predict.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
@@ -83,7 +81,7 @@ class EncoderBackbone:
         settings: TrainingSettings,
         max_length: int,
         frozen_layers: int = 0,
-    ) -> EncoderBackbone:
+    ) -> Self:
         if settings.dropout is not None:
             architecture = replace(architecture, dropout=settings.dropout, attention_dropout=settings.dropout)
         frozen_layers = 0 if architecture.shared_layers else min(frozen_layers, architecture.layers - 1)
@@ -126,14 +124,10 @@ class EncoderBackbone:
         return float(_BOTTOM_RATE_FACTOR * (_TOP_RATE_FACTOR / _BOTTOM_RATE_FACTOR) ** relative_depth)
 
     def features(
-        self,
-        weights: Weights,
-        batch: PackedBatch,
-        dropout: Dropout | None = None,
-        dtype: tf.DType = tf.float32,
+        self, weights: Weights, batch: PackedBatch, dropout: Dropout | None, dtype: tf.DType
     ) -> tf.Tensor:
         frozen_states = self.frozen_outputs(weights, batch, dtype) if self.frozen_layers else None
-        return self.features_above(frozen_states, weights, batch, dropout, dtype)
+        return self.head_inputs(batch, self.encoder_above(frozen_states, weights, dropout, dtype))
 
     def frozen_outputs(self, weights: Weights, batch: PackedBatch, dtype: tf.DType) -> tf.Tensor:
         """Returns each token's state after the frozen layers. Dropout is off, so that it can be cached."""
@@ -141,19 +135,14 @@ class EncoderBackbone:
         batch = split_pair(batch) if self.task.is_bi_encoder else batch
         return encode(lower, weights, batch, dtype=dtype)
 
-    def features_above(
-        self,
-        frozen_states: tf.Tensor | None,
-        weights: Weights,
-        batch: PackedBatch,
-        dropout: Dropout | None,
-        dtype: tf.DType,
-    ) -> tf.Tensor:
+    def encoder_above(
+        self, frozen_states: tf.Tensor | None, weights: Weights, dropout: Dropout | None, dtype: tf.DType
+    ) -> EncodeTokens:
+        """Returns a function that runs the layers above `frozen_states`, or all layers if that is None."""
         cached_layers = None if frozen_states is None else CachedLayers(self.frozen_layers, frozen_states)
-        encode_tokens = functools.partial(
+        return functools.partial(
             encode, self.architecture, weights, cached_layers=cached_layers, dropout=dropout, dtype=dtype
         )
-        return self.head_inputs(batch, encode_tokens)
 
     def head_inputs(self, batch: PackedBatch, encode_tokens: EncodeTokens) -> tf.Tensor:
         return self.task.objective.features(self.pooling, batch, encode_tokens)
@@ -197,9 +186,7 @@ class CachedBackbone:
     def rate_factor(self, weight_name: str) -> float:
         return 1.0
 
-    def features(
-        self, weights: Weights, batch: tf.Tensor, dropout: Dropout | None, dtype: tf.DType
-    ) -> tf.Tensor:
+    def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
         return batch
 
     def outputs(self, weights: Weights, features: tf.Tensor, dropout: Dropout | None = None) -> tf.Tensor:

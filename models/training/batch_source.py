@@ -3,18 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from models.split import Split
 
-
-class Batch(NamedTuple):
-    """The rows of `split` at `indices`."""
-
-    split: Split
-    indices: np.ndarray
+# A split, and the indices of the batch's rows in it.
+type Batch = tuple[Split, np.ndarray]
 
 
 class BatchSource(Protocol):
@@ -46,4 +42,4 @@ class InMemoryBatches:
         order = rng.permutation(len(self.split.rows))
         split = self.split.resample(rng) if self.split.resample else self.split
         for offset in range(start * self.batch_size, len(order), self.batch_size):
-            yield Batch(split, order[offset : offset + self.batch_size])
+            yield split, order[offset : offset + self.batch_size]

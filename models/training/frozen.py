@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from common.progress import log
+from models.encoders.checkpoint import Arrays
 from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
 from models.split import Split
@@ -79,14 +80,7 @@ class EncodedSplit(NamedTuple):
         return np.asarray(np.array(hashes)[example_of_row] % _FOLDS)
 
 
-def frozen_start(
-    learner: Learner,
-    training: Split,
-    validation: Split,
-    hardware: Hardware,
-    settings: TrainingSettings,
-    has_trained_head: bool,
-) -> FrozenStart:
+def frozen_start(learner: Learner, training: Split, validation: Split, has_trained_head: bool) -> FrozenStart:
     """Validates the starting model, after fitting its head unless it has a trained one or needs none."""
     task, head, started = learner.task, learner.head(), time.perf_counter()
     out_of_fold: tuple[OutOfFoldPredictions, ...] = ()
@@ -95,19 +89,19 @@ def frozen_start(
         origin, outputs = "the model as it came", learner.outputs(validation)
         rate = len(validation.rows) / (time.perf_counter() - started)
     else:
-        origin, sample = "head on the frozen encoder", _encode(learner, training, settings, "encoding")
+        origin, sample = "head on the frozen encoder", _encode(learner, training, "encoding")
         rate = len(sample.indices) / (time.perf_counter() - started)
-        held_out = _encode(learner, validation, settings)
+        held_out = _encode(learner, validation)
         encoded_at = time.perf_counter()
         head, out_of_fold, extra_seconds = from_chief(
-            hardware.strategy, lambda: fit_head(task, head, sample, held_out, settings)
+            learner.strategy, lambda: fit_head(task, head, sample, held_out, learner.settings)
         )
         head_seconds = time.perf_counter() - encoded_at
         log.info("encoding took %.1f s, and fitting the head %.1f s", encoded_at - started, head_seconds)
         learner.assign(head)
         if len(held_out.indices) == len(validation.rows):
             outputs = from_chief(
-                hardware.strategy, lambda: learner.backbone.outputs(head, held_out.split.rows).numpy()
+                learner.strategy, lambda: learner.backbone.outputs(head, held_out.split.rows).numpy()
             )
         else:
             outputs = learner.outputs(validation)
@@ -117,13 +111,11 @@ def frozen_start(
     return FrozenStart(Candidate(origin, head, metrics, outputs, targets), rate, out_of_fold, extra_seconds)
 
 
-def _encode(
-    learner: Learner, split: Split, settings: TrainingSettings, progress_label: str | None = None
-) -> EncodedSplit:
+def _encode(learner: Learner, split: Split, progress_label: str | None = None) -> EncodedSplit:
     """Returns the features of the split's labelled rows, or of a random sample if there are many."""
-    indices = np.random.default_rng(settings.seed).permutation(split.labelled_rows or len(split.rows))
+    indices = np.random.default_rng(learner.settings.seed).permutation(split.labelled_rows or len(split.rows))
     total_targets = np.cumsum(learner.backbone.target_counts(split.rows, indices))
-    if not settings.freeze_encoder:
+    if not learner.settings.freeze_encoder:
         indices = indices[total_targets <= _MAX_HEAD_TARGETS][:_MAX_HEAD_ROWS]
     elif split.rows.output_positions is not None:
         indices = indices[total_targets <= _MAX_FROZEN_TOKEN_TARGETS]
@@ -135,17 +127,13 @@ def _encode(
 
 
 def fit_head(
-    task: Task,
-    head: dict[str, np.ndarray],
-    training: EncodedSplit,
-    validation: EncodedSplit,
-    settings: TrainingSettings,
-) -> tuple[dict[str, np.ndarray], tuple[OutOfFoldPredictions, ...], float]:
+    task: Task, head: Arrays, training: EncodedSplit, validation: EncodedSplit, settings: TrainingSettings
+) -> tuple[Arrays, tuple[OutOfFoldPredictions, ...], float]:
     """Returns the fitted head, the out-of-fold predictions, and the seconds spent on label noise."""
     standardization = standardizing_weights(training.split.rows, task.objective.scope)
     linear = LinearFit(task.objective, standardization)
 
-    def fit(training: Split, held_out: Split) -> dict[str, np.ndarray]:
+    def fit(training: Split, held_out: Split) -> Arrays:
         if settings.hidden_layers:
             return _train_mlp_head(task, head | standardization, training, held_out, settings)
         return linear.fit_best_penalty(training, held_out)
@@ -196,8 +184,8 @@ def _cross_validate(
 
 
 def _train_mlp_head(
-    task: Task, head: dict[str, np.ndarray], training: Split, validation: Split, settings: TrainingSettings
-) -> dict[str, np.ndarray]:
+    task: Task, head: Arrays, training: Split, validation: Split, settings: TrainingSettings
+) -> Arrays:
     schedule = _MLP_HEAD_SCHEDULE
     if settings.freeze_encoder:
         epochs, rate = settings.epochs or schedule.epochs, settings.learning_rate or schedule.peak_rate
@@ -206,5 +194,5 @@ def _train_mlp_head(
     backbone = CachedBackbone(training.rows.shape[1], task.objective.scope)
     learner = Learner(backbone, task, head, hardware, settings)
     source, attempt = InMemoryBatches(training, settings.batch_size, settings.seed), Attempt("head", schedule)
-    train(learner, source, validation, attempt, settings.warmup)
+    train(learner, source, validation, attempt)
     return attempt.best.weights if attempt.best else head

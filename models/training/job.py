@@ -1,9 +1,8 @@
 """A training job: everything that training needs, in a form that can be sent to another machine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -15,11 +14,10 @@ from models.settings import TrainingSettings
 from models.split import Split
 from models.tasks.base import Objective, Task
 from models.tasks.head import HEAD_SCOPE, is_head
-from models.training.backbones import EncoderBackbone
 from models.training.checkpointing import TrainingCheckpoints
 from models.training.distillation import Teacher, student_architecture
-from models.training.loop import Attempt, Schedule
-from models.training.recipe import TrainingResult, fit
+from models.training.loop import Attempt
+from models.training.recipe import Recipe, TrainingResult, fit
 from models.training.schedule import plan_training
 
 
@@ -32,15 +30,7 @@ class JobPaths:
     start: str | None = None  # the `start_file` of `fit`
 
 
-@dataclass(frozen=True)
-class Job:
-    backbone: EncoderBackbone
-    pretrained: dict[str, np.ndarray]
-    splits: tuple[Split, Split]
-    settings: TrainingSettings
-    schedule: Schedule
-    fresh_head: bool = False
-
+class Job(Recipe):
     @classmethod
     def of(
         cls,
@@ -50,7 +40,7 @@ class Job:
         splits: Sequence[Split],
         settings: TrainingSettings,
         parent_weights: Mapping[str, np.ndarray] | None = None,  # for a warm start
-    ) -> Job:
+    ) -> Self:
         """Builds a job from the training, validation and optional unlabelled splits, in that order."""
         warm = bool(parent_weights)
         architecture, rows = student_architecture(checkpoint, settings), training_rows(splits)
@@ -81,18 +71,7 @@ class Job:
         logs = folders.logs
         writer = tf.summary.create_file_writer(logs) if logs else tf.summary.create_noop_writer()
         with writer.as_default():
-            result = fit(
-                self.backbone,
-                self.pretrained,
-                self.splits,
-                hardware,
-                self.settings,
-                self.schedule,
-                checkpoints,
-                fresh_head=self.fresh_head,
-                start_file=folders.start,
-                on_logged_step=on_logged_step,
-            )
+            result = fit(self, hardware, checkpoints, folders.start, on_logged_step)
         writer.close()
         return result
 

@@ -1,7 +1,7 @@
 """Caches the output of the frozen layers, so that training steps only run the layers above them."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from common.progress import progress
 from models.encoders.blocks import Dropout, Weights
+from models.encoders.checkpoint import Arrays
 from models.hardware import Hardware
 from models.settings import TrainingSettings
 from models.split import Split
 from models.training.backbones import EncoderBackbone
 from models.training.learner import Learner
-from preprocessing.batching.packing import PackedBatch, TokenRows, padded, ragged_indices
+from preprocessing.batching.packing import TokenRows, padded, ragged_indices
 
 # Larger data sets are not cached. They run the frozen layers at each step, with the same result.
 _MAX_CACHE_BYTES = 2**30
@@ -24,11 +25,7 @@ _BLOCK_TOKENS = 2**14
 
 class LayerCache:
     def __init__(
-        self,
-        backbone: EncoderBackbone,
-        weights: Mapping[str, np.ndarray],
-        hardware: Hardware,
-        settings: TrainingSettings,
+        self, backbone: EncoderBackbone, weights: Arrays, hardware: Hardware, settings: TrainingSettings
     ) -> None:
         frozen = {name: value for name, value in weights.items() if not backbone.rate_factor(name)}
         self._learner = Learner(_FrozenLayers(**vars(backbone)), backbone.task, frozen, hardware, settings)
@@ -66,13 +63,7 @@ class _CachedRows(TokenRows):
 
 @dataclass(frozen=True)
 class _FrozenLayers(EncoderBackbone):
-    def features(
-        self,
-        weights: Weights,
-        batch: PackedBatch,
-        dropout: Dropout | None = None,
-        dtype: tf.DType = tf.float32,
-    ) -> tf.Tensor:
+    def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
         return tf.gather(self.frozen_outputs(weights, batch, dtype), batch.output_positions)
 
 
@@ -87,14 +78,12 @@ class _TrainableLayers(EncoderBackbone):
 
     def batch(self, rows: Any, indices: np.ndarray, static_rows: int | None) -> Any:
         packed = super().batch(rows, indices, static_rows)
-        return packed, padded(
-            rows.hidden_states[ragged_indices(rows.row_splits, indices)], len(packed.token_ids)
-        )
+        frozen_states = rows.hidden_states[ragged_indices(rows.row_splits, indices)]
+        return packed, padded(frozen_states, len(packed.token_ids))
 
     def padded_target_count(self, batch: Any) -> int:
         return super().padded_target_count(batch[0])
 
-    def features(
-        self, weights: Weights, batch: Any, dropout: Dropout | None = None, dtype: tf.DType = tf.float32
-    ) -> tf.Tensor:
-        return self.features_above(batch[1], weights, batch[0], dropout, dtype)
+    def features(self, weights: Weights, batch: Any, dropout: Dropout | None, dtype: tf.DType) -> tf.Tensor:
+        packed, frozen_states = batch
+        return self.head_inputs(packed, self.encoder_above(frozen_states, weights, dropout, dtype))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from common.progress import progress
 from models.encoders.blocks import Dropout
+from models.encoders.checkpoint import Arrays
 from models.encoders.families import WORD_EMBEDDINGS
 from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
@@ -36,18 +37,13 @@ type MicroBatches = list[list[list[Any]]]
 
 class Learner:
     def __init__(
-        self,
-        backbone: Backbone,
-        task: Task,
-        weights: Mapping[str, np.ndarray],
-        hardware: Hardware,
-        settings: TrainingSettings,
+        self, backbone: Backbone, task: Task, weights: Arrays, hardware: Hardware, settings: TrainingSettings
     ) -> None:
-        self.backbone, self.task, self._hardware, self._settings = backbone, task, hardware, settings
-        self._strategy = hardware.strategy
-        self._replicas = self._strategy.num_replicas_in_sync
+        self.backbone, self.task, self._hardware, self.settings = backbone, task, hardware, settings
+        self.strategy = hardware.strategy
+        self._replicas = self.strategy.num_replicas_in_sync
         self._static_rows = math.ceil(settings.batch_size / self._replicas) if hardware.xla else None
-        with self._strategy.scope():
+        with self.strategy.scope():
             self._variables = {name: tf.Variable(value) for name, value in weights.items()}
         self._trainable = {
             name: variable
@@ -61,13 +57,13 @@ class Learner:
         self._distillation_weight: float | None = None
         self._step_functions: dict[Callable[..., Any], Any] = {}
 
-    def weights(self) -> dict[str, np.ndarray]:
+    def weights(self) -> Arrays:
         return {name: variable.numpy() for name, variable in self._variables.items()}
 
-    def head(self) -> dict[str, np.ndarray]:
+    def head(self) -> Arrays:
         return {name: variable.numpy() for name, variable in self._variables.items() if is_head(name)}
 
-    def assign(self, weights: Mapping[str, np.ndarray]) -> None:
+    def assign(self, weights: Arrays) -> None:
         for name, value in weights.items():
             self._variables[name].assign(value)
 
@@ -85,12 +81,12 @@ class Learner:
     @functools.cached_property
     def optimizer(self) -> AdamW:
         """The optimizer is created on first use, since a frozen encoder does not need one."""
-        with self._strategy.scope():
+        with self.strategy.scope():
             return AdamW(
                 self._trainable,
                 rate_factors={name: self.backbone.rate_factor(name) for name in self._trainable},
-                weight_decay=self._settings.weight_decay,
-                clip_norm=self._settings.clip_norm,
+                weight_decay=self.settings.weight_decay,
+                clip_norm=self.settings.clip_norm,
                 scale_loss=self._hardware.dtype == tf.float16,
                 may_branch=not (self._hardware.xla or self._hardware.gpu_memory),
             )
@@ -123,7 +119,7 @@ class Learner:
                 # Padding has weight zero, so the shards' losses add up to the mean over the whole batch.
                 weights = padded((self._loss_weights(split, shard) / totals).astype(np.float32), size)
                 shard_id = (step << 24) + number * self._replicas + replica
-                seed = np.array([self._settings.seed, shard_id], np.int64)
+                seed = np.array([self.settings.seed, shard_id], np.int64)
                 micro_batches[number].append([batch, *targets, weights, seed, np.array(rate, np.float32)])
         return [tf.nest.map_structure(tf.constant, shards) for shards in micro_batches]
 
@@ -146,7 +142,7 @@ class Learner:
     @functools.cached_property
     def _accumulators(self) -> tuple[tf.Variable, dict[str, tf.Variable]]:
         """The sums of the loss and the gradients over micro-batches. Each replica keeps its own."""
-        with self._strategy.scope():
+        with self.strategy.scope():
             loss = tf.Variable(0.0)
             return loss, {name: tf.Variable(tf.zeros(value.shape)) for name, value in self._trainable.items()}
 
@@ -165,7 +161,7 @@ class Learner:
         order = np.argsort(lengths, kind="stable")
         batch_numbers = np.cumsum(lengths[order]) // (_INFERENCE_BATCH_TOKENS * self._replicas)
         if self._static_rows:
-            batch_numbers = np.arange(len(order)) // self._settings.batch_size
+            batch_numbers = np.arange(len(order)) // self.settings.batch_size
         vectors: dict[int, np.ndarray] = {}
         for positions in np.split(order, np.flatnonzero(np.diff(batch_numbers)) + 1):
             shards = np.array_split(positions, self._replicas)
@@ -193,7 +189,7 @@ class Learner:
                 block = slice(offset, offset + _BLOCK_TARGETS)
                 outputs = self.backbone.outputs(weights, tf.constant(features[block]))
                 results.append(self.task.objective.reduce_outputs(outputs, targets[block]))
-        return from_chief(self._strategy, lambda: np.concatenate(results))
+        return from_chief(self.strategy, lambda: np.concatenate(results))
 
     def _loss_weights(self, split: Split, indices: np.ndarray) -> np.ndarray:
         """Returns the weights of the task loss and the distillation loss, with shape [targets, 2]."""
@@ -209,12 +205,12 @@ class Learner:
         """
 
         def run(shards: list[Any]) -> Any:
-            arguments = self._strategy.experimental_distribute_values_from_function(
+            arguments = self.strategy.experimental_distribute_values_from_function(
                 lambda context: shards[context.replica_id_in_sync_group]
             )
-            results = self._strategy.run(function, arguments)
-            first = self._strategy.experimental_local_results(results)[0]
-            return self._strategy.gather(results, axis=0) if first.shape.rank != 0 else first
+            results = self.strategy.run(function, arguments)
+            first = self.strategy.experimental_local_results(results)[0]
+            return self.strategy.gather(results, axis=0) if first.shape.rank != 0 else first
 
         return _function(run, input_signature=[[signature] * self._replicas])
 

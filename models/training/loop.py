@@ -2,8 +2,8 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,7 +71,6 @@ def train(
     source: BatchSource,
     validation: Split,
     attempt: Attempt,
-    warmup: float,
     after_logged_step: Callable[[], None] = lambda: None,
 ) -> None:
     """Trains until `attempt` is finished, updating it in place. Scalars go to the default summary writer."""
@@ -79,11 +78,11 @@ def train(
     total_steps = attempt.schedule.epochs * steps_per_epoch
 
     def rate(step: int) -> float:
-        return learning_rate(attempt.schedule.peak_rate, step, total_steps, warmup)
+        return learning_rate(attempt.schedule.peak_rate, step, total_steps, learner.settings.warmup)
 
     def rest_of_epoch(epoch: int, next_step: int) -> Iterator[tuple[MicroBatches, int]]:
-        for step, batch in enumerate(source.batches(epoch, next_step % steps_per_epoch), next_step):
-            yield learner.prepare(batch.split, batch.indices, rate(step), step), len(batch.indices)
+        for step, (split, rows) in enumerate(source.batches(epoch, next_step % steps_per_epoch), next_step):
+            yield learner.prepare(split, rows, rate(step), step), len(rows)
 
     while not attempt.finished:
         unread_losses, examples, started = [], 0, time.perf_counter()
@@ -109,17 +108,13 @@ def train(
             unread_losses, examples, started = [], 0, time.perf_counter()
 
 
-def _prefetched[Item](items: Iterable[Item]) -> Iterator[Item]:
+def _prefetched[Item](items: Iterator[Item]) -> Iterator[Item]:
     """Yields the items, while a background thread computes the next few."""
-    iterator = iter(items)
     with ThreadPoolExecutor(1) as executor:
-        pending: collections.deque[Future[Item | None]] = collections.deque()
-        while True:
-            while len(pending) < _PREFETCHED_BATCHES:
-                pending.append(executor.submit(next, iterator, None))
-            if (item := pending.popleft().result()) is None:
-                return
+        pending = collections.deque(executor.submit(next, items, None) for _ in range(_PREFETCHED_BATCHES))
+        while (item := pending.popleft().result()) is not None:
             yield item
+            pending.append(executor.submit(next, items, None))
 
 
 def write_metrics(stage: str, metrics: Metrics, step: int) -> None:
@@ -129,22 +124,21 @@ def write_metrics(stage: str, metrics: Metrics, step: int) -> None:
 
 
 def _end_epoch(learner: Learner, validation: Split, attempt: Attempt) -> None:
-    task, (outputs, targets) = learner.task, validation.averaged_by_example(learner.outputs(validation))
+    outputs, targets = validation.averaged_by_example(learner.outputs(validation))
+    objective = learner.task.objective
     attempt.epochs += 1
-    is_finite = np.isfinite(outputs).all()
-    attempt.collapse = (
-        task.objective.detect_collapse(outputs, targets) if is_finite else "its outputs are not numbers"
-    )
+    if np.isfinite(outputs).all():
+        attempt.collapse = objective.detect_collapse(outputs, targets)
+    else:
+        attempt.collapse = "its outputs are not numbers"
     if not attempt.collapse:
-        metrics = attempt.epoch_metrics[attempt.epochs] = task.objective.validate(outputs, targets)
+        metrics = attempt.epoch_metrics[attempt.epochs] = objective.validate(outputs, targets)
         log.debug("%s, epoch %d: %s", attempt.name, attempt.epochs, metrics)
         write_metrics(attempt.name, metrics, attempt.step)
         if attempt.best is None or metrics["loss"] < attempt.best.validation["loss"]:
-            attempt.best = Candidate(
-                f"{attempt.name}, epoch {attempt.epochs}", learner.weights(), metrics, outputs, targets
-            )
+            origin = f"{attempt.name}, epoch {attempt.epochs}"
+            attempt.best = Candidate(origin, learner.weights(), metrics, outputs, targets)
             attempt.best_epoch = attempt.epochs
     is_out_of_patience = attempt.epochs - attempt.best_epoch >= attempt.schedule.patience
-    attempt.finished = (
-        bool(attempt.collapse) or is_out_of_patience or attempt.epochs == attempt.schedule.epochs
-    )
+    is_last_epoch = attempt.epochs == attempt.schedule.epochs
+    attempt.finished = bool(attempt.collapse) or is_out_of_patience or is_last_epoch

@@ -26,8 +26,7 @@ class AdamW:
         may_branch: bool = True,
     ) -> None:
         """Pass `may_branch=False` on a GPU, where `tf.cond` makes the host wait for the condition."""
-        self._may_branch = may_branch
-        self._variables, self._rate_factors = variables, rate_factors
+        self._variables, self._rate_factors, self._may_branch = variables, rate_factors, may_branch
         self._weight_decay, self._clip_norm, self._scale_loss = weight_decay, clip_norm, scale_loss
         self._moments = {
             name: [tf.Variable(tf.zeros(variable.shape), trainable=False) for _ in range(2)]
@@ -52,9 +51,8 @@ class AdamW:
         # When float16 overflows, the step is skipped and the loss scale is halved.
         is_finite = tf.math.is_finite(norm) if self._scale_loss else tf.constant(True)
         if self._scale_loss:
-            assign_on_replica(
-                self.loss_scale, tf.maximum(scale * tf.where(is_finite, _LOSS_SCALE_GROWTH, 0.5), 1.0)
-            )
+            next_scale = scale * tf.where(is_finite, _LOSS_SCALE_GROWTH, 0.5)
+            assign_on_replica(self.loss_scale, tf.maximum(next_scale, 1.0))
         updates, rate = self.updates + tf.cast(is_finite, tf.float32), tf.where(is_finite, rate, 0.0)
         assign_on_replica(self.updates, updates)
         if self._weight_decay:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from common.progress import log
+from models.encoders.checkpoint import Arrays
 from models.encoders.families import WORD_EMBEDDINGS, layer_number
 from models.hardware import Hardware, from_chief
 from models.settings import TrainingSettings
@@ -36,26 +37,31 @@ class TrainingResult:
     out_of_fold: tuple[OutOfFoldPredictions, ...] = ()
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What to train, on which data, and how."""
+
+    backbone: EncoderBackbone
+    pretrained: Arrays  # if these include a head, it is taken as already trained
+    splits: tuple[Split, Split]  # for training and for validation
+    settings: TrainingSettings
+    schedule: Schedule
+    fresh_head: bool = False  # whether fine-tuning ignores the head that was fitted on the frozen encoder
+
+
 def fit(
-    backbone: EncoderBackbone,
-    pretrained: dict[str, np.ndarray],
-    splits: tuple[Split, Split],
+    recipe: Recipe,
     hardware: Hardware,
-    settings: TrainingSettings,
-    schedule: Schedule,
     checkpoints: TrainingCheckpoints,
-    *,
-    fresh_head: bool = False,
     start_file: str | None = None,
     on_logged_step: Callable[[Attempt], None] = lambda attempt: None,
 ) -> TrainingResult:
-    """Trains on the first split, and returns the model with the lowest loss on the second.
+    """Returns the trained model with the lowest validation loss.
 
-    If `pretrained` includes a head, it is taken as already trained. With `fresh_head`, fine-tuning does not
-    start from the head that was fitted on the frozen encoder. Runs that differ only in their schedule can
-    share that head through `start_file`.
+    Runs that differ only in their schedule can share the frozen encoder's head through `start_file`.
     """
-    has_trained_head, started = any(map(is_head, pretrained)), time.perf_counter()
+    backbone, pretrained, splits = recipe.backbone, recipe.pretrained, recipe.splits
+    settings, started = recipe.settings, time.perf_counter()
     initial, used_ids, (train_split, validation) = compact_embeddings(backbone, pretrained, splits, settings)
     state = from_chief(hardware.strategy, checkpoints.load)
     attempts = state.attempts if state else []
@@ -67,7 +73,8 @@ def fit(
     if not state:
         shared_start = TrainingCheckpoints(start_file)
         if not (state := shared_start.load()):
-            start = frozen_start(learner, train_split, validation, hardware, settings, has_trained_head)
+            has_trained_head = any(map(is_head, pretrained))
+            start = frozen_start(learner, train_split, validation, has_trained_head)
             shared_start.save(state := TrainingState(start, []))
         checkpoints.save(state)
     start = state.start
@@ -78,18 +85,18 @@ def fit(
     if state.variables:
         learner.restore(state.variables)
 
-    head = {} if fresh_head else start.model.weights
+    head = {} if recipe.fresh_head else start.model.weights
     source = InMemoryBatches(train_split, settings.batch_size, settings.seed)
 
     def after_logged_step() -> None:
         checkpoints.save_if_due(lambda: TrainingState(start, attempts, learner.state()))
         on_logged_step(attempts[-1])
 
-    while not settings.freeze_encoder and (attempt := _next_attempt(attempts, schedule)):
+    while not settings.freeze_encoder and (attempt := _next_attempt(attempts, recipe.schedule)):
         if attempt.step == 0:
             learner.assign(initial | head)
             learner.optimizer.reset()
-        train(learner, source, validation, attempt, settings.warmup, after_logged_step)
+        train(learner, source, validation, attempt, after_logged_step)
         checkpoints.save(TrainingState(start, attempts))
         if attempt.best:
             _log_validation(backbone.task, attempt.best)
@@ -108,11 +115,8 @@ def fit(
 
 
 def compact_embeddings(
-    backbone: EncoderBackbone,
-    pretrained: dict[str, np.ndarray],
-    splits: tuple[Split, ...],
-    settings: TrainingSettings,
-) -> tuple[dict[str, np.ndarray], np.ndarray, list[Split]]:
+    backbone: EncoderBackbone, pretrained: Arrays, splits: tuple[Split, ...], settings: TrainingSettings
+) -> tuple[Arrays, np.ndarray, list[Split]]:
     """Shrinks the embedding table to the tokens that occur in the splits.
 
     Returns the initial weights, the original ids of those tokens, and the splits with the new ids. The table
@@ -134,12 +138,9 @@ def compact_embeddings(
             return layer < backbone.architecture.layers
         return name in head or not is_head(name)
 
-    pretrained = {name: value for name, value in pretrained.items() if is_needed(name)}
-    return (
-        head | pretrained | {WORD_EMBEDDINGS: pretrained[WORD_EMBEDDINGS][is_used]},
-        np.flatnonzero(is_used),
-        renumbered,
-    )
+    weights = head | {name: value for name, value in pretrained.items() if is_needed(name)}
+    weights[WORD_EMBEDDINGS] = pretrained[WORD_EMBEDDINGS][is_used]
+    return weights, np.flatnonzero(is_used), renumbered
 
 
 def _next_attempt(attempts: list[Attempt], schedule: Schedule) -> Attempt | None:

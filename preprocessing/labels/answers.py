@@ -55,16 +55,10 @@ def _read_squad(path: str, name: str, lines: Sequence[str]) -> Table | None:
         return None
     try:
         rows = [
-            [
-                question.get("id"),
-                article.get("title"),
-                question["question"],
-                paragraph["context"],
-                question.get("answers"),
-            ]
+            [qa.get("id"), article.get("title"), qa["question"], paragraph["context"], qa.get("answers")]
             for article in json.loads("\n".join(lines), strict=False)["data"]
             for paragraph in article["paragraphs"]
-            for question in paragraph["qas"]
+            for qa in paragraph["qas"]
         ]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -58,9 +58,8 @@ def merge_spellings(
 def find_classes(labels: pa.ChunkedArray, column: str, max_classes: int) -> Classes:
     distinct, codes = dictionary_encode(labels)
     spellings = distinct.to_pylist()
-    canonical, notes = merge_spellings(
-        dict(zip(spellings, np.bincount(codes), strict=True)), column, max_classes
-    )
+    counts = dict(zip(spellings, np.bincount(codes).tolist(), strict=True))
+    canonical, notes = merge_spellings(counts, column, max_classes)
     names = sorted(set(canonical.values()))
     code_of = {name: number for number, name in enumerate(names)}
     codes = np.array([code_of[canonical[spelling]] for spelling in spellings], np.int32)[codes]
@@ -118,9 +117,8 @@ def check_class_coverage(classes: Classes, splits: np.ndarray, locate_row: Calla
     rare = [name for name, count in zip(classes.names, train_counts, strict=True) if 0 < count < RARE_ROWS]
     if not rare or len(classes.names) == 1:
         return []
-    return [
-        f"Fewer than {RARE_ROWS} training rows in {format_count(len(rare), 'class')}: {format_list(rare)}."
-    ]
+    class_count = format_count(len(rare), "class")
+    return [f"Fewer than {RARE_ROWS} training rows in {class_count}: {format_list(rare)}."]
 
 
 def _short_list(labels: list[str]) -> str:

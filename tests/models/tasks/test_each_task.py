@@ -27,7 +27,7 @@ from models.training.backbones import EncoderBackbone
 from models.training.checkpointing import TrainingCheckpoints
 from models.training.learner import Learner
 from models.training.loop import Schedule
-from models.training.recipe import compact_embeddings, fit
+from models.training.recipe import Recipe, compact_embeddings, fit
 from preprocessing.batching.masking import MASKED_TOKEN, NEXT_SENTENCE
 from preprocessing.labels.spans import spans_from_tags
 from preprocessing.tokenization.sequences import Layout, TokenizedTexts
@@ -50,8 +50,8 @@ def examples(checkpoint, task, columns, labels, max_length=16):
 
 
 def fit_head(backbone, weights, split):
-    schedule, checkpoints = Schedule(1, 1e-3, 1), TrainingCheckpoints(None)
-    return fit(backbone, weights, (split, split), ONE_DEVICE, FROZEN, schedule, checkpoints).best
+    recipe = Recipe(backbone, weights, (split, split), FROZEN, Schedule(1, 1e-3, 1))
+    return fit(recipe, ONE_DEVICE, TrainingCheckpoints(None)).best
 
 
 @settings(max_examples=25)

@@ -7,7 +7,7 @@ SPLIT = Split(np.zeros((10, 2)), np.arange(10))
 
 
 def targets(source, epoch, start=0):
-    return [batch.split.targets[batch.indices].tolist() for batch in source.batches(epoch, start)]
+    return [split.targets[indices].tolist() for split, indices in source.batches(epoch, start)]
 
 
 def test_an_epoch_has_every_row_once_in_an_order_that_depends_on_the_seed_and_the_epoch():

@@ -163,7 +163,7 @@ def test_between_two_logged_steps_nothing_is_read_back(monkeypatch, memory):
     rows = np.arange(240) % 16
     data = toy_job.split._replace(rows=toy_job.split.rows.take(rows), targets=toy_job.split.targets[rows])
     attempt = loop.Attempt("", loop.Schedule(1, 1e-3, 1))
-    loop.train(learner, InMemoryBatches(data, 4, seed=0), toy_job.split, attempt, warmup=0.1)
+    loop.train(learner, InMemoryBatches(data, 4, seed=0), toy_job.split, attempt)
 
     reads, steps = collections.Counter(), 0
     for event, _ in events:

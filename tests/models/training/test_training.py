@@ -20,7 +20,7 @@ from models.training.layer_cache import LayerCache
 from models.training.learner import Learner
 from models.training.loop import Attempt, Schedule, learning_rate, train
 from models.training.optimizer import AdamW
-from models.training.recipe import compact_embeddings, fit
+from models.training.recipe import Recipe, compact_embeddings, fit
 from models.training.schedule import plan_training
 from preprocessing.batching.packing import TokenRows
 from preprocessing.tokenization.tokenizer import Tokenizer
@@ -57,15 +57,11 @@ class ClassifierJob:
 
     def fit(self, checkpoints=None, **options):
         settings = TrainingSettings(**options)
-        return fit(
-            self.backbone,
-            self.weights,
-            self.splits,
-            detect_hardware(settings, 32),
-            settings,
-            plan_training(self.backbone.architecture, self.task, 16, len(self.splits[0].rows), settings)[1],
-            checkpoints or TrainingCheckpoints(None, 1e9),
+        _, schedule = plan_training(
+            self.backbone.architecture, self.task, 16, len(self.splits[0].rows), settings
         )
+        recipe = Recipe(self.backbone, self.weights, self.splits, settings, schedule)
+        return fit(recipe, detect_hardware(settings, 32), checkpoints or TrainingCheckpoints(None, 1e9))
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +109,7 @@ def train_compiled(encoder, precision):
     learner, (data, validation) = job.learner(precision=precision, xla=True)
     before = job.task.objective.validate(learner.outputs(validation), validation.targets)
     attempt = Attempt("compiled", Schedule(epochs=6, peak_rate=1e-2, patience=6))
-    train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt, warmup=0.1)
+    train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt)
     assert attempt.step == 42
     assert before["accuracy"] < 0.7 and attempt.best.validation["accuracy"] > 0.9
     assert {value.dtype for value in attempt.best.weights.values()} == {np.dtype(np.float32)}
@@ -253,7 +249,7 @@ def test_a_collapse_is_retried_at_a_lower_rate(job):
 def test_training_stops_when_validation_stops_improving(job):
     learner, (data, validation) = job.learner()
     attempt = Attempt("idle", Schedule(epochs=9, peak_rate=0.0, patience=2))
-    train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt, warmup=0.1)
+    train(learner, InMemoryBatches(data, 32, seed=0), validation, attempt)
     assert (attempt.epochs, attempt.best_epoch) == (3, 1)
 
 
