@@ -22,9 +22,10 @@ import tensorflow as tf
 
 from benchmarks.common import print_row
 from benchmarks.weeks import BAD_WEEKS, CORPORA, GOOD_WEEKS, Corpus, Row, Week, Weeks
-from evaluation.candidate import Measurements, evaluate_candidate
+from evaluation.candidate import apply_gate, gather_evidence
 from evaluation.data_gate.checks import LabelledRows, check_data
 from evaluation.evaluated_model import EvaluatedModel, PushedModel
+from evaluation.model_outputs import ModelOutputs
 from evaluation.settings import GateSettings
 from models.hardware import detect_hardware
 from models.preparation import PreparedDataset
@@ -97,10 +98,11 @@ class Simulator:
         ]
         manifest = toy_manifest(**profile.to_json())
         candidate = EvaluatedModel(manifest, self._train(prepared), np.concatenate(trained_keys), record)
-        comparison, evidence = evaluate_candidate(candidate, live, tables["test"].to_pydict(), None)
-        verdict = Measurements.of(comparison, evidence, []).apply_gate(
-            comparison.slices(), GateSettings(), notes=[], live_version=None
+        outputs = ModelOutputs.of(candidate, live, tables["test"].to_pydict(), None)
+        evidence = gather_evidence(
+            outputs, outputs.comparison.slices(), manifest, live.manifest if live else None
         )
+        verdict = apply_gate(evidence, outputs.comparison, GateSettings(), notes=[], live_version=None)
         gate = manifest.gate = verdict.gate
         manifest.confusions = verdict.confusions
         return Outcome(candidate if force or not gate.faults else None, gate.faults + gate.merits)

@@ -1,19 +1,98 @@
-"""One interface to the files that outlive a run, on a local disk or in a Cloud Storage bucket."""
+"""Reads, writes, lists and copies files. No other module names a library that reaches remote storage.
+
+Data and TFX's artifacts have addresses: strings that are a local path or have any scheme that Beam knows,
+such as gs:// or s3://. The files that outlive a run have a `StoragePath`, on a local disk or in a Cloud
+Storage bucket. Those use Google's client, because an atomic push needs its preconditions and checksums.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import os
+import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from common.errors import InputError
+
+
+def is_remote(address: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", address) is not None
+
+
+def open_file(address: str, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
+    """Returns the open file. For writing, its folder is created if necessary."""
+    if mode == "wb":
+        make_folder(os.path.dirname(address))
+    if not is_remote(address):
+        return open(address, mode)
+    opener = _beam().create if mode == "wb" else _beam().open
+    return opener(address, compression_type="uncompressed")
+
+
+def read_file(address: str) -> bytes:
+    with open_file(address) as file:
+        return file.read()
+
+
+def write_file(address: str, content: bytes) -> None:
+    with open_file(address, "wb") as file:
+        file.write(content)
+
+
+def exists(address: str) -> bool:
+    """Returns whether there is a file at the address."""
+    return _beam().exists(address) if is_remote(address) else os.path.isfile(address)
+
+
+def match_files(pattern: str) -> list[str]:
+    """Returns the sorted addresses of the files that match a glob pattern, in which ** spans folders."""
+    if is_remote(pattern):
+        found = (entry.path for entry in _beam().match([pattern])[0].metadata_list)
+        return sorted(address for address in found if not address.endswith("/"))
+    return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True, include_hidden=True)))
+
+
+def make_folder(address: str) -> None:
+    # An object store has no folders, only names with a common prefix.
+    if not is_remote(address):
+        Path(address).mkdir(parents=True, exist_ok=True)
+
+
+def copy_folder(source: str, destination: str) -> None:
+    source = os.path.join(source, "")
+    for address in match_files(f"{glob.escape(source)}**"):
+        copy_address = os.path.join(destination, address.removeprefix(source))
+        with open_file(address) as file, open_file(copy_address, "wb") as copy:
+            shutil.copyfileobj(file, copy)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: str) -> Iterator[str]:
+    """Yields the address of a new folder in `parent`, which is deleted with its contents afterwards."""
+    folder = os.path.join(parent, f"bertline-{uuid.uuid4().hex}")
+    make_folder(folder)
+    try:
+        yield folder
+    finally:
+        if not is_remote(folder):
+            shutil.rmtree(folder)
+        elif addresses := match_files(f"{glob.escape(folder)}/**"):
+            _beam().delete(addresses)
+
+
+def _beam() -> Any:
+    # Importing Beam takes seconds, which commands on local files must not spend.
+    from apache_beam.io.filesystems import FileSystems
+
+    return FileSystems
 
 
 @functools.cache
@@ -90,9 +169,9 @@ def list_folder(folder: StoragePath) -> list[StoragePath]:
         return []
 
 
-def modification_time(path: StoragePath) -> float:
-    if isinstance(path, Path):
-        return path.stat().st_mtime
+def modification_time(path: StoragePath | str) -> float:
+    if not isinstance(path, BucketPath):
+        return _beam().last_updated(path) if is_remote(str(path)) else os.path.getmtime(path)
     blob = path.blob
     blob.reload()
     return blob.updated.timestamp()

@@ -14,9 +14,9 @@ from tfx import types
 from tfx.components.util import examples_utils
 from tfx.proto import example_gen_pb2
 from tfx.types import artifact_utils
-from tfx.utils import io_utils
 from tfx_bsl.coders import example_coder
 
+from common import storage
 from preprocessing.features import INDEX_COLUMNS, ROW
 from registry.records import Record
 
@@ -30,9 +30,8 @@ _INDEX = "index-{}.arrow"
 PROFILE = "profile.json"  # Profile's profile
 FINDINGS = "findings.json"  # DataGate's findings
 LABELS = "labels.npz"  # DataGate's findings, and copied to Evaluator's blessing
-RESULTS = "results.json"  # Predict's scores
-# A folder in Predict's scores. It quotes users' texts, so it is copied through Evaluator's blessing to the
-# run's folder, and never into a version.
+PREDICTIONS = "predictions.json"  # Predict's scores
+# A folder in Evaluator's blessing. It quotes users' texts, so it goes to the run's folder and to no version.
 REVIEW = "review"
 VERDICT = "verdict.json"  # Evaluator's blessing
 DECISION = "decision.json"  # Pusher's pushed model
@@ -40,40 +39,38 @@ DECISION = "decision.json"  # Pusher's pushed model
 _BATCH_SIZE = 4096
 
 
+def read(folder: str, name: str) -> bytes:
+    return storage.read_file(os.path.join(folder, name))
+
+
+def read_or_none(folder: str, name: str) -> bytes | None:
+    return read(folder, name) if storage.exists(os.path.join(folder, name)) else None
+
+
 def read_json(folder: str, name: str) -> Any:
-    with tf.io.gfile.GFile(os.path.join(folder, name)) as file:
-        return json.load(file)
+    return json.loads(read(folder, name))
 
 
 def read_record[R: Record](kind: type[R], folder: str, name: str) -> R:
     return kind.model_validate(read_json(folder, name))
 
 
+def write(folder: str, name: str, content: bytes) -> None:
+    storage.write_file(os.path.join(folder, name), content)
+
+
 def write_json(folder: str, name: str, value: Any) -> None:
-    write_text(folder, name, json.dumps(value, indent=2))
-
-
-def write_text(folder: str, name: str, text: str) -> None:
-    tf.io.gfile.makedirs(folder)
-    with tf.io.gfile.GFile(os.path.join(folder, name), "w") as file:
-        file.write(text)
+    write(folder, name, json.dumps(value, indent=2).encode())
 
 
 def write_index(folder: str, split: str, table: pa.Table) -> None:
     """Writes a split's index: each row's file, line, label and hashes, which load faster than the texts."""
-    buffer = io.BytesIO()
-    pyarrow.feather.write_feather(table.select(INDEX_COLUMNS), buffer)
-    io_utils.write_bytes_file(os.path.join(folder, _INDEX.format(split)), buffer.getvalue())
+    pyarrow.feather.write_feather(table.select(INDEX_COLUMNS), buffer := io.BytesIO())
+    write(folder, _INDEX.format(split), buffer.getvalue())
 
 
 def read_index(folder: str, split: str) -> pa.Table:
-    content = io_utils.read_bytes_file(os.path.join(folder, _INDEX.format(split)))
-    return pyarrow.feather.read_table(io.BytesIO(content))
-
-
-def read_file_or_none(folder: str, name: str) -> bytes | None:
-    path = os.path.join(folder, name)
-    return io_utils.read_bytes_file(path) if tf.io.gfile.exists(path) else None
+    return pyarrow.feather.read_table(io.BytesIO(read(folder, _INDEX.format(split))))
 
 
 def split_folder(uri: str, split: str) -> str:
@@ -88,7 +85,7 @@ def set_examples_properties(examples: types.Artifact, splits: list[str]) -> None
 
 def write_examples(folder: str, shard: int, table: pa.Table) -> None:
     """Writes one gzipped TFRecord file of tf.Examples. A column holds strings, numbers or lists of them."""
-    tf.io.gfile.makedirs(folder)
+    storage.make_folder(folder)
     lists = []
     for column in table.columns:
         values, offsets = column.combine_chunks(), pa.array(np.arange(len(table) + 1))
@@ -104,7 +101,7 @@ def write_examples(folder: str, shard: int, table: pa.Table) -> None:
 
 
 def read_example_batches(patterns: Sequence[str], features: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    files = sorted(path for pattern in patterns for path in tf.io.gfile.glob(pattern))
+    files = sorted(path for pattern in patterns for path in storage.match_files(pattern))
     for records in tf.data.TFRecordDataset(files, "GZIP").batch(_BATCH_SIZE):
         yield tf.io.parse_example(records, features)
 

@@ -4,22 +4,24 @@ TFX's ExampleValidator only records anomalies. It never fails a run, so this com
 """
 
 import dataclasses
-import json
-import os
 from collections.abc import Iterator
-from typing import Any, ClassVar
 
+import apache_beam as beam
 from tensorflow_metadata.proto.v0 import anomalies_pb2
-from tfx import types
-from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
-from tfx.types import artifact_utils, standard_artifacts
-from tfx.types.component_spec import ChannelParameter, ExecutionParameter
-from tfx.utils import io_utils
+from tfx.dsl.component.experimental.annotations import (
+    BeamComponentParameter,
+    InputArtifact,
+    OutputArtifact,
+    Parameter,
+)
+from tfx.dsl.component.experimental.decorators import component
+from tfx.types import artifact_utils
+from tfx.types.standard_artifacts import ExampleAnomalies, Examples, HyperParameters, Model
 
 from common.errors import DataRejected
 from common.progress import log
 from components import artifacts
-from components.artifacts import Artifacts
+from components.beam_map import beam_args_of
 from components.live_model import load_live
 from evaluation.data_gate.checks import LabelledRows, check_data, check_gate_settings
 from evaluation.data_gate.finding import Finding
@@ -35,57 +37,42 @@ from registry.records import JobProfile
 _VALUE_ANOMALIES = ("ENUM_TYPE_", "BOOL_TYPE_", "INT_TYPE_", "FLOAT_TYPE_")
 
 
-class Spec(types.ComponentSpec):
-    PARAMETERS: ClassVar = {"config": ExecutionParameter(type=str)}
-    INPUTS: ClassVar = {
-        "examples": ChannelParameter(type=standard_artifacts.Examples),
-        "anomalies": ChannelParameter(type=standard_artifacts.ExampleAnomalies),
-        "profile": ChannelParameter(type=standard_artifacts.HyperParameters),
-        "live": ChannelParameter(type=standard_artifacts.Model),
-    }
-    OUTPUTS: ClassVar = {"findings": ChannelParameter(type=standard_artifacts.ExampleAnomalies)}
+@component(use_beam=True)
+def DataGate(
+    examples: InputArtifact[Examples],
+    anomalies: InputArtifact[ExampleAnomalies],
+    profile: InputArtifact[HyperParameters],
+    live: InputArtifact[Model],
+    findings: OutputArtifact[ExampleAnomalies],
+    data_settings: Parameter[str],
+    gate_settings: Parameter[str],
+    beam_pipeline: BeamComponentParameter[beam.Pipeline] = None,
+) -> None:
+    data = DataSettings.model_validate_json(data_settings)
+    gate = GateSettings.model_validate_json(gate_settings)
+    job = artifacts.read_record(JobProfile, profile.uri, artifacts.PROFILE)
+    check_gate_settings(task_for(job), gate)
+
+    rows = LabelledRows.of(
+        {split: artifacts.read_index(examples.uri, split) for split in SPLITS},
+        lambda split, numbers: artifacts.read_strings(examples.uri, split, job.data.text_features, numbers),
+    )
+    live_model = load_live(live, beam_args_of(beam_pipeline), findings.uri, data.label_map)
+    found, record = check_data(job, rows, live_model, data.allow_leaks)
+    found += _tfdv_findings(anomalies)
+    severe = [finding.message for finding in found if finding.severe]
+    if severe and not gate.force:
+        raise DataRejected(severe)
+    for finding in found:
+        log.info("%s", finding.message)
+    artifacts.write_json(findings.uri, artifacts.FINDINGS, list(map(dataclasses.asdict, found)))
+    artifacts.write(findings.uri, artifacts.LABELS, record.to_bytes())
 
 
-class Executor(base_beam_executor.BaseBeamExecutor):
-    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
-        config, [output] = json.loads(exec_properties["config"]), output_dict["findings"]
-        gate, examples = GateSettings.model_validate(config["gate"]), input_dict["examples"][0].uri
-        profile = artifacts.read_record(JobProfile, input_dict["profile"][0].uri, artifacts.PROFILE)
-        check_gate_settings(task_for(profile), gate)
-
-        rows = LabelledRows.of(
-            {split: artifacts.read_index(examples, split) for split in SPLITS},
-            lambda split, numbers: artifacts.read_strings(
-                examples, split, profile.data.text_features, numbers
-            ),
-        )
-        live = load_live(input_dict["live"][0], self._beam_pipeline_args, output.uri, config["label_map"])
-        findings, record = check_data(profile, rows, live, config["allow_leaks"])
-        findings += _tfdv_findings(input_dict["anomalies"][0])
-        severe = [finding.message for finding in findings if finding.severe]
-        if severe and not gate.force:
-            raise DataRejected(severe)
-        for finding in findings:
-            log.info("%s", finding.message)
-        artifacts.write_json(output.uri, artifacts.FINDINGS, list(map(dataclasses.asdict, findings)))
-        io_utils.write_bytes_file(os.path.join(output.uri, artifacts.LABELS), record.to_bytes())
-
-
-class DataGate(base_beam_component.BaseBeamComponent):
-    SPEC_CLASS = Spec
-    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
-
-    def __init__(self, data: DataSettings, gate: GateSettings, **inputs: types.Channel) -> None:
-        config = {"gate": gate.model_dump(), "label_map": data.label_map, "allow_leaks": data.allow_leaks}
-        findings = types.Channel(type=standard_artifacts.ExampleAnomalies)
-        super().__init__(Spec(config=json.dumps(config), findings=findings, **inputs))
-
-
-def _tfdv_findings(artifact: types.Artifact) -> Iterator[Finding]:
+def _tfdv_findings(artifact: ExampleAnomalies) -> Iterator[Finding]:
     for split in artifact_utils.decode_split_names(artifact.split_names):
-        path = os.path.join(artifacts.split_folder(artifact.uri, split), "SchemaDiff.pb")
-        anomalies = anomalies_pb2.Anomalies.FromString(io_utils.read_bytes_file(path))
-        for feature, anomaly in anomalies.anomaly_info.items():
+        content = artifacts.read(artifacts.split_folder(artifact.uri, split), "SchemaDiff.pb")
+        for feature, anomaly in anomalies_pb2.Anomalies.FromString(content).anomaly_info.items():
             kinds = [anomalies_pb2.AnomalyInfo.Type.Name(reason.type) for reason in anomaly.reason]
             mild = all(kind.startswith(_VALUE_ANOMALIES) for kind in kinds)
             # With under 100 distinct texts or labels, TFDV flags any new one. ExampleGen checks the labels.

@@ -1,10 +1,11 @@
-"""TFX's Evaluator: TFMA averages Predict's row scores by slice, and then the gate's rules decide.
+"""TFX's Evaluator: TFMA averages Predict's row scores by slice, and the gate's rules judge its predictions.
 
 No TFMA threshold is set, because `metrics_validator.validate_metrics` compares only point estimates.
 """
 
 import json
 import os
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import tensorflow_model_analysis as tfma
@@ -14,15 +15,18 @@ from tfx.dsl.components.base import base_beam_component, executor_spec
 from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.types.standard_component_specs import EvaluatorSpec
-from tfx.utils import io_utils, proto_utils
+from tfx.utils import proto_utils
 
 from components import artifacts
 from components.artifacts import Artifacts
-from components.live_model import live_version, model_folder
+from components.live_model import live_version, model_folder, read_live_manifest
 from components.predict import REFERENCE, SCORE, WEIGHT
-from evaluation.candidate import Measurements
+from components.review import write_review
+from evaluation.candidate import apply_gate, gather_evidence
+from evaluation.model_outputs import ModelOutputs
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
+from models.tasks import task_for
 from preprocessing.features import SLICE_PREFIX
 from registry.records import CandidateManifest
 from registry.versions import MANIFEST
@@ -40,7 +44,8 @@ _METRICS = {
 class Spec(EvaluatorSpec):
     PARAMETERS: ClassVar = EvaluatorSpec.PARAMETERS | {"settings": ExecutionParameter(type=str)}
     INPUTS: ClassVar = EvaluatorSpec.INPUTS | {
-        "findings": ChannelParameter(type=standard_artifacts.ExampleAnomalies)
+        "findings": ChannelParameter(type=standard_artifacts.ExampleAnomalies),
+        "raw_examples": ChannelParameter(type=standard_artifacts.Examples),  # for the suspect labels' texts
     }
 
 
@@ -48,27 +53,31 @@ class Executor(executor.Executor):
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
         settings = GateSettings.model_validate_json(exec_properties["settings"])
         [scores], [findings] = input_dict["examples"], input_dict["findings"]
+        [model], [live] = input_dict["model"], input_dict["baseline_model"]
         [evaluation], [blessing] = output_dict["evaluation"], output_dict["blessing"]
-        measured = artifacts.read_record(Measurements, scores.uri, artifacts.RESULTS)
-        manifest = artifacts.read_record(CandidateManifest, model_folder(input_dict["model"][0]), MANIFEST)
-        config = proto_utils.proto_to_json(_eval_config(measured.slices))
-        inputs = {name: input_dict[name] for name in ("examples", "model")}
+        manifest = artifacts.read_record(CandidateManifest, model_folder(model), MANIFEST)
+        task = task_for(manifest).with_positive_class(settings.positive_class)
+        outputs = ModelOutputs.from_bytes(artifacts.read(scores.uri, artifacts.PREDICTIONS), task)
+        config = proto_utils.proto_to_json(_eval_config(outputs.comparison.slice_values()))
+        inputs = {"examples": [scores], "model": [model]}
         super().Do(inputs, output_dict, exec_properties | {"eval_config": config})
 
         notes = [
             "Forced, although: " * finding["severe"] + finding["message"]
             for finding in artifacts.read_json(findings.uri, artifacts.FINDINGS)
         ]
-        notes += measured.notes + manifest.training.collapses
-        live = live_version(input_dict["baseline_model"][0])
-        verdict = measured.apply_gate(_read_slices(evaluation.uri), settings, notes, live)
-        blessed = settings.force or not verdict.gate.faults
+        notes += outputs.comparison.notes() + manifest.training.collapses
+        live_manifest = read_live_manifest(model_folder(live))
+        evidence = gather_evidence(outputs, _read_slices(evaluation.uri), manifest, live_manifest)
+        verdict = apply_gate(evidence, outputs.comparison, settings, notes, live_version(live))
         artifacts.write_json(blessing.uri, artifacts.VERDICT, verdict.to_json())
-        # Pusher has no channel from DataGate or Predict, so their files travel in the blessing.
-        io_utils.copy_file(*(os.path.join(uri, artifacts.LABELS) for uri in (findings.uri, blessing.uri)))
-        io_utils.copy_dir(*(os.path.join(uri, artifacts.REVIEW) for uri in (scores.uri, blessing.uri)))
+        review, raw_examples = os.path.join(blessing.uri, artifacts.REVIEW), input_dict["raw_examples"][0].uri
+        write_review(review, raw_examples, model_folder(model), manifest, outputs)
+        # Pusher has no channel from DataGate, so its file travels in the blessing.
+        artifacts.write(blessing.uri, artifacts.LABELS, artifacts.read(findings.uri, artifacts.LABELS))
+        blessed = settings.force or not verdict.gate.faults
         marker = constants.BLESSED_FILE_NAME if blessed else constants.NOT_BLESSED_FILE_NAME
-        artifacts.write_text(blessing.uri, marker, "")
+        artifacts.write(blessing.uri, marker, b"")
         blessing.set_int_custom_property(constants.ARTIFACT_PROPERTY_BLESSED_KEY, int(blessed))
 
 
@@ -88,17 +97,18 @@ class Evaluator(component.Evaluator):
         base_beam_component.BaseBeamComponent.__init__(self, spec)
 
 
-def _eval_config(slice_keys: list[str]) -> tfma.EvalConfig:
+def _eval_config(slice_kinds: Iterable[str]) -> tfma.EvalConfig:
     metrics = [
         tfma.MetricConfig(class_name=kind, config=json.dumps({"name": name}))
         for name, kind in _METRICS.items()
     ]
+    slices = [tfma.SlicingSpec(feature_keys=[SLICE_PREFIX + kind]) for kind in slice_kinds]
     features = {"prediction_key": SCORE, "label_key": REFERENCE, "example_weight_key": WEIGHT}
     return tfma.EvalConfig(
         # With this model type, `model_eval_lib.default_extractors` loads no model.
         model_specs=[tfma.ModelSpec(model_type="materialized_prediction", **features)],
         metrics_specs=[tfma.MetricsSpec(metrics=metrics, example_weights={"weighted": True})],
-        slicing_specs=[tfma.SlicingSpec(), *(tfma.SlicingSpec(feature_keys=[name]) for name in slice_keys)],
+        slicing_specs=[tfma.SlicingSpec(), *slices],
     )
 
 

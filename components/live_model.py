@@ -1,17 +1,16 @@
 """LiveModel: outputs the version that is being served, which may not be the last one blessed."""
 
 import functools
-import os
+import json
 from collections.abc import Sequence
 
 from tfx import types
 from tfx.dsl.component.experimental.annotations import OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
-from tfx.dsl.io import fileio
 from tfx.types.standard_artifacts import Model
-from tfx.utils import io_utils, path_utils
+from tfx.utils import path_utils
 
-from common.storage import local_folder
+from common.storage import copy_folder, local_folder
 from components import artifacts
 from components.scoring import score_on_beam
 from evaluation.evaluated_model import EvaluatedModel
@@ -37,7 +36,7 @@ def LiveModel(model: OutputArtifact[Model], out: Parameter[str], digest: Paramet
     if live is not None and not digest.startswith(DAMAGED_DIGEST_PREFIX):
         read_verified(serving.folder(live))
         with local_folder(serving.folder(live)) as folder:
-            io_utils.copy_dir(str(folder), model_folder(model))
+            copy_folder(str(folder), model_folder(model))
 
 
 def live_version(model: types.Artifact) -> int | None:
@@ -51,9 +50,8 @@ def model_folder(model: types.Artifact) -> str:
 
 def read_live_manifest(folder: str | None) -> Manifest | None:
     """Returns the manifest in LiveModel's output, or None if it found no model."""
-    if folder and fileio.exists(os.path.join(folder, MANIFEST)):
-        return artifacts.read_record(Manifest, folder, MANIFEST)
-    return None
+    content = folder and artifacts.read_or_none(folder, MANIFEST)
+    return Manifest.model_validate(json.loads(content)) if content else None
 
 
 def load_live(
@@ -71,5 +69,5 @@ def load_model[M: CandidateManifest](
     def call_signature(texts: Rows, signature: str) -> Predictions:
         return concatenate_predictions(score_on_beam(folder, texts, beam_args, scratch, signature))
 
-    read = functools.partial(artifacts.read_file_or_none, folder)
+    read = functools.partial(artifacts.read_or_none, folder)
     return EvaluatedModel.load(manifest, read, call_signature, LabelMap(label_map))

@@ -1,26 +1,29 @@
-"""Predict: runs the exported candidate and the live model on the raw test texts, and scores each row."""
+"""Predict: runs the models on the raw test texts, and writes their predictions and each row's score."""
 
 import collections
-import dataclasses
 import json
-import os
-from typing import Any, ClassVar
+from typing import Any
 
+import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-from tfx import types
-from tfx.dsl.components.base import base_beam_component, base_beam_executor, executor_spec
-from tfx.types import standard_artifacts
-from tfx.types.component_spec import ChannelParameter, ExecutionParameter
-from tfx.utils import io_utils
+from tfx.dsl.component.experimental.annotations import (
+    BeamComponentParameter,
+    InputArtifact,
+    OutputArtifact,
+    Parameter,
+)
+from tfx.dsl.component.experimental.decorators import component
+from tfx.types.standard_artifacts import Examples, Model
 
+from common.storage import copy_folder, scratch_folder
 from components import artifacts
-from components.artifacts import Artifacts
+from components.beam_map import beam_args_of
 from components.live_model import load_live, load_model, model_folder
-from components.review import write_review
-from evaluation.candidate import Measurements, compare_with_teacher, evaluate_candidate, must_pass_failures
+from components.review import baseline_predictions
 from evaluation.comparison import Comparison
-from evaluation.paired import PairedComparison
+from evaluation.model_outputs import ModelOutputs
+from evaluation.must_pass import read_must_pass
 from evaluation.settings import GateSettings
 from models.encoders.checkpoint import open_teacher
 from models.inference.predictor import latency_ms
@@ -35,78 +38,57 @@ SCORE, REFERENCE = "score", "reference"
 WEIGHT = "weight"
 
 
-class Spec(types.ComponentSpec):
-    PARAMETERS: ClassVar = {"config": ExecutionParameter(type=str), "digest": ExecutionParameter(type=str)}
-    INPUTS: ClassVar = {
-        "examples": ChannelParameter(type=standard_artifacts.Examples),
-        "model": ChannelParameter(type=standard_artifacts.Model),
-        "live": ChannelParameter(type=standard_artifacts.Model),
-    }
-    OUTPUTS: ClassVar = {"scores": ChannelParameter(type=standard_artifacts.Examples)}
+def predict_config(gate: GateSettings) -> str:
+    """Returns the few gate settings that Predict needs, so that a new floor does not run the models again."""
+    timed = bool(gate.max_latency_ms)
+    return json.dumps({"must_pass": gate.must_pass, "timed": timed, "positive_class": gate.positive_class})
 
 
-class Executor(base_beam_executor.BaseBeamExecutor):
-    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: dict[str, Any]) -> None:
-        config, [scores] = json.loads(exec_properties["config"]), output_dict["scores"]
-        settings = DataSettings.model_validate(config["data"])
-        folder, examples = model_folder(input_dict["model"][0]), input_dict["examples"][0].uri
-        beam_args = self._beam_pipeline_args
-        manifest = artifacts.read_record(CandidateManifest, folder, MANIFEST)
-        candidate = load_model(manifest, folder, beam_args, scores.uri, {})
-        live = load_live(input_dict["live"][0], beam_args, scores.uri, settings.label_map)
-        slice_names = [SLICE_PREFIX + column for column in settings.slices]
-        test_rows = artifacts.read_rows(examples, "test", [*manifest.data.text_features, *slice_names])
+@component(use_beam=True)
+def Predict(
+    examples: InputArtifact[Examples],
+    model: InputArtifact[Model],
+    live: InputArtifact[Model],
+    scores: OutputArtifact[Examples],
+    data_settings: Parameter[str],
+    config: Parameter[str],
+    digest: Parameter[str],
+    beam_pipeline: BeamComponentParameter[beam.Pipeline] = None,
+) -> None:
+    """`digest` is a hash of the must-pass file, so that a change in it invalidates TFX's cache."""
+    data, gate = DataSettings.model_validate_json(data_settings), json.loads(config)
+    folder, beam_args = model_folder(model), beam_args_of(beam_pipeline)
+    manifest = artifacts.read_record(CandidateManifest, folder, MANIFEST)
+    candidate = load_model(manifest, folder, beam_args, scores.uri, {})
+    live_model = load_live(live, beam_args, scores.uri, data.label_map)
+    slice_names = [SLICE_PREFIX + column for column in data.slices]
+    test_rows = artifacts.read_rows(examples.uri, "test", [*manifest.data.text_features, *slice_names])
 
-        comparison, evidence = evaluate_candidate(candidate, live, test_rows, config["positive_class"])
-        must_pass, inputs = config["must_pass"], {name: comparison.rows[name] for name in manifest.inputs}
-        teacher = manifest.teacher
-        evidence = dataclasses.replace(
-            evidence,
-            must_pass_failures=must_pass_failures(candidate, must_pass, settings) if must_pass else [],
-            latency_ms=latency_ms(folder, inputs) if config["timed"] else None,
-            against_teacher=self._against_teacher(comparison, teacher.name, scores.uri) if teacher else None,
-        )
-
-        write_review(os.path.join(scores.uri, artifacts.REVIEW), examples, folder, manifest, comparison)
-        slices = {SLICE_PREFIX + kind: values for kind, values in comparison.slice_values().items()}
-        row_scores = {SCORE: comparison.scores.tolist(), REFERENCE: comparison.reference_scores.tolist()}
-        table = _merge_equal_rows(row_scores | slices)
-        artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, table)
-        artifacts.set_examples_properties(scores, ["test"])
-        measured = Measurements.of(comparison, evidence, list(slices))
-        artifacts.write_json(scores.uri, artifacts.RESULTS, measured.to_json())
-
-    def _against_teacher(self, comparison: Comparison, name: str, scratch: str) -> PairedComparison:
+    outputs = ModelOutputs.of(candidate, live_model, test_rows, gate["positive_class"])
+    rows = outputs.comparison.rows
+    if gate["must_pass"]:
+        must_pass_rows = read_must_pass(gate["must_pass"], data, manifest.task).rows.to_pydict()
+        outputs.must_pass = must_pass_rows, candidate.predict(must_pass_rows)
+    if gate["timed"]:
+        outputs.latency_ms = latency_ms(folder, {name: rows[name] for name in manifest.inputs})
+    if manifest.teacher:
+        teacher = open_teacher(manifest.teacher.name)
         # The teacher is copied because Beam's workers can reach the artifacts, but perhaps not its folder.
-        version, folder = open_teacher(name), os.path.join(scratch, "teacher")
-        io_utils.copy_dir(str(version.path), folder)
-        teacher = load_model(version.manifest, folder, self._beam_pipeline_args, scratch, {})
-        paired = compare_with_teacher(comparison, teacher)
-        io_utils.delete_dir(folder)
-        return paired
+        with scratch_folder(scores.uri) as copy:
+            copy_folder(str(teacher.path), copy)
+            outputs.teacher = load_model(teacher.manifest, copy, beam_args, scores.uri, {}).predict(rows)
+    outputs.baseline = baseline_predictions(examples.uri, manifest, outputs.comparison)
+
+    artifacts.write(scores.uri, artifacts.PREDICTIONS, outputs.to_bytes())
+    artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, _row_scores(outputs.comparison))
+    artifacts.set_examples_properties(scores, ["test"])
 
 
-class Predict(base_beam_component.BaseBeamComponent):
-    SPEC_CLASS = Spec
-    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
-
-    def __init__(
-        self, settings: DataSettings, gate: GateSettings, digest: str, **inputs: types.Channel
-    ) -> None:
-        """`digest` is a hash of the must-pass file, so that a change in it invalidates TFX's cache."""
-        # Only these gate settings are passed, so changing a floor does not run the models again.
-        config = {
-            "data": settings.model_dump(),
-            "must_pass": gate.must_pass,
-            "timed": bool(gate.max_latency_ms),
-            "positive_class": gate.positive_class,
-        }
-        scores = types.Channel(type=standard_artifacts.Examples)
-        super().__init__(Spec(config=json.dumps(config), digest=digest, scores=scores, **inputs))
-
-
-def _merge_equal_rows(columns: dict[str, list[Any]]) -> pa.Table:
-    """Returns the distinct rows, each with its number of occurrences as its weight."""
+def _row_scores(comparison: Comparison) -> pa.Table:
+    """Returns the distinct rows of scores and slices, each with its number of occurrences as its weight."""
+    columns: dict[str, list[Any]] = {SCORE: comparison.scores.tolist()}
+    columns[REFERENCE] = comparison.reference_scores.tolist()
+    columns |= {SLICE_PREFIX + kind: values for kind, values in comparison.slice_values().items()}
     counts = collections.Counter(zip(*columns.values(), strict=True))
     table = dict(zip(columns, map(list, zip(*counts, strict=True)), strict=True))
     table[WEIGHT] = list(counts.values())

@@ -4,8 +4,8 @@ import json
 import os
 from typing import Any
 
+from tfx import types
 from tfx.components.pusher import executor
-from tfx.utils import io_utils
 
 from common import integrity
 from common.storage import atomic_write, storage_path
@@ -29,11 +29,11 @@ class Executor(executor.Executor):
         serving.require_live(live_version)
         review, run_folder = os.path.join(blessing, artifacts.REVIEW), serving.run_folder(config["run"])
         integrity.write_json(run_folder / DETAILS, artifacts.read_json(review, DETAILS))
-        if suspects := artifacts.read_file_or_none(review, SUSPECT_LABELS):
+        if suspects := artifacts.read_or_none(review, SUSPECT_LABELS):
             with atomic_write(run_folder / SUSPECT_LABELS) as file:
                 file.write(suspects)
 
-        self._MarkNotPushed(pushed)
+        version = None
         live_is_intact = not config["live"].startswith(DAMAGED_DIGEST_PREFIX)
         if not self.CheckBlessing(input_dict):
             status, reasons = "rejected", gate.faults
@@ -50,14 +50,12 @@ class Executor(executor.Executor):
             }
             additions = verdict.to_json() | {"settings": config["settings"], "withdrawn": withdrawn}
             manifest = Manifest(**candidate.to_json() | additions)
-            files = {
-                MODEL_CARD: model_card(manifest).encode(),
-                LABEL_RECORD: io_utils.read_bytes_file(os.path.join(blessing, artifacts.LABELS)),
-            }
+            labels = artifacts.read(blessing, artifacts.LABELS)
+            files = {MODEL_CARD: model_card(manifest).encode(), LABEL_RECORD: labels}
             version = serving.push(
                 storage_path(model), manifest, over=live_version, files=files, check=check_in_fresh_process
             )
-            self._MarkPushed(pushed, str(serving.folder(version)), str(version))
+        self._mark_output(pushed, serving, version)
         decision = Decision(
             status=status,
             reasons=reasons + gate.notes,
@@ -70,3 +68,10 @@ class Executor(executor.Executor):
         )
         artifacts.write_json(pushed.uri, artifacts.DECISION, decision.to_json())
         serving.record(decision)
+
+    def _mark_output(self, pushed: types.Artifact, serving: ServingFolder, version: int | None) -> None:
+        """Sets the standard properties of a PushedModel, which only TFX's private methods know."""
+        if version is None:
+            self._MarkNotPushed(pushed)
+        else:
+            self._MarkPushed(pushed, str(serving.folder(version)), str(version))

@@ -1,26 +1,50 @@
-"""Writes the report's details and the suspect labels into Predict's output."""
+"""Produces what only the report needs: the baseline's predictions, the details and the suspect labels."""
 
+import contextlib
 import functools
 import traceback
+from collections.abc import Iterator
 
 from common.progress import log
 from components import artifacts
 from evaluation.comparison import Comparison
+from evaluation.model_outputs import ModelOutputs
 from evaluation.review import ReportContents
+from evaluation.tfidf_baseline import MAX_BASELINE_ROWS, has_baseline, tfidf_predictions
+from models.tasks.base import Predictions
+from preprocessing.datasets.sampling import sample_rows
 from registry.records import JobProfile
 from registry.serving_folder import DETAILS, SUSPECT_LABELS
 from registry.versions import SUSPECTS
 
 
-def write_review(folder: str, examples: str, model: str, profile: JobProfile, comparison: Comparison) -> None:
-    try:
+def baseline_predictions(examples: str, profile: JobProfile, comparison: Comparison) -> Predictions | None:
+    if has_baseline(comparison.task):
+        with _tolerating_errors("baseline"):
+            names, sizes = profile.data.text_features, profile.data.rows
+            train, validation = (
+                artifacts.read_rows(examples, split, names, sample_rows(sizes[split], MAX_BASELINE_ROWS))
+                for split in ("train", "validation")
+            )
+            return tfidf_predictions(comparison.task, train, validation, comparison.rows)
+    return None
+
+
+def write_review(folder: str, examples: str, model: str, profile: JobProfile, outputs: ModelOutputs) -> None:
+    artifacts.write_json(folder, DETAILS, {})
+    with _tolerating_errors("details"):
         read_rows = functools.partial(artifacts.read_rows, examples)
-        review = ReportContents(comparison, profile, artifacts.read_json(model, SUSPECTS), read_rows)
+        review = ReportContents(outputs.comparison, profile, artifacts.read_json(model, SUSPECTS), read_rows)
         if table := review.suspect_labels_csv():
-            artifacts.write_text(folder, SUSPECT_LABELS, table)
-        artifacts.write_json(folder, DETAILS, review.details())
-    # The gate needs none of this, and an error in the report must not cost an unattended run a good model.
+            artifacts.write(folder, SUSPECT_LABELS, table.encode())
+        artifacts.write_json(folder, DETAILS, review.details(outputs.baseline))
+
+
+@contextlib.contextmanager
+def _tolerating_errors(part: str) -> Iterator[None]:
+    """The gate needs none of this, and an error in a report must not cost an unattended run a good model."""
+    try:
+        yield
     except Exception as error:
         traceback.print_exception(error)
-        log.warning("The report will lack its details (%s); the log says why.", type(error).__name__)
-        artifacts.write_json(folder, DETAILS, {})
+        log.warning("The report will lack its %s (%s); the log says why.", part, type(error).__name__)

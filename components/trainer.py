@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_transform as tft
 from tfx.components.trainer.fn_args_utils import FnArgs
-from tfx.utils import io_utils
 
 from common.digests import code_digest, digest_of
 from common.errors import RunFailed
 from common.progress import log
+from common.storage import copy_folder
 from components import artifacts
 from components.live_model import read_live_manifest
 from components.transformed import Digests, TransformedSplit
@@ -62,7 +62,7 @@ def run_fn(arguments: FnArgs) -> None:
     parent = read_live_manifest(arguments.base_model)
     if parent and parent.recipe == recipe_digest:
         log.info("the live model was trained on the same data and settings, so it is the candidate")
-        io_utils.copy_dir(arguments.base_model, folder)
+        copy_folder(arguments.base_model, folder)
         artifacts.write_json(folder, MANIFEST, parent.to_json() | profile.to_json())
         return
     if parent and (
@@ -106,7 +106,7 @@ def run_fn(arguments: FnArgs) -> None:
     encoder = encoder_files(checkpoint, profile.layers, task.objective.pretrained_head, task.is_bi_encoder)
     files |= {f"{ENCODER_FOLDER}/{name}": content for name, content in encoder.items()}
     for name, content in files.items():
-        io_utils.write_bytes_file(os.path.join(folder, name), content)
+        artifacts.write(folder, name, content)
     summary = trained.summary | {"validation": best.validation}
     manifest = CandidateManifest(
         **profile.to_json(),
@@ -135,7 +135,7 @@ def _trained_key_files(
 
 
 def _read_keys(folders: Sequence[str], name: str) -> np.ndarray:
-    files = filter(None, (artifacts.read_file_or_none(folder, name) for folder in folders))
+    files = filter(None, (artifacts.read_or_none(folder, name) for folder in folders))
     return np.concatenate([np.zeros(0, np.int64), *(np.load(io.BytesIO(file)) for file in files)])
 
 

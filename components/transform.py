@@ -32,8 +32,6 @@ class Executor(executor.Executor):
             "max_tokens": None if task.uses_windows else profile.tokens.max_length,
             "offsets": task.label_reader.has_offsets,
         }
-        # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.
-        self._beam_pipeline_args.append("--beam_plugin=tensorflow_text")
         super().Do(input_dict, output_dict, exec_properties | {"custom_config": json.dumps(config)})
 
 
@@ -56,3 +54,5 @@ class Transform(component.Transform):
         )
         # The parent's constructor is skipped because it always builds the standard TransformSpec.
         base_beam_component.BaseBeamComponent.__init__(self, spec)
+        # `SavedModelLoader.__init__` imports TF.text only after loading the graph that needs it.
+        self.with_beam_pipeline_args(["--beam_plugin=tensorflow_text"])

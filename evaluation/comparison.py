@@ -6,6 +6,7 @@ import collections
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,11 @@ _LENGTH_NAMES = (
 )
 
 
+class OtherModel(NamedTuple):
+    predictions: Predictions
+    class_keys: list[str]  # the `label_key` of each class that the model knows
+
+
 @dataclass(frozen=True)
 class Comparison:
     """The predictions of a model, and optionally of another model, on the same rows."""
@@ -35,8 +41,7 @@ class Comparison:
     task: Task
     rows: Rows  # only the rows that neither model was trained on, without duplicates
     predictions: Predictions
-    other: EvaluatedModel | None
-    other_predictions: Predictions | None
+    other: OtherModel | None
     # The numbers of rows that were left out.
     rows_seen_in_training: int
     duplicate_rows: int
@@ -54,9 +59,13 @@ class Comparison:
         label_codes = task.label_reader.label_codes(unseen[LABEL])
         rows = take_rows(unseen, distinct_rows(np.array(unseen[NEAR_COPY_KEY]), label_codes))
         # The live model runs first, because the data gate may have left it loaded.
-        other_predictions = other.predict(rows) if other else None
+        other_model = OtherModel(other.predict(rows), sorted(other.class_keys)) if other else None
         duplicates = len(unseen[LABEL]) - len(rows[LABEL])
-        return cls(task, rows, model.predict(rows), other, other_predictions, int(seen.sum()), duplicates)
+        return cls(task, rows, model.predict(rows), other_model, int(seen.sum()), duplicates)
+
+    @property
+    def other_predictions(self) -> Predictions | None:
+        return self.other.predictions if self.other else None
 
     @functools.cached_property
     def scores(self) -> np.ndarray:
@@ -88,7 +97,7 @@ class Comparison:
         a new class is dropped. A multilabel or tagging row stays with fewer labels: the new class has raised
         the thresholds, and without its rows the comparison would show their cost but not their benefit.
         """
-        known = self.other.class_keys if self.other else set()
+        known = set(self.other.class_keys if self.other else ())
         classes = set(map(label_key, self.task.labels))
         if self.other_predictions is None or classes <= known or classes.isdisjoint(known):
             return None

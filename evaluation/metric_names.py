@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-_POSITIVE_CLASS_METRICS = ("f1", "positive_precision", "positive_recall")
+from models.metric_specs import POSITIVE_CLASS_METRICS
 
 
 def describe_metric(name: str, positive_class: str | None) -> str:
-    return f"{name} for {positive_class!r}" if positive_class and name in _POSITIVE_CLASS_METRICS else name
+    return f"{name} for {positive_class!r}" if positive_class and name in POSITIVE_CLASS_METRICS else name
 
 
 def describe_metrics(metrics: Mapping[str, float], positive_class: str | None) -> str:

@@ -11,9 +11,8 @@ import numpy as np
 from common.spreadsheet import write_rows
 from evaluation.comparison import Comparison
 from evaluation.details import MAX_SHOWN_ROWS, report_details, row_for_display
-from evaluation.suspect_labels import has_suspect_labels
-from evaluation.tfidf_baseline import MAX_BASELINE_ROWS, has_baseline, tfidf_predictions
-from preprocessing.datasets.sampling import sample_rows
+from evaluation.tfidf_baseline import MAX_BASELINE_ROWS
+from models.tasks.base import Predictions
 from preprocessing.features import KEY
 from preprocessing.labels.base import Rows
 from registry.records import JobProfile
@@ -29,34 +28,23 @@ class ReportContents:
 
     def suspect_labels_csv(self) -> str | None:
         """Returns the table of suspect labels, or None if the task has no such check."""
-        if not has_suspect_labels(self.comparison.task):
+        if not self.comparison.task.finds_suspect_labels:
             return None
         header = ["file", "line", *self._text_names, "given", "suggested"]
         rows = zip(*(self._suspect_columns[name] for name in header), strict=True)
         write_rows(table := io.StringIO(), [header, *rows])
         return table.getvalue()
 
-    def details(self) -> dict[str, Any]:
-        count = len(self.suspects["rows"])
+    def details(self, baseline: Predictions | None) -> dict[str, Any]:
+        task, count = self.comparison.task, len(self.suspects["rows"])
         shown = [row_for_display(self._suspect_columns, row) for row in range(min(count, MAX_SHOWN_ROWS))]
         return report_details(self.comparison, self.profile.task) | {
-            "baseline": self._baseline_metrics(),
+            "baseline": task.metrics.compute(baseline, self.comparison.rows) if baseline else None,
             "baseline_rows": MAX_BASELINE_ROWS,
-            "suspects": shown if has_suspect_labels(self.comparison.task) else None,
+            "suspects": shown if task.finds_suspect_labels else None,
             "suspect_count": count,
             "checked_rows": self.suspects["checked"],
         }
-
-    def _baseline_metrics(self) -> dict[str, float] | None:
-        task, test, sizes = self.comparison.task, self.comparison.rows, self.profile.data.rows
-        if not has_baseline(task):
-            return None
-        train, validation = (
-            self.read_rows(split, self._text_names, sample_rows(sizes[split], MAX_BASELINE_ROWS))
-            for split in ("train", "validation")
-        )
-        predictions = tfidf_predictions(task, train, validation, test)
-        return task.metrics.compute(predictions, test) if predictions else None
 
     @property
     def _text_names(self) -> Sequence[str]:

@@ -15,7 +15,7 @@ from components.data_gate import DataGate
 from components.evaluator import Evaluator
 from components.example_gen import ExampleGen
 from components.live_model import LiveModel
-from components.predict import Predict
+from components.predict import Predict, predict_config
 from components.profile import Profile
 from components.transform import Transform
 from evaluation.settings import GateSettings
@@ -51,11 +51,14 @@ def create_pipeline(
 
 def _create_steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     """Returns the steps. Each gets only the settings and digests it uses, so that caching skips the rest."""
-    data, gate = settings.section(DataSettings), settings.section(GateSettings)
+    data, gate = settings.section(DataSettings).model_dump_json(), settings.section(GateSettings)
     training = settings.with_teacher_version(inputs.teacher)
 
     live_model = LiveModel(out=settings.out, digest=inputs.live).with_id("live-model")
-    example_gen = ExampleGen(data, settings.task, inputs.data, inputs.split_by).with_id("example-gen")
+    live = live_model.outputs["model"]
+    example_gen = ExampleGen(
+        settings=data, task=settings.task, digest=inputs.data, split_by=inputs.split_by
+    ).with_id("example-gen")
     examples = example_gen.outputs["examples"]
     statistics = StatisticsGen(examples).with_id("statistics-gen")
     schema = SchemaGen(statistics.outputs["statistics"], exclude_splits=["validation", "test"]).with_id(
@@ -68,12 +71,12 @@ def _create_steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
         examples=examples, settings=training.section(ModelSettings).model_dump_json(), digest=inputs.encoder
     ).with_id("profile")
     data_gate = DataGate(
-        data,
-        gate,
         examples=examples,
         anomalies=validator.outputs["anomalies"],
         profile=profile.outputs["profile"],
-        live=live_model.outputs["model"],
+        live=live,
+        data_settings=data,
+        gate_settings=gate.model_dump_json(),
     ).with_id("data-gate")
 
     transform = Transform(examples, schema.outputs["schema"], profile.outputs["profile"]).with_id("transform")
@@ -84,7 +87,7 @@ def _create_steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
         examples=transform.outputs["transformed_examples"],
         transform_graph=transform.outputs["transform_graph"],
         hyperparameters=profile.outputs["profile"],
-        base_model=live_model.outputs["model"] if settings.warm_start else None,
+        base_model=live if settings.warm_start else None,
         eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
         custom_config={
             "settings": training.section(TrainingSettings).model_dump(),
@@ -94,13 +97,19 @@ def _create_steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
     model = trainer.outputs["model"]
 
     predict = Predict(
-        data, gate, inputs.must_pass, examples=examples, model=model, live=live_model.outputs["model"]
+        examples=examples,
+        model=model,
+        live=live,
+        data_settings=data,
+        config=predict_config(gate),
+        digest=inputs.must_pass,
     ).with_id("predict")
     evaluator = Evaluator(
         gate,
         examples=predict.outputs["scores"],
         model=model,
-        baseline_model=live_model.outputs["model"],
+        baseline_model=live,
+        raw_examples=examples,
         findings=data_gate.outputs["findings"],
     ).with_id("evaluator")
     push_step = Pusher(

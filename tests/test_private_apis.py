@@ -16,7 +16,6 @@ import tensorflow_model_analysis as tfma
 import tensorflow_transform.beam as tft_beam
 from absl import flags, logging
 from apache_beam.io.tfrecordio import _TFRecordUtil
-from apache_beam.options.pipeline_options import SetupOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
 from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
 from grpc import _server as grpc_server
@@ -42,6 +41,7 @@ from tfx.types import artifact_utils, standard_artifacts
 from tfx.types.standard_artifacts import Examples, Model
 
 from components import artifacts
+from components.beam_map import beam_args_of
 from components.evaluator import Evaluator
 from components.transform import Transform
 from evaluation.settings import GateSettings
@@ -113,13 +113,10 @@ def test_a_beam_executor_parses_the_arguments_of_the_process(monkeypatch):
     BeamExecutor()
 
 
-def test_a_beam_executor_builds_its_pipeline_from_its_private_list_of_options(monkeypatch):
-    """For the executors in components/, which read `_beam_pipeline_args`. Transform's also appends to it."""
+def test_a_components_beam_pipeline_keeps_its_private_list_of_options(monkeypatch):
+    """For `beam_args_of`."""
     monkeypatch.setattr(sys, "argv", ["bertline"])
-    executor = BeamExecutor()
-    assert set(BeamSettings().beam_options()) <= set(executor._beam_pipeline_args)
-    executor._beam_pipeline_args.append("--beam_plugin=tensorflow_text")
-    assert executor._make_beam_pipeline().options.view_as(SetupOptions).beam_plugins == ["tensorflow_text"]
+    assert set(BeamSettings().beam_options()) <= set(beam_args_of(BeamExecutor()._make_beam_pipeline()))
 
 
 @component
@@ -171,7 +168,7 @@ class GreetingExecutor(BaseBeamExecutor):
 
 
 def test_the_kubeflow_entry_point_runs_an_executor_from_parsed_arguments(tmp_path, monkeypatch):
-    """For pipeline/kubeflow/step.py, including the artifact types that it substitutes."""
+    """For `_call_tfx_entry_point`, and the artifact types that pipeline/kubeflow/step.py substitutes."""
     monkeypatch.setattr(sys, "argv", ["bertline"])
     monkeypatch.setattr(logging, "set_verbosity", lambda level: None)
     outputs = {
@@ -208,7 +205,7 @@ def test_the_kubeflow_compiler_passes_the_conditions_artifact_to_each_step(tmp_p
 
 
 def test_the_pushers_executor_marks_its_output():
-    """For components/pusher.py."""
+    """For `_mark_output` in components/pusher.py."""
     pushed = standard_artifacts.PushedModel()
     pusher.Executor()._MarkNotPushed(pushed)
     assert pushed.get_int_custom_property("pushed") == 0 and pushed.has_custom_property("pushed")
@@ -236,7 +233,9 @@ def test_the_skipped_constructors_set_no_attributes_of_their_own():
     stock_transform = components.Transform(examples, schema, preprocessing_fn="module.function")
     assert vars(Transform(examples, schema, profile)).keys() == vars(stock_transform).keys()
     findings = types.Channel(standard_artifacts.ExampleAnomalies)
-    evaluator = Evaluator(GateSettings(), examples=examples, model=model, findings=findings)
+    evaluator = Evaluator(
+        GateSettings(), examples=examples, model=model, findings=findings, raw_examples=examples
+    )
     assert vars(evaluator).keys() == vars(components.Evaluator(examples, model)).keys()
 
 

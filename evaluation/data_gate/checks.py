@@ -63,7 +63,7 @@ class LabelledRows:
 
 def check_gate_settings(task: Task, settings: GateSettings) -> None:
     """Raises InputError for a floor or ceiling that does not apply to the task, before training starts."""
-    names = task.with_positive_class(settings.positive_class).metric_names()
+    names = task.with_positive_class(settings.positive_class).metrics.metric_names()
     for setting in ("floors", "ceilings"):
         for name in (name for name in getattr(settings, setting) if name not in names):
             raise InputError(

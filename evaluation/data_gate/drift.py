@@ -2,12 +2,13 @@
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from evaluation.data_gate.finding import Finding
 from preprocessing.label_names import LabelMap, label_key
+from preprocessing.labels.by_task import label_reader_for
 from registry.records import DataSummary, JobProfile
 
 
@@ -22,7 +23,7 @@ def check_drift(new: JobProfile, live: JobProfile, label_map: LabelMap) -> list[
     findings = []
     for size, report_above, severe_above, message in (
         *_class_drift(new, live, label_map),
-        *_numeric_label_drift(new.task_options, live.task_options),
+        *_numeric_label_drift(new, live),
         _size_drift(new.data, live.data),
         *_token_drift(new, live),
     ):
@@ -48,10 +49,11 @@ def _class_drift(new: JobProfile, live: JobProfile, label_map: LabelMap) -> Iter
         yield _Drift(distance, 0.1, 0.5, message)
 
 
-def _numeric_label_drift(new: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[_Drift]:
+def _numeric_label_drift(new: JobProfile, live: JobProfile) -> Iterator[_Drift]:
     """Compares the label statistics, which a profile has only if its labels are numbers."""
-    if "spread" in new and "spread" in live:
-        mean, std, old_mean, old_std = new["mean"], new["spread"], live["mean"], live["spread"]
+    now, before = (label_reader_for(job.task).mean_and_std(job.task_options) for job in (new, live))
+    if now and before:
+        (mean, std), (old_mean, old_std) = now, before
         message = f"The labels' mean is {mean:.4g}; it was {old_mean:.4g}."
         yield _Drift(abs(mean - old_mean) / old_std, 0.25, 2, message)
         message = f"The labels' standard deviation is {std:.4g}; it was {old_std:.4g}."

@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from common.errors import InputError
 from common.progress import log, progress
 from common.spreadsheet import write_rows
+from common.storage import copy_folder, is_remote, scratch_folder
 from pipeline.beam.settings import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.reading.columns import find_column, text_columns
@@ -133,16 +133,9 @@ def _predict_on_beam(version: Path, texts: Columns, settings: PredictSettings, s
     if not settings.scratch:
         yield from score_on_beam(str(version), texts, settings.beam_options(), os.path.abspath(scratch))
         return
-    from tfx.utils import io_utils
-
     # Workers on other machines read the model and the rows from this folder.
-    shared_folder = os.path.join(
-        settings.scratch if "://" in settings.scratch else os.path.abspath(settings.scratch),
-        f"bertline-{uuid.uuid4().hex}",
-    )
-    model = os.path.join(shared_folder, "model")
-    io_utils.copy_dir(str(version), model)
-    try:
+    parent = settings.scratch if is_remote(settings.scratch) else os.path.abspath(settings.scratch)
+    with scratch_folder(parent) as shared_folder:
+        model = os.path.join(shared_folder, "model")
+        copy_folder(str(version), model)
         yield from score_on_beam(model, texts, settings.beam_options(), shared_folder)
-    finally:
-        io_utils.delete_dir(shared_folder)

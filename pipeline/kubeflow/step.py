@@ -4,15 +4,15 @@ import argparse
 import json
 import os
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from common.console import Console
 from common.errors import DataRejected
+from common.storage import read_file, write_file
 from models.training import multi_worker
 from pipeline import outcome
-from pipeline.beam.settings import listen_on_loopback_only
+from pipeline.beam.settings import hide_arguments_from_tfx, listen_on_loopback_only
 from pipeline.kubeflow.placeholders import fill_placeholders
 from pipeline.settings import Settings
 
@@ -55,9 +55,6 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 def _execute(
     arguments: argparse.Namespace, request: dict[str, Any], survey: dict[str, str], settings: Settings
 ) -> None:
-    from tfx.dsl.io import fileio
-    from tfx.orchestration.kubeflow.v2.container import kubeflow_v2_run_executor
-
     parameters = request["inputs"].get("parameterValues", {})
     for name, value in parameters.items():
         if isinstance(value, str):
@@ -73,20 +70,24 @@ def _execute(
         # Beam writes temporary files next to this file, and its workers have no /gcs mount.
         outputs["outputFile"] = re.sub("^/gcs/", "gs://", outputs["outputFile"])
 
-    # `BaseBeamExecutor.__init__` parses the process's arguments as absl flags.
-    del sys.argv[1:]
     listen_on_loopback_only()
-    arguments.json_serialized_invocation_args = json.dumps(request)
-    kubeflow_v2_run_executor.main((arguments, arguments.beam_options))
+    _call_tfx_entry_point(arguments, request)
 
     if settings.target == "kfp":
         # KFP's `mergeRuntimeArtifacts` would record the staged paths. Given no URI, it keeps the real one.
-        with fileio.open(outputs["outputFile"]) as file:
-            reply = json.load(file)
+        reply = json.loads(read_file(outputs["outputFile"]))
         for artifact in _artifacts(reply):
             del artifact["uri"]
-        with fileio.open(outputs["outputFile"], "w") as file:
-            json.dump(reply, file)
+        write_file(outputs["outputFile"], json.dumps(reply).encode())
+
+
+def _call_tfx_entry_point(arguments: argparse.Namespace, request: dict[str, Any]) -> None:
+    """Runs the step's executor. TFX's `main` is meant for absl, so it takes its parser's pair of results."""
+    from tfx.orchestration.kubeflow.v2.container import kubeflow_v2_run_executor
+
+    hide_arguments_from_tfx()
+    arguments.json_serialized_invocation_args = json.dumps(request)
+    kubeflow_v2_run_executor.main((arguments, arguments.beam_options))
 
 
 def _fix_artifact_types(request: dict[str, Any], definitions: dict[str, Any]) -> None:

@@ -7,10 +7,9 @@ from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArti
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types.experimental.simple_artifacts import File, Metrics
 from tfx.types.standard_artifacts import HyperParameters, PushedModel
-from tfx.utils import io_utils
 
 from common.progress import log
-from common.storage import storage_path
+from common.storage import storage_path, write_file
 from components import artifacts
 from pipeline import outcome
 from pipeline.inputs import inspect_inputs
@@ -53,7 +52,7 @@ def Summary(
     decision = artifacts.read_record(Decision, pushed_model.uri, artifacts.DECISION)
     summary = outcome.finish_run(parsed_settings, {}, decision)
     page = storage_path(summary["report"])
-    io_utils.write_bytes_file(report.uri, page.read_bytes() if page.exists() else b"The report is missing.")
+    write_file(report.uri, page.read_bytes() if page.exists() else b"The report is missing.")
     artifacts.write_json(metrics.uri, "summary.json", summary)
     for name, value in summary["metrics"].items():
         metrics.set_float_custom_property(name, value)

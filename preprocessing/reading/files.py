@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 import re
 import zipfile
 import zlib
@@ -11,7 +10,9 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import Any
 
+from common import storage
 from common.errors import InputError
+from common.storage import is_remote as is_remote
 
 # Arrow's string columns have 32-bit offsets.
 MAX_BYTES = 2_000_000_000
@@ -31,32 +32,28 @@ def is_clutter(relative_path: str) -> bool:
     return any(_CLUTTER.fullmatch(part) for part in PurePosixPath(relative_path).parts)
 
 
-def is_remote(path: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path) is not None
-
-
 @contextmanager
-def beam_file_systems(path: str) -> Iterator[Any]:
-    """Yields Beam's `FileSystems` and turns its errors into InputError. Importing Beam takes seconds."""
-    from apache_beam.io.filesystems import FileSystems
-
+def reporting_remote_errors(path: str) -> Iterator[None]:
     try:
-        yield FileSystems
+        yield
     except Exception as error:  # The cloud clients' exceptions have no common base class.
         raise InputError(f"Cannot open {path}: {error}") from error
 
 
+@contextmanager
+def beam_file_systems(path: str) -> Iterator[Any]:
+    with reporting_remote_errors(path):
+        yield storage
+
+
 def read_bytes(path: str) -> bytes:
     if is_remote(path):
-        with (
-            beam_file_systems(path) as file_systems,
-            file_systems.open(path, compression_type="uncompressed") as stream,
-        ):
+        with reporting_remote_errors(path), storage.open_file(path) as stream:
             content = _read_limited(stream, MAX_BYTES)
         _check_size(path, len(content))
         return content
     try:
-        with open(path, "rb") as stream:
+        with storage.open_file(path) as stream:
             _check_size(path, stream.seek(0, io.SEEK_END))
             stream.seek(0)
             return stream.read()
@@ -65,10 +62,8 @@ def read_bytes(path: str) -> bytes:
 
 
 def modified_time(path: str) -> float:
-    if not is_remote(path):
-        return os.path.getmtime(path)
-    with beam_file_systems(path) as file_systems:
-        return float(file_systems.last_updated(path))
+    with reporting_remote_errors(path):
+        return storage.modification_time(path)
 
 
 def unpack(path: str, content: bytes) -> tuple[str, bytes]:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from common.errors import InputError
+from common.storage import exists, is_remote, match_files
 from preprocessing.reading.bigquery import fetch_query
 from preprocessing.reading.dated_folders import latest_subfolders
-from preprocessing.reading.files import beam_file_systems, is_clutter, is_remote
+from preprocessing.reading.files import is_clutter, reporting_remote_errors
 from preprocessing.settings import DataSettings
 
 Role = Literal["data", "validation", "test", "unlabelled"]
@@ -100,17 +101,15 @@ def _walk(folder: str) -> list[str]:
 
 
 def _find_remote(pattern: str) -> list[str]:
-    with beam_file_systems(pattern) as file_systems:
+    def match(wildcard: str, prefix: str) -> list[str]:
+        start = prefix.rfind("/") + 1
+        return [path for path in match_files(wildcard) if not is_clutter(path[start:])]
 
-        def match(wildcard: str, prefix: str) -> list[str]:
-            found = [entry.path for entry in file_systems.match([wildcard])[0].metadata_list]
-            start = prefix.rfind("/") + 1
-            return [path for path in found if not path.endswith("/") and not is_clutter(path[start:])]
-
+    with reporting_remote_errors(pattern):
         # An object store has no folders, only names with a common prefix.
         folder = pattern.rstrip("/") + "/"
         if in_folder := match(glob.escape(folder) + "**", folder):
             return in_folder
-        if not pattern.endswith("/") and file_systems.exists(pattern):
+        if not pattern.endswith("/") and exists(pattern):
             return [pattern]
         return match(pattern, re.split(r"[*?[]", pattern)[0])

@@ -202,7 +202,7 @@ def test_the_positive_class_is_the_rarer_one_unless_it_is_named():
     assert task.with_positive_class("Legit").metrics.compute(predictions, labels)["f1"] == pytest.approx(
         188 / 191
     )
-    assert Classification({"no": 5, "yes": 5}).positive_class == "yes"
+    assert Classification({"no": 5, "yes": 5}).metrics.positive_class == "yes"
 
 
 def test_the_score_interval_is_the_wilson_interval():
@@ -241,6 +241,23 @@ def test_drift(new, phrase, severe):
     assert [
         finding.severe for finding in check_drift(new, profile(), LabelMap({})) if phrase in finding.message
     ] == [severe]
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "expected"),
+    [
+        (3.1, 2.1, []),
+        (4, 2, [("The labels' mean is 4; it was 3.", False)]),
+        (3, 9, [("The labels' standard deviation is 9; it was 2. Check that", True)]),
+    ],
+)
+def test_drift_of_numeric_labels(mean, std, expected):
+    new, live = (
+        profile().model_copy(update={"task": "regression", "label_counts": {}, "task_options": statistics})
+        for statistics in ({"mean": mean, "spread": std}, {"mean": 3, "spread": 2})
+    )
+    for finding, (start, severe) in zip(check_drift(new, live, LabelMap({})), expected, strict=True):
+        assert finding.message.startswith(start) and finding.severe == severe
 
 
 def test_sampling_noise_and_another_vocabulary_are_not_drift():
