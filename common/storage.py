@@ -42,6 +42,10 @@ def read_file(address: str) -> bytes:
         return file.read()
 
 
+def read_file_or_none(address: str) -> bytes | None:
+    return read_file(address) if exists(address) else None
+
+
 def write_file(address: str, content: bytes) -> None:
     with open_file(address, "wb") as file:
         file.write(content)

@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import tensorflow as tf
 from tfx import types
 from tfx.components.util import examples_utils
+from tfx.dsl.component.experimental.annotations import BeamComponentParameter
 from tfx.proto import example_gen_pb2
 from tfx.types import artifact_utils
 from tfx_bsl.coders import example_coder
@@ -22,6 +24,8 @@ from registry.records import Record
 
 # An executor's inputs or outputs, by channel name.
 type Artifacts = dict[str, list[types.Artifact]]
+# TFX passes an empty pipeline, with the run's Beam options, to a component's argument of this type.
+BeamPipeline = BeamComponentParameter[beam.Pipeline]
 
 # The names of our files, each with the output artifact that holds it.
 INGESTION_REPORT = "account.json"  # ExampleGen's examples
@@ -41,10 +45,6 @@ _BATCH_SIZE = 4096
 
 def read(folder: str, name: str) -> bytes:
     return storage.read_file(os.path.join(folder, name))
-
-
-def read_or_none(folder: str, name: str) -> bytes | None:
-    return read(folder, name) if storage.exists(os.path.join(folder, name)) else None
 
 
 def read_json(folder: str, name: str) -> Any:

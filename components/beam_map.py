@@ -11,7 +11,7 @@ from common.storage import read_file, scratch_folder, write_file
 
 
 def beam_args_of(pipeline: beam.Pipeline) -> list[str]:
-    """Returns the options of the empty pipeline that TFX gives a component, so that it can run several."""
+    """Returns the pipeline's arguments. A pipeline runs only once, and a step may need several."""
     return list(pipeline.options._flags)
 
 

@@ -6,14 +6,8 @@ TFX's ExampleValidator only records anomalies. It never fails a run, so this com
 import dataclasses
 from collections.abc import Iterator
 
-import apache_beam as beam
 from tensorflow_metadata.proto.v0 import anomalies_pb2
-from tfx.dsl.component.experimental.annotations import (
-    BeamComponentParameter,
-    InputArtifact,
-    OutputArtifact,
-    Parameter,
-)
+from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types import artifact_utils
 from tfx.types.standard_artifacts import ExampleAnomalies, Examples, HyperParameters, Model
@@ -21,6 +15,7 @@ from tfx.types.standard_artifacts import ExampleAnomalies, Examples, HyperParame
 from common.errors import DataRejected
 from common.progress import log
 from components import artifacts
+from components.artifacts import BeamPipeline
 from components.beam_map import beam_args_of
 from components.live_model import load_live
 from evaluation.data_gate.checks import LabelledRows, check_data, check_gate_settings
@@ -46,7 +41,7 @@ def DataGate(
     findings: OutputArtifact[ExampleAnomalies],
     data_settings: Parameter[str],
     gate_settings: Parameter[str],
-    beam_pipeline: BeamComponentParameter[beam.Pipeline] = None,
+    beam_pipeline: BeamPipeline = None,
 ) -> None:
     data = DataSettings.model_validate_json(data_settings)
     gate = GateSettings.model_validate_json(gate_settings)

@@ -8,10 +8,9 @@ import io
 import math
 from collections.abc import Iterator
 
-import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-from tfx.dsl.component.experimental.annotations import BeamComponentParameter, OutputArtifact, Parameter
+from tfx.dsl.component.experimental.annotations import OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types.standard_artifacts import Examples
 
@@ -20,6 +19,7 @@ from common.errors import RunFailed
 from common.progress import log
 from common.spreadsheet import write_rows
 from components import artifacts
+from components.artifacts import BeamPipeline
 from components.beam_map import beam_args_of, map_on_beam
 from preprocessing.datasets.dataset import Dataset, build_dataset
 from preprocessing.datasets.parsed_file import read_source
@@ -40,7 +40,7 @@ def ExampleGen(
     task: Parameter[str],
     digest: Parameter[str],
     split_by: Parameter[str],
-    beam_pipeline: BeamComponentParameter[beam.Pipeline] = None,
+    beam_pipeline: BeamPipeline = None,
 ) -> None:
     """`digest` is a hash of the files and the code, so that a change in them invalidates TFX's cache."""
     data, beam_args = DataSettings.model_validate_json(settings), beam_args_of(beam_pipeline)

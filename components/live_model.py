@@ -1,7 +1,6 @@
 """LiveModel: outputs the version that is being served, which may not be the last one blessed."""
 
-import functools
-import json
+import os
 from collections.abc import Sequence
 
 from tfx import types
@@ -10,7 +9,7 @@ from tfx.dsl.component.experimental.decorators import component
 from tfx.types.standard_artifacts import Model
 from tfx.utils import path_utils
 
-from common.storage import copy_folder, local_folder
+from common.storage import copy_folder, exists, local_folder
 from components import artifacts
 from components.scoring import score_on_beam
 from evaluation.evaluated_model import EvaluatedModel
@@ -50,8 +49,9 @@ def model_folder(model: types.Artifact) -> str:
 
 def read_live_manifest(folder: str | None) -> Manifest | None:
     """Returns the manifest in LiveModel's output, or None if it found no model."""
-    content = folder and artifacts.read_or_none(folder, MANIFEST)
-    return Manifest.model_validate(json.loads(content)) if content else None
+    if folder and exists(os.path.join(folder, MANIFEST)):
+        return artifacts.read_record(Manifest, folder, MANIFEST)
+    return None
 
 
 def load_live(
@@ -69,5 +69,4 @@ def load_model[M: CandidateManifest](
     def call_signature(texts: Rows, signature: str) -> Predictions:
         return concatenate_predictions(score_on_beam(folder, texts, beam_args, scratch, signature))
 
-    read = functools.partial(artifacts.read_or_none, folder)
-    return EvaluatedModel.load(manifest, read, call_signature, LabelMap(label_map))
+    return EvaluatedModel.load(manifest, folder, call_signature, LabelMap(label_map))

@@ -4,20 +4,15 @@ import collections
 import json
 from typing import Any
 
-import apache_beam as beam
 import numpy as np
 import pyarrow as pa
-from tfx.dsl.component.experimental.annotations import (
-    BeamComponentParameter,
-    InputArtifact,
-    OutputArtifact,
-    Parameter,
-)
+from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types.standard_artifacts import Examples, Model
 
 from common.storage import copy_folder, scratch_folder
 from components import artifacts
+from components.artifacts import BeamPipeline
 from components.beam_map import beam_args_of
 from components.live_model import load_live, load_model, model_folder
 from components.review import baseline_predictions
@@ -53,7 +48,7 @@ def Predict(
     data_settings: Parameter[str],
     config: Parameter[str],
     digest: Parameter[str],
-    beam_pipeline: BeamComponentParameter[beam.Pipeline] = None,
+    beam_pipeline: BeamPipeline = None,
 ) -> None:
     """`digest` is a hash of the must-pass file, so that a change in it invalidates TFX's cache."""
     data, gate = DataSettings.model_validate_json(data_settings), json.loads(config)

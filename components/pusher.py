@@ -8,7 +8,7 @@ from tfx import types
 from tfx.components.pusher import executor
 
 from common import integrity
-from common.storage import atomic_write, storage_path
+from common.storage import atomic_write, read_file_or_none, storage_path
 from components import artifacts
 from components.artifacts import Artifacts
 from evaluation.model_card import model_card
@@ -29,7 +29,7 @@ class Executor(executor.Executor):
         serving.require_live(live_version)
         review, run_folder = os.path.join(blessing, artifacts.REVIEW), serving.run_folder(config["run"])
         integrity.write_json(run_folder / DETAILS, artifacts.read_json(review, DETAILS))
-        if suspects := artifacts.read_or_none(review, SUSPECT_LABELS):
+        if suspects := read_file_or_none(os.path.join(review, SUSPECT_LABELS)):
             with atomic_write(run_folder / SUSPECT_LABELS) as file:
                 file.write(suspects)
 

@@ -15,7 +15,7 @@ from tfx.components.trainer.fn_args_utils import FnArgs
 from common.digests import code_digest, digest_of
 from common.errors import RunFailed
 from common.progress import log
-from common.storage import copy_folder
+from common.storage import copy_folder, read_file_or_none
 from components import artifacts
 from components.live_model import read_live_manifest
 from components.transformed import Digests, TransformedSplit
@@ -135,7 +135,7 @@ def _trained_key_files(
 
 
 def _read_keys(folders: Sequence[str], name: str) -> np.ndarray:
-    files = filter(None, (artifacts.read_or_none(folder, name) for folder in folders))
+    files = filter(None, (read_file_or_none(os.path.join(folder, name)) for folder in folders))
     return np.concatenate([np.zeros(0, np.int64), *(np.load(io.BytesIO(file)) for file in files)])
 
 

@@ -1,12 +1,10 @@
 """Loads Transform's output examples into memory for training."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -28,7 +26,7 @@ class TransformedSplit:
     features: dict[str, Any]
 
     @classmethod
-    def read(cls, patterns: Sequence[str], spec: dict[str, Any]) -> TransformedSplit:
+    def read(cls, patterns: Sequence[str], spec: dict[str, Any]) -> Self:
         batches = list(artifacts.read_example_batches(patterns, spec))
         order = np.argsort(np.concatenate([batch[ROW].numpy()[:, 0] for batch in batches]))
         # `pop` frees each feature's batches as soon as they are concatenated.
@@ -37,11 +35,11 @@ class TransformedSplit:
     def __len__(self) -> int:
         return len(self.features[ROW])
 
-    def __getitem__(self, rows: slice) -> TransformedSplit:
-        return TransformedSplit({name: values[rows] for name, values in self.features.items()})
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)({name: values[rows] for name, values in self.features.items()})
 
-    def take(self, rows: np.ndarray) -> TransformedSplit:
-        return TransformedSplit({name: tf.gather(values, rows) for name, values in self.features.items()})
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)({name: tf.gather(values, rows) for name, values in self.features.items()})
 
     def column(self, name: str) -> np.ndarray:
         return np.asarray(self.features[name].numpy())[:, 0]

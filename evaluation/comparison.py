@@ -1,12 +1,10 @@
 """Scores a model on labelled rows, together with a second model to compare it with."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -49,7 +47,7 @@ class Comparison:
     @classmethod
     def of(
         cls, model: EvaluatedModel, other: EvaluatedModel | None, rows: Rows, positive_class: str | None
-    ) -> Comparison | None:
+    ) -> Self | None:
         """Runs both models. Returns None if every row was in the training data of one or the other."""
         task = model.task.with_positive_class(positive_class)
         seen = model.has_seen(rows) | (other.has_seen(rows) if other else False)
@@ -110,12 +108,9 @@ class Comparison:
         if not len(kept):
             return None
         rows = take_rows({**self.rows, LABEL: labels}, kept)
-        return PairedComparison.of(
-            self.task.metrics.row_scores(
-                take_rows(self.task.metrics.with_classes(self.predictions, keep_if_known), kept), rows
-            ),
-            self.task.metrics.row_scores(take_rows(self.other_predictions, kept), rows),
-        )
+        both = self.task.metrics.with_classes(self.predictions, keep_if_known), self.other_predictions
+        scores = (self.task.metrics.row_scores(take_rows(predictions, kept), rows) for predictions in both)
+        return PairedComparison.of(*scores)
 
     def slice_values(self) -> dict[str, list[tuple[str, ...]]]:
         """Returns, for each kind of slice, the slices that each row belongs to."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from common.storage import read_file_or_none
 from evaluation.data_gate.label_record import LabelRecord
 from models.inference import predictor
 from models.tasks import task_for
@@ -36,25 +36,21 @@ class EvaluatedModel[M: CandidateManifest = CandidateManifest]:
 
     @staticmethod
     def load[Kind: CandidateManifest](
-        manifest: Kind,
-        read_file: Callable[[str], bytes | None],
-        call_signature: SignatureCaller,
-        label_map: LabelMap,
+        manifest: Kind, folder: str, call_signature: SignatureCaller, label_map: LabelMap
     ) -> EvaluatedModel[Kind]:
-        """`read_file` returns the content of one of the model's files, or None if there is no such file."""
-        key_files = filter(None, map(read_file, (TRAINED_ROWS, TRAINED_NEAR_COPIES)))
-        keys = np.concatenate([np.load(io.BytesIO(content)) for content in key_files])
-        record = LabelRecord.from_bytes(content) if (content := read_file(LABEL_RECORD)) else None
+        *key_files, labels = (
+            read_file_or_none(f"{folder}/{name}")
+            for name in (TRAINED_ROWS, TRAINED_NEAR_COPIES, LABEL_RECORD)
+        )
+        keys = np.concatenate([np.load(io.BytesIO(content)) for content in key_files if content])
+        record = LabelRecord.from_bytes(labels) if labels else None
         return EvaluatedModel(manifest, call_signature, keys, record, label_map)
 
     @classmethod
     def on_disk(cls, folder: Path, manifest: Manifest, label_map: LabelMap = _NO_RENAMES) -> PushedModel:
         """Returns the version in `folder`, which makes its predictions in this process."""
-
-        def read(name: str) -> bytes | None:
-            return (folder / name).read_bytes() if (folder / name).exists() else None
-
-        return cls.load(manifest, read, functools.partial(predictor.predict_many, str(folder)), label_map)
+        call_signature = functools.partial(predictor.predict_many, str(folder))
+        return cls.load(manifest, str(folder), call_signature, label_map)
 
     @property
     def task(self) -> Task:

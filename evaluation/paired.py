@@ -1,11 +1,9 @@
 """The paired comparison of two models on the same rows."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,7 +20,7 @@ class PairedComparison:
     disagreement: float  # the mean squared difference between their row scores
 
     @classmethod
-    def of(cls, scores: np.ndarray, reference_scores: np.ndarray) -> PairedComparison:
+    def of(cls, scores: np.ndarray, reference_scores: np.ndarray) -> Self:
         columns = (scores, reference_scores, np.square(scores - reference_scores))
         return cls(len(scores), *(float(column.mean()) for column in columns))
 

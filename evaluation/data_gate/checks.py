@@ -1,11 +1,9 @@
 """Runs the data gate's checks, which compare new data with the live model's and need no training."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -44,9 +42,7 @@ class LabelledRows:
     read_texts: Callable[[str, np.ndarray], Rows]
 
     @classmethod
-    def of(
-        cls, tables: Mapping[str, pa.Table], read_texts: Callable[[str, np.ndarray], Rows]
-    ) -> LabelledRows:
+    def of(cls, tables: Mapping[str, pa.Table], read_texts: Callable[[str, np.ndarray], Rows]) -> Self:
         parts = [tables[split].select(INDEX_COLUMNS) for split in SPLITS]
         return cls(pa.concat_tables(parts), np.repeat(range(len(parts)), list(map(len, parts))), read_texts)
 

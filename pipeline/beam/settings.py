@@ -1,13 +1,11 @@
 """The settings that choose Beam's runner, and their translation into Beam's pipeline options."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
 import sys
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -31,7 +29,7 @@ class BeamSettings(SettingsSection):
     service_account: str | None = None
 
     @pydantic.model_validator(mode="after")
-    def _check_required(self) -> BeamSettings:
+    def _check_required(self) -> Self:
         if self.beam == "dataflow":
             if not (self.image and self.project and self.region and str(self.scratch).startswith("gs://")):
                 raise ValueError("beam = dataflow needs image, project, region, and a scratch under gs://")
@@ -79,10 +77,7 @@ class BeamSettings(SettingsSection):
         return ["--direct_running_mode=multi_processing", f"--direct_num_workers={workers}"]
 
     def runs_in_containers(self) -> bool:
-        return not (self.flink_worker_pool or self._flink_is_local())
-
-    def _flink_is_local(self) -> bool:
-        return _LOOPBACK_ADDRESS.fullmatch(self.flink_job_server) is not None
+        return not (self.flink_worker_pool or _LOOPBACK_ADDRESS.fullmatch(self.flink_job_server))
 
 
 def listen_on_loopback_only() -> None:
