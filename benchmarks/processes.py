@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import subprocess
 import sysconfig
 import tempfile
@@ -70,7 +71,7 @@ class Contestant:
 
 def _build(build: Callable[..., Callable[[Any], Any]], arguments: Sequence[Any]) -> int:
     _built.append(build(*arguments))
-    return psutil.Process().pid
+    return os.getpid()
 
 
 def _time(inputs: Sequence[Any]) -> float:

@@ -18,7 +18,7 @@ from common.console import Console
 from common.errors import InputError
 from common.integrity import DamagedFile
 from common.spreadsheet import write_rows
-from common.storage import StoragePath, atomic_write, list_folder, remove
+from common.storage import StoragePath, atomic_write, exists, is_remote, list_folder, remove
 from pipeline.kubeflow.settings import Step
 from pipeline.local.cache import TENSORBOARD_LOGS, ArtifactCache
 from pipeline.local.workspace import locked
@@ -29,7 +29,7 @@ from preprocessing.datasets.parsed_file import read_source
 from preprocessing.features import KEY, TEXT_COLUMNS
 from preprocessing.hashing import text_keys
 from preprocessing.labels.by_task import label_reader_for
-from preprocessing.reading.files import MAX_BYTES, beam_file_systems, is_remote
+from preprocessing.reading.files import MAX_BYTES, reporting_remote_errors
 from preprocessing.reading.rows import format_count
 from preprocessing.reading.sources import Source, find_sources
 from preprocessing.settings import DataSettings
@@ -86,8 +86,8 @@ def _current_text_keys(serving: ServingFolder, settings: Settings) -> np.ndarray
 def _exists(path: str) -> bool:
     if not is_remote(path):
         return Path(path).exists()
-    with beam_file_systems(path) as file_systems:
-        return bool(file_systems.exists(path))
+    with reporting_remote_errors(path):
+        return bool(exists(path))
 
 
 def _remove_artifacts(out: StoragePath) -> int:

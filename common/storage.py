@@ -18,7 +18,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, cast
 
 from common.errors import InputError
 
@@ -34,7 +34,7 @@ def open_file(address: str, mode: Literal["rb", "wb"] = "rb") -> IO[bytes]:
     if not is_remote(address):
         return open(address, mode)
     opener = _beam().create if mode == "wb" else _beam().open
-    return opener(address, compression_type="uncompressed")
+    return cast(IO[bytes], opener(address, compression_type="uncompressed"))
 
 
 def read_file(address: str) -> bytes:
@@ -132,13 +132,13 @@ class BucketPath:
         return _client().bucket(self.bucket).blob(self.key)
 
     def exists(self) -> bool:
-        return self.blob.exists()
+        return bool(self.blob.exists())
 
     def read_bytes(self) -> bytes:
         from google.api_core.exceptions import NotFound
 
         try:
-            return self.blob.download_as_bytes()
+            return bytes(self.blob.download_as_bytes())
         except NotFound as error:
             raise FileNotFoundError(str(self)) from error
 
@@ -178,7 +178,7 @@ def modification_time(path: StoragePath | str) -> float:
         return _beam().last_updated(path) if is_remote(str(path)) else os.path.getmtime(path)
     blob = path.blob
     blob.reload()
-    return blob.updated.timestamp()
+    return float(blob.updated.timestamp())
 
 
 def remove(path: StoragePath) -> None:

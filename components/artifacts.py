@@ -19,8 +19,8 @@ from tfx.types import artifact_utils
 from tfx_bsl.coders import example_coder
 
 from common import storage
+from common.record import Record
 from preprocessing.features import INDEX_COLUMNS, ROW
-from registry.records import Record
 
 # An executor's inputs or outputs, by channel name.
 type Artifacts = dict[str, list[types.Artifact]]

@@ -12,7 +12,7 @@ from models.settings import ModelSettings
 from models.tasks import task_named
 from preprocessing.datasets.sampling import sample_for_profile
 from preprocessing.features import NEAR_COPY_KEY
-from registry.records import DataSummary
+from preprocessing.records import DataSummary
 
 
 @component

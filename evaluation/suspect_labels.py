@@ -15,10 +15,6 @@ from preprocessing.labels.base import Rows
 _MAX_SUSPECTS = 2000
 
 
-def has_suspect_labels(task: Task) -> bool:
-    return task.finds_suspect_labels
-
-
 def find_suspects(
     task: Task, out_of_fold: Sequence[OutOfFoldPredictions], splits: Sequence[Rows], seen_keys: np.ndarray
 ) -> dict[str, Any]:

@@ -6,10 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from common.record import Record as Record
+from common.record import Record
 from preprocessing.label_names import label_key
-from preprocessing.records import DataSummary as DataSummary
-from preprocessing.records import TokenStatistics
+from preprocessing.records import DataSummary, TokenStatistics
 
 FORMAT_VERSION = 1
 

@@ -82,4 +82,4 @@ def tune_peer(name: str, arguments: argparse.Namespace, rate: float, epochs: int
 
 def _fixed_seconds(finished: Finished, summary: dict[str, Any]) -> float:
     """All but fitting the model and the Predict step. The export and the report count as fixed."""
-    return finished.seconds - summary["training"]["seconds"] - summary["seconds"]["predict"]
+    return finished.seconds - float(summary["training"]["seconds"] + summary["seconds"]["predict"])

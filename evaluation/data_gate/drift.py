@@ -9,7 +9,8 @@ import numpy as np
 from evaluation.data_gate.finding import Finding
 from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.by_task import label_reader_for
-from registry.records import DataSummary, JobProfile
+from preprocessing.records import DataSummary
+from registry.records import JobProfile
 
 
 class _Drift(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
+from common.storage import make_folder
 from models.encoders.families import is_kernel, layer_number
 from models.export.serving_check import WARMUP_FILE
 from models.tasks.base import Metrics
@@ -122,7 +123,7 @@ def _prefixed[Value](task_name: str, values: dict[str, Value]) -> dict[str, Valu
 
 def _write_warmup(path: str, predict: Callable[[Texts], Texts], inputs: Sequence[str]) -> None:
     """Writes requests for TF Serving to replay at start-up, and responses for serving_check.py to compare."""
-    tf.io.gfile.makedirs(os.path.dirname(path))
+    make_folder(os.path.dirname(path))
     with tf.io.TFRecordWriter(path) as writer:
         for texts in (_WARMUP_TEXTS[:1], _WARMUP_TEXTS):
             entry = prediction_log_pb2.PredictionLog()

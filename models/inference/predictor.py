@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_text  # noqa: F401 - registers the tokenizer's op
 
+from common.storage import read_file
 from models.tasks import TASKS
 from models.tasks.base import LONG_TEXT_CHARACTERS, Predictions
 from models.tasks.serving_graph import to_numpy
@@ -46,8 +47,7 @@ def predict(folder: str, texts: TextColumns, signature: str = "serving_default")
 
     is_one_row = signature == "serving_default" and len(texts["text"]) == 1
     if is_one_row and len(texts["text"][0]) > LONG_TEXT_CHARACTERS:
-        with tf.io.gfile.GFile(f"{folder}/{MANIFEST}", "rb") as file:
-            stored = json.load(file)
+        stored = json.loads(read_file(f"{folder}/{MANIFEST}"))
         return TASKS[stored["task"]](stored["label_counts"]).head.predict_long_text(call, texts)
     return call(texts)
 

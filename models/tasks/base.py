@@ -315,9 +315,6 @@ class Task:
             raise InputError("positive_class: this setting applies only to the task classification.")
         return self
 
-    def metric_names(self) -> list[str]:
-        return self.metrics.metric_names()
-
 
 def label_id_maps(labels: Sequence[str]) -> dict[str, Any]:
     return {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}

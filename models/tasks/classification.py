@@ -201,10 +201,6 @@ class Classification(PooledTask):
     def with_positive_class(self, name: str | None) -> Self:
         return type(self)(self.label_counts, self.options | {"positive_class": name}, self.name)
 
-    @property
-    def positive_class(self) -> str | None:
-        return self.metrics.positive_class
-
 
 def _class_weights(label_counts: Mapping[str, int], options: Mapping[str, Any]) -> dict[str, float]:
     """Returns the weights that `class_weights` sets, by `label_key`. Other classes have weight 1."""

@@ -206,9 +206,6 @@ class MaskedLanguageModeling(base.Task):
             raise InputError(f"The vocabulary of the encoder {checkpoint.name} has no [MASK] token.")
         return super().choose_options(settings, checkpoint, text_columns)
 
-    def outputs(self, *arguments: Any) -> tf.Tensor:
-        return self.objective.outputs(*arguments)
-
 
 def _masked_split(layout: Layout, windows: TokenRows, paired: bool, rng: np.random.Generator) -> Split:
     return Split(*draw_masks(layout, windows, paired, rng))

@@ -17,7 +17,7 @@ from common.storage import copy_folder, is_remote, scratch_folder
 from pipeline.beam.settings import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
 from preprocessing.reading.columns import find_column, text_columns
-from preprocessing.reading.tables import Table
+from preprocessing.reading.rows import Table
 from registry.records import Manifest
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None}

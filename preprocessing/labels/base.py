@@ -15,7 +15,8 @@ from preprocessing.hashing import dictionary_encode
 from preprocessing.label_names import label_key
 from preprocessing.labels.classes import Classes, merge_spellings
 from preprocessing.reading.columns import columns_matching, label_column, text_columns
-from preprocessing.reading.tables import Table, read_table
+from preprocessing.reading.rows import Table
+from preprocessing.reading.tables import read_table
 from preprocessing.settings import FormatSettings
 
 # Maps each reason for skipping rows to a mask of the rows that it applies to.

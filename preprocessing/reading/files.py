@@ -12,7 +12,6 @@ from typing import Any
 
 from common import storage
 from common.errors import InputError
-from common.storage import is_remote as is_remote
 
 # Arrow's string columns have 32-bit offsets.
 MAX_BYTES = 2_000_000_000
@@ -40,14 +39,8 @@ def reporting_remote_errors(path: str) -> Iterator[None]:
         raise InputError(f"Cannot open {path}: {error}") from error
 
 
-@contextmanager
-def beam_file_systems(path: str) -> Iterator[Any]:
-    with reporting_remote_errors(path):
-        yield storage
-
-
 def read_bytes(path: str) -> bytes:
-    if is_remote(path):
+    if storage.is_remote(path):
         with reporting_remote_errors(path), storage.open_file(path) as stream:
             content = _read_limited(stream, MAX_BYTES)
         _check_size(path, len(content))

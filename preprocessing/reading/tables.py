@@ -17,8 +17,6 @@ from preprocessing.reading.rows import Table
 from preprocessing.reading.workbooks import read_workbook
 from preprocessing.settings import FormatSettings
 
-__all__ = ["Table", "read_table"]
-
 # Reads a task-specific format, such as CoNLL, from a file's name and lines. Returns None for other formats.
 type TaskParser = Callable[[str, Sequence[str]], Table | None]
 
