@@ -28,8 +28,9 @@ ARGS ?= examples/support.yaml --out out/flink
 flink: install
 	@$(BIN)/python -m scripts.flink run $(ARGS)
 
+# xdist would start with the files that have the most tests, and so leave the slowest ones for last.
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m "not long" $(TESTS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not long" $(TESTS)
 
 # Weeks of retraining, students, clusters on loopback, and the tokenizers on all public data.
 test-long: install

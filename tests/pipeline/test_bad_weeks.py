@@ -13,6 +13,8 @@ from tests.browser import opened
 from tests.cli import Started, run, steps_run
 from tests.toys import TOPICS, messages, write_csv
 
+pytestmark = pytest.mark.long
+
 ROWS = messages(800, topics=list(TOPICS))
 MORE = messages(200, seed=1, topics=list(TOPICS))
 SWAP = {"billing": "bug", "bug": "billing"}
@@ -66,7 +68,6 @@ def test_swapped_labels_in_the_new_rows_are_stopped_before_training(run_week, fi
     assert "transform" not in stopped["seconds"] and "--force" in stopped["reasons"][-1]
 
 
-@pytest.mark.long
 def test_a_rolled_back_swap_is_stopped_even_if_a_row_changes(run_week, first_week, tmp_path):
     swapped = relabelled(first_week.rows, SWAP)
     assert any("Forced, although: The labels" in reason for reason in run_week(swapped, "--force")["reasons"])

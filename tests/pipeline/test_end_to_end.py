@@ -192,6 +192,7 @@ def test_predict_a_file_keeps_rows_columns_and_order(job, tmp_path):
     assert "names the input" in refused.stderr
 
 
+@pytest.mark.long
 def test_pairs_from_a_headerless_tsv_on_two_beam_workers(tmp_path, encoder):
     def pairs(count, seed):
         generator = random.Random(seed)

@@ -116,6 +116,7 @@ def train_compiled(encoder, precision):
 
 
 @pytest.mark.parametrize(("precision", "type_name"), [("bfloat16", "bf16["), ("float16", " f16[")])
+@pytest.mark.long
 def test_the_mixed_precision_xla_step_trains_with_few_compilations(encoder, tmp_path, precision, type_name):
     # XLA reads its flags once, and then writes out each program that it compiles.
     script = f"from {__name__} import train_compiled; train_compiled({str(encoder)!r}, {precision!r})"
