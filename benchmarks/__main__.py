@@ -1,4 +1,4 @@
-"""Bertline and its peers side by side, as the tables of docs/benchmarks.md."""
+"""Compares Bertline with other libraries, and prints the tables of docs/benchmarks.md."""
 
 import os
 import platform

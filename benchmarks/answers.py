@@ -1,4 +1,4 @@
-"""A pushed `qa` model beside transformers with the same checkpoint, on all of XQuAD's English questions."""
+"""Compares a pushed `qa` model with the same checkpoint in transformers, on all of English XQuAD."""
 
 import numpy as np
 

@@ -163,7 +163,7 @@ class Simulator:
 
 
 def as_release_0_3(live: PushedModel) -> PushedModel:
-    """Returns the version without the records that release 0.4 added."""
+    """Returns the version without its confusion matrix and label record, which release 0.4 added."""
     manifest = Manifest(**live.manifest.to_json("confusions"))
     return dataclasses.replace(live, manifest=manifest, label_record=None)
 
@@ -220,7 +220,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.sets:
             corpus = CORPORA[name](arguments.data)
-            # Encoding six times the texts with the larger encoder would take hours.
+            # With the larger encoder, the scenarios that repeat each text six times would take hours.
             chosen = [title for title in scenarios if corpus.task == "classification" or "six" not in title]
             simulator, results[name] = Simulator(corpus.task, Path(folder)), collections.defaultdict(list)
             for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):

@@ -1,10 +1,10 @@
-"""Packs the training step's XLA programs for a machine that has JAX and PyTorch but no TensorFlow.
+"""Exports the training step's XLA programs for a machine that has JAX and PyTorch but no TensorFlow.
 
-    python -m benchmarks.gpu DATA --output FOLDER     # here
-    python FOLDER/gpu_timing.py                       # there
+    python -m benchmarks.gpu DATA --output FOLDER     # with TensorFlow
+    python FOLDER/gpu_timing.py                       # with JAX and PyTorch
 
 The folder holds the programs as StableHLO, real batches, and the script that times them. It holds no weights:
-both sides start from random ones, which take the same time as trained ones.
+JAX and PyTorch both start from random ones, which run as fast as trained ones.
 """
 
 import argparse
@@ -23,7 +23,7 @@ _CASES = [
     f"{name},{encoder}" for encoder in ("MiniLM", "bert-base") for name in ("banking77", "mrpc", "bbc-news")
 ]
 _LEARNING_RATE = 1e-4
-# The largest step, in tokens times weights, whose reference losses are computed. More is too slow on a CPU.
+# Reference losses are computed only up to this many tokens times parameters. More is too slow on a CPU.
 _MAX_CHECKED_WORK = 1e11
 
 
@@ -43,7 +43,7 @@ def pack(learner: Any, split: Any, config: dict[str, Any], folder: Path, steps: 
     variable_numbers = {id(variable.handle): number for number, variable in enumerate(learner.variables())}
 
     def write(name: str, function: Any, *arguments: Any) -> list[int]:
-        """Writes a program, and returns the numbers of the variables that follow its other arguments."""
+        """Writes a program, and returns the indices of the variables that it takes as its last arguments."""
         program = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
         # TensorFlow leaves in a copy op that JAX refuses on a GPU. Converting to the same type is equivalent.
         program = program.replace("= mhlo.copy ", "= stablehlo.convert ")

@@ -1,6 +1,6 @@
-"""Times the XLA programs that `benchmarks.gpu` packed, through JAX, beside PyTorch in bfloat16.
+"""Runs the XLA programs from `benchmarks.gpu` in JAX, and compares their speed with PyTorch's in bfloat16.
 
-It imports nothing of Bertline, and runs on Python 3.12 or later, on a GPU if there is one.
+It does not import Bertline, and needs Python 3.12 or later. It uses a GPU if there is one.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def random_weights(described: list[dict[str, Any]]) -> list[np.ndarray]:
 
 
 def through_jax(folder: Path, step: dict[str, Any]) -> Epoch:
-    """Checks the first losses against those that TensorFlow computed, where the pack has them."""
+    """Returns the epoch in JAX, after checking its first losses against TensorFlow's if those are stored."""
     import jax
     import jax.extend.backend
 
@@ -73,7 +73,7 @@ def through_jax(folder: Path, step: dict[str, Any]) -> Epoch:
 
 
 def in_pytorch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch:
-    """Uses fused attention and fused AdamW, and with `compile_model` also torch.compile and CUDA graphs."""
+    """Returns the epoch with fused attention and AdamW. `compile_model` adds torch.compile's CUDA graphs."""
     import peer
     import torch
     import transformers
@@ -82,7 +82,7 @@ def in_pytorch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch
     config = transformers.AutoConfig.for_model(**step["config"])
     model = transformers.AutoModelForSequenceClassification.from_config(config).to(device).train()
     update, rows = peer.stepper(model, step["rate"], "bfloat16"), dict(np.load(folder / "rows.npz"))
-    batches = [peer.padded(rows, own) for own in rows["batches"]]
+    batches = [peer.padded(rows, indices) for indices in rows["batches"]]
     if compile_model:
         torch.compiler.reset()
         # One shape for all batches means one compilation and one CUDA graph.
@@ -109,14 +109,14 @@ def in_pytorch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch
 
 
 def main() -> None:
-    contestants: dict[str, Callable[..., Epoch]] = {
+    implementations: dict[str, Callable[..., Epoch]] = {
         "xla": through_jax,
         "pytorch": functools.partial(in_pytorch, compile_model=False),
         "compiled": functools.partial(in_pytorch, compile_model=True),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="names of folders beside this file; default: all")
-    parser.add_argument("--only", nargs="+", choices=contestants, default=list(contestants))
+    parser.add_argument("--only", nargs="+", choices=implementations, default=list(implementations))
     parser.add_argument("--rounds", type=int, default=5)
     arguments, home = parser.parse_args(), Path(__file__).parent
     # JAX must leave memory for PyTorch, and must keep the 64-bit seeds as they are.
@@ -125,7 +125,7 @@ def main() -> None:
         step, epochs, first = json.loads((home / case / "step.json").read_text()), {}, {}
         for name in arguments.only:
             started = time.perf_counter()
-            epochs[name] = contestants[name](home / case, step)
+            epochs[name] = implementations[name](home / case, step)
             epochs[name]()
             first[name] = time.perf_counter() - started
         examples = np.load(home / case / "rows.npz")["batches"].size
@@ -135,10 +135,10 @@ def main() -> None:
                 started = time.perf_counter()
                 epoch()
                 rates[name].append(examples / (time.perf_counter() - started))
-        for name, own in rates.items():
+        for name, round_rates in rates.items():
             print(
-                f"{case}, {name}: {statistics.median(own):,.0f} examples/s",
-                f"({min(own):,.0f} to {max(own):,.0f});",
+                f"{case}, {name}: {statistics.median(round_rates):,.0f} examples/s",
+                f"({min(round_rates):,.0f} to {max(round_rates):,.0f});",
                 f"compiling and the first pass took {first[name]:.0f} s",
                 flush=True,
             )

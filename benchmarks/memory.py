@@ -1,4 +1,4 @@
-"""Peak memory of `check` on long texts, and of bulk tagging when one row is far longer than the others."""
+"""Measures the peak memory of `check` on long texts, and of bulk tagging when one row is very long."""
 
 import argparse
 import csv

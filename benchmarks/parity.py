@@ -37,7 +37,7 @@ def main() -> None:
 
 def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
     weights = {name: tf.Variable(value) for name, value in checkpoint.weights("words").items()}
-    # Short texts and long pairs together, so that some sequences share a row of the attention grid.
+    # Short texts and long pairs together, so that some examples are packed into one sequence.
     samples = [
         Case(name, arguments.data, checkpoint.name).sample.rows.take(np.arange(_ROWS))
         for name in ("banking77", "mrpc")

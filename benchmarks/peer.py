@@ -1,4 +1,4 @@
-"""PyTorch's side of the benchmarks. It runs in an environment of its own, and imports nothing of Bertline.
+"""PyTorch's side of the benchmarks. It runs in a separate environment, and does not import Bertline.
 
 python peer.py COMMAND ENCODER_FOLDER INPUT.npz OUTPUT.npz
 """
@@ -17,7 +17,7 @@ import transformers
 
 
 def padded(data: Mapping[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
-    """A batch padded to its own longest row."""
+    """Returns the given rows as a batch, padded to the longest of them."""
     splits = data["row_splits"]
 
     def pad(values: np.ndarray) -> Any:
@@ -33,7 +33,7 @@ def padded(data: Mapping[str, np.ndarray], rows: np.ndarray) -> dict[str, Any]:
 
 
 def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """For each line of input, one step on the rows that it lists, and then a line with the seconds taken."""
+    """Trains one step for each line of row indices on standard input, and prints the seconds it took."""
     kind = str(data["kind"])
     model = getattr(transformers, f"AutoModel{kind}").from_pretrained(folder, num_labels=int(data["width"]))
     step = stepper(model.train(), 5e-5, str(data["precision"]))
@@ -58,7 +58,7 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def stepper(model: Any, rate: float, precision: str, steps: int = 0) -> Callable[[Callable[[], Any]], None]:
-    """Updates as transformers' Trainer does, without its bookkeeping. `steps` asks for its usual schedule."""
+    """Returns a bare training step like transformers' Trainer's. `steps` adds linear warm-up and decay."""
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     schedule = steps and transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
@@ -76,7 +76,7 @@ def stepper(model: Any, rate: float, precision: str, steps: int = 0) -> Callable
 
 
 def fine_tune(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The whole job, from raw text to a saved model and its accuracies, in batches grouped by length."""
+    """Trains on raw text in batches grouped by length, saves the model, and returns held-out accuracies."""
     torch.manual_seed(0)
     tokenizer, precision = transformers.AutoTokenizer.from_pretrained(folder), str(data["precision"])
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
@@ -107,7 +107,7 @@ def fine_tune(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
         for name in set(splits) - {"train"}:
             held_out = batches(name, np.arange(len(data[name])))
             results[name] = np.concatenate(
-                [model(**one).logits.argmax(1) == one["labels"] for one in held_out]
+                [model(**inputs).logits.argmax(1) == inputs["labels"] for inputs in held_out]
             ).mean()
     with tempfile.TemporaryDirectory() as saved:
         model.save_pretrained(saved)
@@ -115,7 +115,7 @@ def fine_tune(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """Each real token's output, and the gradients of those outputs' product with `probe`."""
+    """Returns each non-padding token's output, and the gradients of the outputs' dot product with `probe`."""
     model = transformers.AutoModel.from_pretrained(folder).eval()
     batch = padded(data, np.arange(len(data["row_splits"]) - 1))
     if model.config.model_type == "distilbert":
@@ -129,7 +129,7 @@ def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def guesses(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The pretraining head's probabilities for each token of the first row."""
+    """Returns the masked-LM head's probabilities for each token of the first row."""
     model = transformers.AutoModelForMaskedLM.from_pretrained(folder).eval()
     if model.config.model_type == "albert":
         # Its file has a second, empty copy of the trained bias, and transformers then leaves the two untied.
@@ -150,7 +150,7 @@ def generate_electra(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, A
 
 @torch.no_grad()
 def answer(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """With the settings of transformers' SQuAD example: windows of 384 that share 128, answers up to 30."""
+    """Answers as transformers' SQuAD example does: 384-token windows, 128 overlap, answers of 30 at most."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model, answers = transformers.AutoModelForQuestionAnswering.from_pretrained(folder).eval(), []
     options = {
@@ -176,7 +176,7 @@ def answer(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 @torch.no_grad()
 def exported(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The outputs of a folder that `bertline export` wrote, which must have every weight."""
+    """Loads a folder from `bertline export`, checks that no weight is missing, and returns its outputs."""
     kind = getattr(transformers, f"AutoModel{data['kind']}")
     model, loading = kind.from_pretrained(folder, trust_remote_code=True, output_loading_info=True)
     missing = [name for name in loading["missing_keys"] if "pooler" not in name]
@@ -231,7 +231,7 @@ def to_onnx(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
 if __name__ == "__main__":
     command, encoder, source, destination = sys.argv[1:]
     commands = {
-        one.__name__: one
-        for one in (train, fine_tune, reference, guesses, generate_electra, answer, exported, to_onnx)
+        function.__name__: function
+        for function in (train, fine_tune, reference, guesses, generate_electra, answer, exported, to_onnx)
     }
     np.savez(destination, **commands[command](encoder, dict(np.load(source))))

@@ -1,4 +1,4 @@
-"""Runs each contestant in a separate process, so that its memory can be measured separately."""
+"""Runs each implementation in a separate process, so that its memory can be measured separately."""
 
 import contextlib
 import multiprocessing
@@ -50,7 +50,7 @@ def peak_gigabytes(process: int) -> float:
 
 
 class Contestant:
-    """`build(*arguments)` makes a function in a new process, which `seconds` then calls."""
+    """A function that `build(*arguments)` creates in a separate process, and that `seconds` times."""
 
     def __init__(self, build: Callable[..., Callable[[Any], Any]], *arguments: Any) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

@@ -67,7 +67,7 @@ def _clinc150(data: Path) -> Corpus:
 
 
 def _goemotions(data: Path) -> Corpus:
-    """Ten emotions that are each on 500 rows or more, and that a frozen encoder can tell apart."""
+    """Keeps ten emotions that have at least 500 rows each, and that a frozen encoder can tell apart."""
     kept = "admiration amusement anger curiosity fear gratitude love optimism remorse sadness".split()  # noqa: SIM905
     emotions = (data / "goemotions" / "emotions.txt").read_text().split()
     corpus = Corpus(
@@ -158,7 +158,7 @@ class Weeks:
         return Week(self.old + self.new, self.old)
 
     def slow_change_of_topic(self, rng: random.Random) -> Week:
-        """Orders the rows in time by their wording and class, with noise, and slides a window over them."""
+        """Simulates drift: sorts rows by a noisy score of wording and class, and slides a window along."""
         rows = self.old + self.new
         vectors = TfidfVectorizer().fit_transform(row.text for row in rows)
         wording = TruncatedSVD(2, random_state=0).fit_transform(vectors)[:, 1]

@@ -10,10 +10,10 @@ import subprocess
 from pathlib import Path
 
 PYTHON = "3.13"
-# The wheels of ML Metadata, tfx-bsl and TensorFlow Data Validation need this one.
+# The wheels of ML Metadata, tfx-bsl and TensorFlow Data Validation need at least this glibc version.
 _GLIBC = (2, 39)
 _LOADER = "ld-linux-x86-64.so.2"
-# A wheel's own search path hides ours, and would lead it to the system's copies, so Python loads these first.
+# Python preloads these, because a wheel's own library path overrides ours and would find the system's copies.
 _LOADED_FIRST = ("libpthread.so.0", "libdl.so.2", "librt.so.1", "libresolv.so.2", "libstdc++.so.6")
 
 
@@ -22,7 +22,7 @@ class SetupFailed(Exception):
 
 
 def needs_private_glibc(system: str, machine: str, libc: tuple[str, str]) -> bool:
-    """Raises `SetupFailed` on a platform for which TFX has no wheels."""
+    """Returns whether the system's glibc is too old. Raises `SetupFailed` where TFX has no wheels."""
     if (system, machine) == ("Darwin", "arm64"):
         return False
     if (system, machine, libc[0]) == ("Linux", "x86_64", "glibc"):
@@ -39,7 +39,7 @@ def check_platform() -> bool:
 
 
 def install_python(folder: Path) -> Path:
-    """Fills a new folder, and returns the interpreter's path."""
+    """Installs Python into a new folder, and returns the interpreter's path."""
     scratch, python = folder / "scratch", folder / "bin" / f"python{PYTHON}"
     if check_platform():
         _install([f"python {PYTHON}.*", "libstdcxx"], folder, scratch)
@@ -71,7 +71,7 @@ def _install(packages: list[str], prefix: Path, cache: Path) -> None:
 
 
 def _link_to_private_glibc(python: Path, tools: Path) -> None:
-    """The new loader still reads the system's list of libraries, which is how it finds a GPU's driver."""
+    """Patches Python to use the private glibc. Its loader finds a GPU driver in the system's libraries."""
     glibc = python.parent.parent / "glibc"
     glibc.mkdir()
     for library in (tools / "x86_64-conda-linux-gnu" / "sysroot" / "lib64").glob("*.so.*"):

@@ -1,4 +1,4 @@
-"""The `bertline` command. It replaces itself with the pipeline's process, in place or in the private runtime.
+"""The `bertline` command. It execs the pipeline's process, in this environment or in the private runtime.
 
 Since no process stays in between, signals, the exit status and the standard streams need no forwarding.
 """
@@ -23,9 +23,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     from pipeline.environment import pipeline_environment
 
     if cache := os.environ.get("BERTLINE_CACHE"):
-        # A schedule passes it on to commands that start in another folder.
+        # It must be absolute, because scheduled commands inherit it and start in another folder.
         os.environ["BERTLINE_CACHE"] = os.path.abspath(cache)
-    # Help and mistyped options are answered before anything is downloaded.
+    # Parsing comes first, so that --help or a mistyped option downloads nothing.
     arguments, in_place = parse(list(argv)), is_installed_here("pipeline")
     try:
         if arguments.command == "setup":
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def is_installed_here(group: str) -> bool:
-    """Returns whether this environment was built as a runtime is, or else has exactly the group's pins."""
+    """Returns whether `Runtime.build` installed the group here, or all its pinned versions are present."""
     if Runtime(Path(sys.prefix)).has([group]):
         return True
     if not importlib.util.find_spec("tfx"):

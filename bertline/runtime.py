@@ -37,16 +37,16 @@ def cache_folder() -> Path:
 
 
 def groups_for_this_machine(cuda: bool = False) -> list[str]:
-    """Includes CUDA on request, and wherever there is an NVIDIA driver whose GPUs are not switched off."""
-    switched_off = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    """Returns the dependency groups, with CUDA if requested or if an NVIDIA driver's GPUs are not hidden."""
+    gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     has_driver = any(map(os.path.exists, _DRIVER_FILES))
-    return ["pipeline", "cuda"] if cuda or (has_driver and not switched_off) else ["pipeline"]
+    return ["pipeline", "cuda"] if cuda or (has_driver and not gpus_hidden) else ["pipeline"]
 
 
 class Runtime:
     def __init__(self, folder: Path) -> None:
         self.folder, self.python = folder, folder / "bin" / "python"
-        # A part's marker is written once it is installed, so what a kill interrupts is done again.
+        # Python and each group get a marker file once installed, so an interrupted install is redone.
         self._markers = folder / "complete"
         # Downloads are kept only after a failed build, so that a retry can reuse them.
         self._downloads = folder / "downloads"
@@ -87,7 +87,7 @@ class Runtime:
         return self._markers / f"{group}-{_digest(pins(group))}"
 
     def _python_marker(self) -> Path:
-        # An environment holds its own absolute path, so one that was moved must be built again.
+        # A virtual environment stores its absolute path, so it must be rebuilt if it is moved.
         return self._markers / f"python-{_digest([PYTHON, str(self.folder.resolve())])}"
 
     def _has_python(self) -> bool:
@@ -98,7 +98,7 @@ class Runtime:
             is_environment = self._markers.exists() or (self.folder / "pyvenv.cfg").exists()
             if not is_environment and os.listdir(self.folder):
                 raise SetupFailed(f"{self.folder} holds other files, so name another folder for the runtime.")
-            # The markers go first and their folder last, in case this too is interrupted.
+            # The markers are deleted first and their folder is kept, in case this too is interrupted.
             self._markers.mkdir(exist_ok=True)
             for path in [*self._markers.iterdir(), *set(self.folder.iterdir()) - {self._markers}]:
                 shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
@@ -106,7 +106,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
-        import fcntl  # Windows lacks it, and is told earlier that TFX does not run there.
+        import fcntl  # Windows lacks it, and must reach the error from `check_platform` first.
 
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with self.folder.with_name(f"{self.folder.name}.lock").open("w") as lock:

@@ -1,4 +1,4 @@
-"""TFX's Evaluator: TFMA averages Predict's row scores by slice, and the gate's rules judge its predictions.
+"""TFX's Evaluator: TFMA averages Predict's row scores by slice, and the gate's rules give the verdict.
 
 No TFMA threshold is set, because `metrics_validator.validate_metrics` compares only point estimates.
 """
@@ -73,7 +73,7 @@ class Executor(executor.Executor):
         artifacts.write_json(blessing.uri, artifacts.VERDICT, verdict.to_json())
         review, raw_examples = os.path.join(blessing.uri, artifacts.REVIEW), input_dict["raw_examples"][0].uri
         write_review(review, raw_examples, model_folder(model), manifest, outputs)
-        # Pusher has no channel from DataGate, so its file travels in the blessing.
+        # Pusher has no channel from DataGate, so the label record is copied into the blessing.
         artifacts.write(blessing.uri, artifacts.LABELS, artifacts.read(findings.uri, artifacts.LABELS))
         blessed = settings.force or not verdict.gate.faults
         marker = constants.BLESSED_FILE_NAME if blessed else constants.NOT_BLESSED_FILE_NAME

@@ -42,7 +42,7 @@ def write_review(folder: str, examples: str, model: str, profile: JobProfile, ou
 
 @contextlib.contextmanager
 def _tolerating_errors(part: str) -> Iterator[None]:
-    """The gate needs none of this, and an error in a report must not cost an unattended run a good model."""
+    """Logs any error and continues, so that a broken report cannot keep a good model from being pushed."""
     try:
         yield
     except Exception as error:

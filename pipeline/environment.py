@@ -8,7 +8,7 @@ from pathlib import Path
 DEFAULTS = {
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-    # float32 then means float32 on a GPU too, so that what the gate measures is what a CPU serves.
+    # TF32 is disabled, so that the gate measures on a GPU the same float32 results that a CPU serves.
     "NVIDIA_TF32_OVERRIDE": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
@@ -17,7 +17,7 @@ _IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", "PYTHONHOME")
 
 
 def pipeline_environment(code: Path, in_place: bool) -> dict[str, str]:
-    """Makes every Python process, Beam's workers included, import our `models` and never the user's."""
+    """Returns variables that keep a user's modules from shadowing our packages, in Beam's workers too."""
     environment = user_environment()
     replaced = {name: environment.pop(name) for name in _IMPORT_VARIABLES if name in environment}
     # A path that was meant for another Python would break the private runtime.
@@ -37,5 +37,5 @@ def user_environment() -> dict[str, str]:
 
 
 def launcher_command() -> list[str]:
-    """Returns a command for the user's own install, which outlasts a runtime that an upgrade replaces."""
+    """Returns the command that runs the user's `bertline`. Unlike the runtime, it survives an upgrade."""
     return [os.environ.get(_LAUNCHER, sys.executable), "-P", "-m", "bertline"]

@@ -36,9 +36,9 @@ class Inputs:
     encoder: str
     must_pass: str
     live: str
-    everything: str  # all that decides the outcome; excludes `live`, so a push or rollback causes no new run
+    everything: str  # covers the settings and all digests but `live`, so a push or rollback starts no run
     split_by: str  # the name of the hash that assigns rows to splits
-    teacher: str  # the path from the `teacher` setting to its live version
+    teacher: str  # the teacher's live version, as a path relative to the `teacher` setting
     data_bytes: int = 0
     # Notes on the subfolders that --window skips.
     notes: tuple[str, ...] = ()

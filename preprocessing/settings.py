@@ -81,6 +81,6 @@ class DataSettings(ColumnSettings):
     unlabelled_data: str | None = None
     group: str | None = None
     longest_of_group: bool = False
-    # How many of the latest dated subfolders to read. Not `windows`, the sliding windows over a long text.
+    # How many of the latest dated subfolders to read. It is unrelated to `windows`, which splits long texts.
     window: int | None = Field(None, ge=1)
     allow_leaks: bool = False

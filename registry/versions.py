@@ -72,7 +72,7 @@ def folder_numbers(serving: StoragePath) -> list[int]:
 
 
 def version_numbers(serving: StoragePath) -> list[int]:
-    """Returns the complete versions. In a bucket, a version is complete once its graph has arrived."""
+    """Returns the complete versions. In a bucket, those are the ones whose saved_model.pb is uploaded."""
     numbers = folder_numbers(serving)
     if isinstance(serving, Path):
         return numbers

@@ -17,8 +17,8 @@ _INSTALL_TOOLS = ["-m", "pip", "install", "--quiet", "--upgrade", "--target", st
 
 
 def _fetch_tools() -> None:
-    """Debian's Python has no pip of its own, but makes virtual environments that do."""
-    done, helper = TOOLS / "complete", ROOT / ".tools" / "pip"
+    """Installs uv and py-rattler. If Python has no pip, as on Debian, it uses a virtual environment's."""
+    marker, pip_venv = TOOLS / "complete", ROOT / ".tools" / "pip"
     errors = []
 
     def succeeds(*command: str) -> bool:
@@ -27,18 +27,18 @@ def _fetch_tools() -> None:
         return result.returncode == 0
 
     if not (
-        done.exists()
+        marker.exists()
         or succeeds(sys.executable, *_INSTALL_TOOLS)
         or (
-            succeeds(sys.executable, "-m", "venv", str(helper))
-            and succeeds(str(helper / "bin" / "python"), *_INSTALL_TOOLS)
+            succeeds(sys.executable, "-m", "venv", str(pip_venv))
+            and succeeds(str(pip_venv / "bin" / "python"), *_INSTALL_TOOLS)
         )
     ):
         sys.exit(
             f"{''.join(errors)}uv and py-rattler could not be installed. Check the network, and that this "
             "Python has pip or venv (on Debian and Ubuntu, `apt install python3-venv`)."
         )
-    done.touch()
+    marker.touch()
     sys.path.insert(0, str(TOOLS))
 
 
@@ -54,12 +54,12 @@ def main() -> None:
 
     runtime, groups = Runtime(ROOT / arguments.venv), groups_for_this_machine(arguments.cuda)
     if arguments.image and not arguments.cuda:
-        groups = ["pipeline"]  # whatever the machine that builds the image has
+        groups = ["pipeline"]  # no CUDA, even if the machine that builds the image has a GPU
     try:
         check_platform()
         _fetch_tools()
         runtime.build(groups if arguments.image else [*groups, "test"])
-        # Beam's boot program asks pip whether Beam is installed, and users add their own packages with it.
+        # pip is needed by Beam's boot program, to check that Beam is installed, and by users to add packages.
         runtime.add("pip", "--editable", str(ROOT))
     except SetupFailed as error:
         sys.exit(str(error))

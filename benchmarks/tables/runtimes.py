@@ -16,7 +16,7 @@ def onnx_runtime(path: Path, tokenizer_file: Path, is_bi_encoder: bool = False) 
     import tokenizers
 
     options = onnxruntime.SessionOptions()
-    # Otherwise its idle threads would keep spinning while the next contestant runs.
+    # Otherwise its idle threads would keep spinning while the next implementation runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options)
     tokenizer = tokenizers.Tokenizer.from_file(tokenizer_file).compile()

@@ -86,7 +86,7 @@ def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Pat
 def compare(
     contestants: Mapping[str, Contestant], rows: Rows
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Returns each contestant's rate in each of `MODES`, as the best of several rounds, and peak memory."""
+    """Returns each implementation's best rate over several rounds in each of `MODES`, and peak memory."""
     by_length = sorted(rows, key=lambda row: len("".join(row)))
     modes = [[some[start : start + 32] for start in range(0, len(rows), 32)] for some in (rows, by_length)]
     modes.append([[row] for row in rows[: len(rows) // 4]])

@@ -55,7 +55,7 @@ def report_students(arguments: argparse.Namespace) -> None:
 
 
 def report_bulk(arguments: argparse.Namespace) -> None:
-    """The signature is timed before and after, in the large calls that suit it best."""
+    """Compares bulk `predict` with large direct calls to the SavedModel, timed before and after it."""
     teacher, table = whole_job.banking_model(arguments), Path(arguments.work, "bulk.csv")
     write_rows(arguments.data / "banking77" / "train.csv", table, _BULK_ROWS)
     with table.open(newline="") as file:

@@ -50,7 +50,7 @@ def run(
 
 
 def banking_model(arguments: argparse.Namespace) -> Path:
-    """Returns the output folder of the first Banking77 run, and makes it if that table was left out."""
+    """Returns the output folder of the first Banking77 run, and does that run if it is missing."""
     out = Path(arguments.work, "banking77-0").absolute()
     if not out.exists():
         run("banking77", arguments, out.name)
@@ -58,7 +58,7 @@ def banking_model(arguments: argparse.Namespace) -> Path:
 
 
 def tune_peer(name: str, arguments: argparse.Namespace, rate: float, epochs: int) -> dict[str, Any]:
-    """It trains on the whole training file, and so on more rows than we do unless validation has its own."""
+    """Fine-tunes in PyTorch on the whole training file, including any rows that we hold out to validate."""
     case = Case(name, arguments.data)
     splits = {split: table.to_pydict() for split, table in case.dataset.splits.items()}
     if not case.settings.validation_data:
@@ -81,5 +81,5 @@ def tune_peer(name: str, arguments: argparse.Namespace, rate: float, epochs: int
 
 
 def _fixed_seconds(finished: Finished, summary: dict[str, Any]) -> float:
-    """All but fitting the model and the Predict step. The export and the report count as fixed."""
+    """Returns the seconds spent outside training and Predict. They include the export and the report."""
     return finished.seconds - float(summary["training"]["seconds"] + summary["seconds"]["predict"])

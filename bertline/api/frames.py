@@ -16,7 +16,7 @@ from bertline.runtime import cache_folder
 
 @contextlib.contextmanager
 def frame_as_file(frame: Any) -> Iterator[Path]:
-    """The file is named after its content, so a second run on the same frame finds that nothing is new."""
+    """Yields a temporary file named by its content's hash, so that a rerun on the frame is `unchanged`."""
     import fcntl  # Windows lacks it, and should get the launcher's message and not an import error.
 
     content, folder = _json_lines(frame).encode(), cache_folder() / "frames"

@@ -54,7 +54,7 @@ class OnnxModel(ServingGraph):
         return tf.boolean_mask(results, sequences.output_positions)
 
     def outputs(self, sequences: Sequences) -> tf.Tensor:
-        # The export has the calibration folded in, and the task's decoding will apply it again.
+        # This undoes the calibration that is folded into the export, since the task's decoding applies it.
         scale, shift = self._model.task.head.output_scaling(self.validation)
         return (self.vectors(sequences) - shift) / scale
 

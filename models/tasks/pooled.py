@@ -35,7 +35,7 @@ class PooledObjective(base.Objective):
         return layout.windows(columns) if self.uses_windows else layout.truncate(columns)
 
     def examples(self, layout: Layout, columns: Sequence[TokenizedTexts], labels: Sequence[str]) -> Split:
-        """Each window of a long text is trained on the whole text's label."""
+        """Returns the sequences and targets. Each window of a long text gets the whole text's label."""
         sequences = self.sequences(layout, columns)
         example_index = sequences.example_index.numpy()
         targets = self.targets(labels)[example_index]

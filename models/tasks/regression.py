@@ -44,7 +44,7 @@ class RegressionObjective(PooledObjective):
         }
 
     def label_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> Likelihoods:
-        """Errors follow a Laplace distribution. Wrong labels follow a Cauchy one, which allows outliers."""
+        """Models the residuals of correct labels as Laplace, and wrong labels as heavy-tailed Cauchy."""
         errors = np.abs(outputs[:, 0].astype(float) - targets)
         median_error = max(float(np.median(errors)), 1e-6)
 

@@ -148,7 +148,7 @@ def fit_head(
         is_wrong = probability_wrong(task.objective.label_likelihoods(outputs, targets)) > LIKELY_WRONG
         train_rows, validation_rows = (predictions.rows for predictions in out_of_fold)
         in_train, in_validation = np.split(is_wrong, [len(train_rows)])
-        # If the heads reject half of a split, they are the ones in error, and those rows are the evidence.
+        # If half of a split is flagged, the heads are wrong rather than the labels, so no row is dropped.
         is_minority = all(2 * wrong.sum() < len(wrong) for wrong in (in_train, in_validation))
         if is_minority and is_wrong.sum() >= max(_MIN_NOISY_FRACTION * len(is_wrong), _MIN_NOISY_ROWS):
             log.info("fitting the head again without %d rows whose labels are probably wrong", is_wrong.sum())

@@ -65,7 +65,7 @@ def run_as_worker() -> bool:
 
 @contextlib.contextmanager
 def releasing_workers() -> Iterator[None]:
-    """Tells the workers to exit if the chief leaves this block without training, unless it is interrupted."""
+    """Tells the waiting workers to exit if this block ends without training, except after an interrupt."""
     try:
         yield
     except KeyboardInterrupt:

@@ -77,7 +77,7 @@ def ephemeral_output_error(settings: Settings) -> str:
 
 
 def check_in_pod(settings: Settings) -> None:
-    """Checks `out` again at run time, because a spec that was uploaded by hand has skipped that check."""
+    """Checks `out` again at run time, because a spec uploaded by hand skips `check_for_submitting`."""
     in_pod = "KUBERNETES_SERVICE_HOST" in os.environ or "CLOUD_ML_JOB_ID" in os.environ
     if in_pod and (error := ephemeral_output_error(settings)):
         raise InputError(error)

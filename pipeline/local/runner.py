@@ -100,7 +100,7 @@ class _Lineage:
         return [Path(artifact.uri) for artifact in self._store.get_artifacts_by_id(ids)]
 
     def prune(self) -> None:
-        """Keeps each step's latest outputs. All records stay, as TFX ignores those without files."""
+        """Deletes all but each step's latest outputs. Their metadata stays, since TFX then ignores it."""
         kept = set()
         for step in self._steps:
             context = self._store.get_context_by_type_and_name("node", f"bertline.{step}")

@@ -47,7 +47,7 @@ def searched_part(text: str) -> str:
 
 
 def find_label_leakage(rows: Rows, label_reader: LabelReader, earlier: Rows | None = None) -> str | None:
-    """Returns a message if the texts of a sample of rows give their labels away.
+    """Returns a message if the labels of a sample of rows leak into their texts.
 
     `rows` must include `file` and `line`. With `earlier`, a sample of older rows, only new leaks count. The
     message is stored with the model, so it quotes only what many rows have in common.
