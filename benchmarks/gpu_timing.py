@@ -30,7 +30,7 @@ def random_weights(described: list[dict[str, Any]]) -> list[np.ndarray]:
     ]
 
 
-def through_jax(folder: Path, step: dict[str, Any]) -> Epoch:
+def jax_epoch(folder: Path, step: dict[str, Any]) -> Epoch:
     """Returns the epoch in JAX, after checking its first losses against TensorFlow's if those are stored."""
     import jax
     import jax.extend.backend
@@ -72,7 +72,7 @@ def through_jax(folder: Path, step: dict[str, Any]) -> Epoch:
     return run
 
 
-def in_pytorch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch:
+def pytorch_epoch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch:
     """Returns the epoch with fused attention and AdamW. `compile_model` adds torch.compile's CUDA graphs."""
     import peer
     import torch
@@ -81,7 +81,7 @@ def in_pytorch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = transformers.AutoConfig.for_model(**step["config"])
     model = transformers.AutoModelForSequenceClassification.from_config(config).to(device).train()
-    update, rows = peer.stepper(model, step["rate"], "bfloat16"), dict(np.load(folder / "rows.npz"))
+    update, rows = peer.make_update_step(model, step["rate"], "bfloat16"), dict(np.load(folder / "rows.npz"))
     batches = [peer.padded(rows, indices) for indices in rows["batches"]]
     if compile_model:
         torch.compiler.reset()
@@ -110,9 +110,9 @@ def in_pytorch(folder: Path, step: dict[str, Any], compile_model: bool) -> Epoch
 
 def main() -> None:
     implementations: dict[str, Callable[..., Epoch]] = {
-        "xla": through_jax,
-        "pytorch": functools.partial(in_pytorch, compile_model=False),
-        "compiled": functools.partial(in_pytorch, compile_model=True),
+        "xla": jax_epoch,
+        "pytorch": functools.partial(pytorch_epoch, compile_model=False),
+        "compiled": functools.partial(pytorch_epoch, compile_model=True),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="names of folders beside this file; default: all")

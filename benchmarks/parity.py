@@ -73,7 +73,9 @@ def compare(checkpoint: Checkpoint, arguments: argparse.Namespace) -> None:
         probabilities = tf.nn.softmax(
             MaskedLanguageModeling({}).objective.outputs(checkpoint.architecture, weights, unbatched[0], None)
         )
-        reference = run_peer(arguments.peer, "guesses", checkpoint.folder, rows)["probabilities"]
+        reference = run_peer(arguments.peer, "masked_lm_probabilities", checkpoint.folder, rows)[
+            "probabilities"
+        ]
         errors["the head's probabilities"] = np.abs(probabilities - reference).max()
     largest_gradient = max(
         np.abs(value).max() for name, value in expected.items() if name not in ("outputs", "finished")

@@ -36,7 +36,7 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Trains one step for each line of row indices on standard input, and prints the seconds it took."""
     kind = str(data["kind"])
     model = getattr(transformers, f"AutoModel{kind}").from_pretrained(folder, num_labels=int(data["width"]))
-    step = stepper(model.train(), 5e-5, str(data["precision"]))
+    step = make_update_step(model.train(), 5e-5, str(data["precision"]))
 
     def loss(batch: dict[str, Any]) -> Any:
         zeros = 0 * batch["input_ids"]
@@ -44,20 +44,22 @@ def train(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
             return model(**batch, start_positions=zeros[:, 0], end_positions=zeros[:, 0]).loss
         return model(**batch, labels=zeros[:, 0] if "Sequence" in kind else zeros).loss
 
-    def loss_apart(halves: list[dict[str, Any]]) -> Any:
-        first, second = ((model(**half)[0] * half["attention_mask"][..., None]).mean(1) for half in halves)
+    def bi_encoder_loss(pair: list[dict[str, Any]]) -> Any:
+        first, second = ((model(**half)[0] * half["attention_mask"][..., None]).mean(1) for half in pair)
         return torch.nn.functional.cross_entropy(first @ second.T, torch.arange(len(first)))
 
     for line in sys.stdin:
         rows = np.array(line.split(), int)
         batch: Any = padded(data, rows) if kind else [padded(data, 2 * rows + side) for side in (0, 1)]
         started = time.perf_counter()
-        step(functools.partial(loss if kind else loss_apart, batch))
+        step(functools.partial(loss if kind else bi_encoder_loss, batch))
         print(time.perf_counter() - started, flush=True)
     return {}
 
 
-def stepper(model: Any, rate: float, precision: str, steps: int = 0) -> Callable[[Callable[[], Any]], None]:
+def make_update_step(
+    model: Any, rate: float, precision: str, steps: int = 0
+) -> Callable[[Callable[[], Any]], None]:
     """Returns a bare training step like transformers' Trainer's. `steps` adds linear warm-up and decay."""
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     schedule = steps and transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
@@ -97,7 +99,7 @@ def fine_tune(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
         ]
 
     random, rows, epochs = np.random.default_rng(0), len(data["train"]), int(data["epochs"])
-    step = stepper(model.train(), float(data["rate"]), precision, epochs * math.ceil(rows / 32))
+    step = make_update_step(model.train(), float(data["rate"]), precision, epochs * math.ceil(rows / 32))
     for _ in range(epochs):
         for batch in random.permutation(np.array(batches("train", random.permutation(rows)), object)):
             step(lambda batch=batch: model(**batch).loss)  # type: ignore[misc]
@@ -128,7 +130,7 @@ def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     return {"outputs": outputs.detach().numpy(), **gradients}
 
 
-def guesses(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def masked_lm_probabilities(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """Returns the masked-LM head's probabilities for each token of the first row."""
     model = transformers.AutoModelForMaskedLM.from_pretrained(folder).eval()
     if model.config.model_type == "albert":
@@ -232,6 +234,15 @@ if __name__ == "__main__":
     command, encoder, source, destination = sys.argv[1:]
     commands = {
         function.__name__: function
-        for function in (train, fine_tune, reference, guesses, generate_electra, answer, exported, to_onnx)
+        for function in (
+            train,
+            fine_tune,
+            reference,
+            masked_lm_probabilities,
+            generate_electra,
+            answer,
+            exported,
+            to_onnx,
+        )
     }
     np.savez(destination, **commands[command](encoder, dict(np.load(source))))

@@ -29,7 +29,7 @@ def profile_texts(
     profile = profile_tokens(Tokenizer(checkpoint.vocabulary), texts, settings.max_length, positions)
     if profile.unknown_share > _MAX_UNKNOWN_FRACTION or profile.unreadable_share > _MAX_UNREADABLE_FRACTION:
         raise InputError(
-            f"The encoder {checkpoint.name} cannot spell this text: {profile.unknown_share:.0%} of the "
+            f"The encoder {checkpoint.name} does not suit this text: {profile.unknown_share:.0%} of the "
             f"tokens are unknown to it, and in {profile.unreadable_share:.0%} of the rows at least a third "
             f"are. Choose an --encoder that knows the language, such as {_MULTILINGUAL_ENCODERS}."
         )

@@ -38,7 +38,8 @@ _PUSH_STAGES = {
     "during retention": ("registry.serving_folder", "ServingFolder.prune", 1),
 }
 _DISK_STAGES = {
-    "at the export": ("components.trainer", "write_saved_model", 1),
+    # TFX reloads components.trainer, which would undo a patch there.
+    "at the export": ("models.export.saved_model", "write_saved_model", 1),
     **{name: _PUSH_STAGES[name] for name in ("during the copy", "before the manifest", "after the rename")},
 }
 _REQUIRED_FILES = (
