@@ -33,7 +33,9 @@ def main() -> None:
         "--cases", nargs="+", metavar="EXAMPLE,ENCODER", type=lambda case: case.split(","), default=CASES
     )
     parser.add_argument("--precision", choices=("float32", "bfloat16"), help="of training's table, for both")
-    parser.add_argument("--seeds", type=int, default=3, help="for the whole job on Banking77")
+    parser.add_argument("--sets", nargs="+", default=whole_job.SETS, help="of the whole job")
+    parser.add_argument("--encoder", default="MiniLM", help="of the whole job, for both")
+    parser.add_argument("--seeds", type=int, default=1, help="how often Bertline does each whole job")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     versions = f"TensorFlow {tf.__version__}, ONNX Runtime {onnxruntime.__version__}"

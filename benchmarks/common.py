@@ -18,7 +18,7 @@ from models.settings import FAST_ENCODER
 from models.training.backbones import EncoderBackbone
 from pipeline.settings import Settings, load_settings
 from preprocessing.batching.packing import TokenRows
-from preprocessing.datasets.dataset import read_dataset
+from preprocessing.datasets.dataset import Dataset, read_dataset
 from preprocessing.labels.by_task import label_reader_for
 from preprocessing.settings import DataSettings
 
@@ -74,19 +74,24 @@ def example_options(name: str, data: Path) -> list[str]:
     return [config, "--set=preset=fast", *(f"--set={key}={path}" for key, path in paths.items())]
 
 
+def settings_of(options: list[str], encoder: str) -> Settings:
+    """Returns the settings that these arguments of `bertline run` give, with the named encoder."""
+    config, *overrides = options
+    return load_settings(config, {"encoder": encoder}, [item.removeprefix("--set=") for item in overrides])
+
+
+def dataset_of(settings: Settings) -> Dataset:
+    return read_dataset(settings.section(DataSettings), label_reader_for(settings.task))
+
+
 class Case(PreparedDataset):
     """A prepared example data set, with a random sample of its training rows."""
 
     settings: Settings
 
     def __init__(self, name: str, data: Path, encoder: str = ENCODERS["MiniLM"]) -> None:
-        config, *overrides = example_options(name, data)
-        settings = load_settings(
-            config, {"encoder": encoder}, [override.removeprefix("--set=") for override in overrides]
-        )
-        super().__init__(
-            read_dataset(settings.section(DataSettings), label_reader_for(settings.task)), settings
-        )
+        settings = settings_of(example_options(name, data), encoder)
+        super().__init__(dataset_of(settings), settings)
         train = self.dataset.splits["train"]
         sample = train.take(np.random.default_rng(0).permutation(len(train))[:_SAMPLE_ROWS])
         self.texts, self.sample = text_columns(sample), self.split(sample)._replace(resample=None)

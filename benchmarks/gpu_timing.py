@@ -82,7 +82,7 @@ def pytorch_epoch(folder: Path, step: dict[str, Any], compile_model: bool) -> Ep
     config = transformers.AutoConfig.for_model(**step["config"])
     model = transformers.AutoModelForSequenceClassification.from_config(config).to(device).train()
     update, rows = peer.make_update_step(model, step["rate"], "bfloat16"), dict(np.load(folder / "rows.npz"))
-    batches = [peer.padded(rows, indices) for indices in rows["batches"]]
+    batches = [peer.padded(model, rows, indices) for indices in rows["batches"]]
     if compile_model:
         torch.compiler.reset()
         # One shape for all batches means one compilation and one CUDA graph.

@@ -4,9 +4,7 @@ python peer.py COMMAND ENCODER_FOLDER INPUT.npz OUTPUT.npz
 """
 
 import functools
-import math
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -79,45 +77,6 @@ def make_update_step(
             schedule.step()
 
     return step
-
-
-def fine_tune(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """Trains on raw text in batches grouped by length, saves the model, and returns held-out accuracies."""
-    torch.manual_seed(0)
-    tokenizer, precision = transformers.AutoTokenizer.from_pretrained(folder), str(data["precision"])
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        folder, num_labels=int(data["train_targets"].max()) + 1
-    )
-    splits = [name.removesuffix("_targets") for name in data if name.endswith("_targets")]
-    ids = {name: tokenizer(data[name].tolist(), truncation=True, max_length=128).input_ids for name in splits}
-
-    def batches(name: str, order: np.ndarray) -> list[dict[str, Any]]:
-        pools = (order[start : start + 50 * 32] for start in range(0, len(order), 50 * 32))
-        order = np.concatenate([sorted(pool, key=lambda row: len(ids[name][row])) for pool in pools])
-        return [
-            {
-                **tokenizer.pad({"input_ids": [ids[name][row] for row in rows]}, return_tensors="pt"),
-                "labels": torch.from_numpy(data[f"{name}_targets"][rows]).long(),
-            }
-            for rows in np.split(order, range(32, len(order), 32))
-        ]
-
-    random, rows, epochs = np.random.default_rng(0), len(data["train"]), int(data["epochs"])
-    step = make_update_step(model.train(), float(data["rate"]), precision, epochs * math.ceil(rows / 32))
-    for _ in range(epochs):
-        for batch in random.permutation(np.array(batches("train", random.permutation(rows)), object)):
-            step(lambda batch=batch: model(**batch).loss)  # type: ignore[misc]
-    model.eval()
-    results = {}
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-        for name in set(splits) - {"train"}:
-            held_out = batches(name, np.arange(len(data[name])))
-            results[name] = np.concatenate(
-                [model(**inputs).logits.argmax(1) == inputs["labels"] for inputs in held_out]
-            ).mean()
-    with tempfile.TemporaryDirectory() as saved:
-        model.save_pretrained(saved)
-    return results | {"versions": f"PyTorch {torch.__version__}, transformers {transformers.__version__}"}
 
 
 def reference(folder: str, data: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -244,7 +203,6 @@ if __name__ == "__main__":
         function.__name__: function
         for function in (
             train,
-            fine_tune,
             reference,
             masked_lm_probabilities,
             generate,

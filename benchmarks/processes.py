@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 
 BERTLINE = str(Path(sysconfig.get_path("scripts")) / "bertline")
+_REJECTED = 3  # the exit status of a run that the gate rejects, which still has its time and its scores
 _built: list[Callable[[Any], Any]] = []
 
 
@@ -40,7 +41,7 @@ def measure(command: Sequence[object], until: str | None = None) -> Finished:
         seconds = time.monotonic() - started
         if process.poll() is None:
             process.kill()
-        elif process.poll():
+        elif process.poll() not in (0, _REJECTED):
             raise SystemExit(progress.read_text() + output.read_text())
         return Finished(seconds, peak / 1e9, output.read_text(), progress.read_text())
 
@@ -82,12 +83,14 @@ def _time(inputs: Sequence[Any]) -> float:
 
 
 @contextlib.contextmanager
-def peer_command(python: str, command: str, encoder: Path, **data: Any) -> Iterator[list[str]]:
-    """Yields the command that runs peer.py on `data`. Its last argument is the output file."""
+def peer_command(
+    python: str, command: str, encoder: Path, script: str = "peer.py", **data: Any
+) -> Iterator[list[str]]:
+    """Yields the command that runs the script on `data`. Its last argument is the output file."""
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/inputs.npz", **data)
-        script = str(Path(__file__).with_name("peer.py"))
-        yield [python, script, command, str(encoder), f"{folder}/inputs.npz", f"{folder}/outputs.npz"]
+        path = str(Path(__file__).with_name(script))
+        yield [python, path, command, str(encoder), f"{folder}/inputs.npz", f"{folder}/outputs.npz"]
 
 
 class PausedPeer:

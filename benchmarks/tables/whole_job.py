@@ -1,4 +1,4 @@
-"""Compares the time and accuracy of `bertline run`, with defaults, with a tuned PyTorch script's."""
+"""Compares the time and test score of `bertline run` with those of two PyTorch recipes."""
 
 import argparse
 import json
@@ -6,36 +6,57 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from benchmarks.common import Case, example_options, print_row, run_peer
+from benchmarks.common import ENCODERS, dataset_of, example_options, print_row, run_peer, settings_of
+from benchmarks.other_sets import OTHER_SETS
 from benchmarks.processes import BERTLINE, Finished, measure
 from models.hardware import detect_hardware
+from models.preparation import PreparedDataset, text_columns
 from preprocessing.features import LABEL
+from preprocessing.labels.spans import spans_in
 
-# The peer's learning rate and epochs. docs/benchmarks.md says how they were found.
-TUNED = {"banking77": (2e-4, 5), "sst2": (1e-4, 4)}
+SETS = ("banking77", "sst2", "stsb", "toxic", *OTHER_SETS)
+# The peer's learning rates and epochs: the defaults of transformers' Trainer, and its best on Banking77.
+_RECIPES = ((5e-5, 3), (2e-4, 5))
+_METRICS = {"classification": "accuracy", "regression": "pearson", "multilabel": "micro_f1", "tagging": "f1"}
 
 
 def report(arguments: argparse.Namespace) -> None:
-    columns = ("Test accuracy", "Seconds (ratio)", "Of which fixed", "Calibration error", "Peak GB")
-    print_row("Whole job", *columns, heading=True)
-    for name, (rate, epochs) in TUNED.items():
-        runs = [run(name, arguments, f"{name}-0")]
-        peer = tune_peer(name, arguments, rate, epochs)
-        seeds = range(1, arguments.seeds if name == "banking77" else 1)
-        runs += [run(name, arguments, f"{name}-{seed}", f"--set=seed={seed}") for seed in seeds]
+    recipes = (f"PyTorch, {epochs} epochs" for _, epochs in _RECIPES)
+    columns = ("Bertline", *recipes, "Difference", "Ratio", "Fixed cost", "Peak GB: ours, theirs")
+    print_row("Set, metric", *columns, heading=True)
+    encoder = ENCODERS.get(arguments.encoder, arguments.encoder)
+    for name in arguments.sets:
+        runs = [
+            run(name, arguments, f"{name}-{seed}", f"--encoder={encoder}", f"--set=seed={seed}")
+            for seed in range(arguments.seeds)
+        ]
+        settings = settings_of(_options(name, arguments), encoder)
+        prepared, metric = PreparedDataset(dataset_of(settings), settings), _METRICS[settings.task]
+        peers = [_run_recipe(prepared, arguments.peer, *recipe) for recipe in _RECIPES]
+        best = max(peers, key=lambda peer: peer["score"])
+        score = np.mean([summary["metrics"][metric] for _, summary in runs])
         seconds = np.mean([finished.seconds for finished, _ in runs])
         print_row(
-            f"{name}, Bertline",
-            ", ".join(f"{summary['metrics']['accuracy']:.2%}" for _, summary in runs),
-            f"{seconds:.0f} ({peer['finished'].seconds / seconds:.2f})",
-            f"{np.mean([_fixed_seconds(*item) for item in runs]):.1f}",
-            ", ".join(f"{summary['metrics']['ece']:.3f}" for _, summary in runs),
-            f"{max(finished.gigabytes for finished, _ in runs):.1f}",
+            f"{name}, {metric}",
+            f"{100 * score:.1f} in {seconds:.0f} s",
+            *(f"{100 * peer['score']:.1f} in {peer['finished'].seconds:.0f} s" for peer in peers),
+            f"{100 * (score - best['score']):+.1f}",
+            f"{best['finished'].seconds / seconds:.2f}",
+            f"{np.mean([_fixed_seconds(*item) for item in runs]):.0f} s",
+            f"{max(finished.gigabytes for finished, _ in runs):.1f}, {best['finished'].gigabytes:.1f}",
         )
-        theirs = peer["finished"]
-        cells = (f"{peer['test']:.2%}", f"{theirs.seconds:.0f}", "", "", f"{theirs.gigabytes:.1f}")
-        print_row(f"{name}, {peer['versions']}", *cells)
+    print(f"\nThe peer is {best['versions']}.")
+
+
+def _options(name: str, arguments: argparse.Namespace) -> list[str]:
+    if name not in OTHER_SETS:
+        return example_options(name, arguments.data)
+    config = Path(arguments.work, f"{name}-data", "settings.yaml").absolute()
+    config.parent.mkdir(exist_ok=True)
+    config.write_text(json.dumps(OTHER_SETS[name](arguments.data.absolute(), config.parent)))
+    return [str(config)]
 
 
 def run(
@@ -44,8 +65,7 @@ def run(
     folder = Path(arguments.work, out)
     if folder.exists() and not again:
         raise SystemExit(f"{folder} exists, and its cache would shorten the time. Give a new --work folder.")
-    command = [BERTLINE, "run", *example_options(name, arguments.data), "--out", folder, "--json", *options]
-    finished = measure(command)
+    finished = measure([BERTLINE, "run", *_options(name, arguments), "--out", folder, "--json", *options])
     return finished, json.loads(finished.output)
 
 
@@ -57,27 +77,32 @@ def banking_model(arguments: argparse.Namespace) -> Path:
     return out
 
 
-def tune_peer(name: str, arguments: argparse.Namespace, rate: float, epochs: int) -> dict[str, Any]:
+def _run_recipe(prepared: PreparedDataset, python: str, rate: float, epochs: int) -> dict[str, Any]:
     """Fine-tunes in PyTorch on the whole training file, including any rows that we hold out to validate."""
-    case = Case(name, arguments.data)
-    splits = {split: table.to_pydict() for split, table in case.dataset.splits.items()}
-    if not case.settings.validation_data:
-        held_out = splits.pop("validation")
-        splits["train"] = {key: values + held_out[key] for key, values in splits["train"].items()}
-    data = {split: rows["text"] for split, rows in splits.items()}
-    data |= {
-        f"{split}_targets": np.searchsorted(case.task.labels, rows[LABEL]) for split, rows in splits.items()
+    splits, task, settings = prepared.dataset.splits, prepared.task, prepared.settings
+    has_own_validation = any(file.role == "validation" for file in prepared.dataset.report.files)
+    train = pa.concat_tables([splits["train"], *([] if has_own_validation else [splits["validation"]])])
+    outputs = {"tagging": 2 * len(task.labels) + 1, "regression": 1}.get(settings.task, len(task.labels))
+    job = {
+        name: {"texts": text_columns(table), "targets": _targets(prepared, table[LABEL].to_pylist())}
+        for name, table in (("train", train), ("test", splits["test"]))
     }
-    precision = detect_hardware(case.settings, case.checkpoint.architecture.width).dtype.name
-    return run_peer(
-        arguments.peer,
-        "fine_tune",
-        case.checkpoint.folder,
-        rate=rate,
-        epochs=epochs,
-        precision=precision,
-        **data,
-    )
+    precision = detect_hardware(settings, prepared.checkpoint.architecture.width).dtype.name
+    recipe = {"outputs": outputs, "rate": rate, "epochs": epochs, "precision": precision}
+    folder = prepared.checkpoint.folder
+    return run_peer(python, settings.task, folder, script="peer_job.py", job=json.dumps(job | recipe))
+
+
+def _targets(prepared: PreparedDataset, labels: list[str]) -> Any:
+    if prepared.settings.task == "tagging":
+        # A type that is only in the test file gets a number that no prediction has.
+        numbers = {name: number for number, name in enumerate(prepared.task.labels)}
+        return [
+            [(start, end, numbers.get(name, len(numbers))) for start, end, name in spans_in(label)]
+            for label in labels
+        ]
+    targets = prepared.task.objective.targets(labels)
+    return (targets if prepared.settings.task == "classification" else targets.astype(float)).tolist()
 
 
 def _fixed_seconds(finished: Finished, summary: dict[str, Any]) -> float:
