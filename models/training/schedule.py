@@ -10,6 +10,8 @@ from models.training.loop import Schedule
 
 # Higher learning rates with fewer epochs have only been validated up to this encoder width.
 _MAX_NARROW_WIDTH = 384
+# From this depth on, a narrow encoder learns to classify pairs in as few epochs as a base-sized one.
+_DEEP_LAYERS = 12
 # Restarts are for small data sets, whose epochs have too few steps to converge.
 _MAX_RESTARTS, _MAX_STEPS_WITH_RESTARTS = 3, 500
 
@@ -24,17 +26,20 @@ def plan_training(
 ) -> tuple[EncoderBackbone, Schedule]:
     """Returns the backbone, with its frozen layers, and the schedule. Explicit settings take precedence."""
     width, layers, frozen_layers = architecture.width, architecture.layers, settings.frozen_layers
+    can_freeze = task.objective.can_freeze_lowest_layers
     # Larger encoders need lower rates: 1e-4 for MiniLM-L6, 3.5e-5 for base and 1.9e-5 for large.
     rate = 1e-4 * (384 / width) * math.sqrt(6 / layers)
     # Small data sets need more epochs, especially with a narrow encoder, and large ones need fewer.
-    epochs = 5 if rows < 2_000 * 768 / width else 3 if rows < 100_000 else 2
+    is_deep_pair_classifier = layers >= _DEEP_LAYERS and task.is_cross_encoder and can_freeze
+    few_rows = 2_000 * (min(768 / width, 1) if is_deep_pair_classifier else 768 / width)
+    epochs = 5 if rows < few_rows else 3 if rows < 100_000 else 2
     is_narrow = width <= _MAX_NARROW_WIDTH
     can_shorten = is_narrow and epochs == 3 and not (task.is_cross_encoder or task.is_bi_encoder)
     gains_from_freezing = can_shorten or (task.is_cross_encoder and epochs > 2)
     if settings.teacher:
         # A student's steps are cheap, and the teacher's logits keep it from overfitting the labels.
         epochs, rate = 2 * epochs, 2 * rate
-    elif task.objective.can_freeze_lowest_layers and gains_from_freezing and not warm_start:
+    elif can_freeze and gains_from_freezing and not warm_start:
         frozen_layers = layers // 3 if frozen_layers is None else frozen_layers
         # An encoder tolerates a higher learning rate when its lowest layers are frozen.
         rate *= 2 if frozen_layers and is_narrow else 1

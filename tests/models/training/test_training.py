@@ -194,16 +194,17 @@ def test_the_default_schedule(job, width, rows, options, expected):
 
 
 @pytest.mark.parametrize(
-    ("pairs", "width", "options", "expected"),
+    ("pairs", "width", "layers", "options", "expected"),
     [
-        ("together", 384, {}, (2, 5, 2e-4)),
-        ("together", 384, {"frozen_layers": 0}, (0, 5, 1e-4)),
-        ("together", 768, {}, (2, 3, 5e-5)),
-        ("apart", 384, {}, (0, 5, 1e-4)),
+        ("together", 384, 6, {}, (2, 5, 2e-4)),
+        ("together", 384, 6, {"frozen_layers": 0}, (0, 5, 1e-4)),
+        ("together", 384, 12, {}, (4, 3, 2e-4 / 2**0.5)),
+        ("together", 768, 6, {}, (2, 3, 5e-5)),
+        ("apart", 384, 6, {}, (0, 5, 1e-4)),
     ],
 )
-def test_the_default_schedule_for_pairs(job, pairs, width, options, expected):
-    architecture = dataclasses.replace(job.backbone.architecture, width=width, layers=6)
+def test_the_default_schedule_for_pairs(job, pairs, width, layers, options, expected):
+    architecture = dataclasses.replace(job.backbone.architecture, width=width, layers=layers)
     task = Classification(job.task.label_counts, {"pairs": pairs})
     backbone, schedule = plan_training(architecture, task, 16, 3_000, TrainingSettings(**options))
     assert (backbone.frozen_layers, schedule.epochs, schedule.peak_rate) == pytest.approx(expected)
