@@ -1,4 +1,18 @@
-# The image of every step on Kubeflow and Vertex, and of Beam's workers.
+# An image that only serves, without TFX or Beam.
+#
+#   docker build -t IMAGE --target serving .
+FROM python:3.13-slim AS serving
+COPY requirements/serving.txt /opt/bertline/
+RUN pip install --no-cache-dir --no-deps -r /opt/bertline/serving.txt
+COPY . /opt/bertline
+RUN python -m compileall -q /opt/bertline
+ENV PYTHONPATH=/opt/bertline
+USER 1000:1000
+EXPOSE 8501
+ENTRYPOINT ["python", "-m", "commands.cli.main", "serve", "--host", "0.0.0.0"]
+CMD ["/models"]
+
+# The default image, of every step on Kubeflow and Vertex, and of Beam's workers.
 #
 #   docker build -t IMAGE .
 #   docker build -t IMAGE --build-arg EXTRAS=[gpu] .

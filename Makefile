@@ -42,12 +42,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the exact pins, at the latest releases that fit. The other files hold only what they add.
-COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --group pipeline \
+# Rewrites the exact pins, at the latest releases that fit. cuda.txt and test.txt hold only what they add.
+COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate \
 	--python-version 3.13 --python-platform x86_64-manylinux_2_39
 pins:
-	$(COMPILE) --upgrade --output-file requirements/pipeline.txt
+	$(COMPILE) --group pipeline --upgrade --output-file requirements/pipeline.txt
+	$(COMPILE) --group serving --constraint requirements/pipeline.txt > requirements/serving.txt
 	for group in cuda test; do \
-		$(COMPILE) --group $$group --constraint requirements/pipeline.txt \
+		$(COMPILE) --group pipeline --group $$group --constraint requirements/pipeline.txt \
 			| grep -vxFf requirements/pipeline.txt > requirements/$$group.txt || exit; \
 	done

@@ -14,12 +14,14 @@ def main() -> None:
     import tensorflow as tf
 
     from benchmarks.common import CASES, parser_with_peer
-    from benchmarks.tables import serving, students, training, trust, whole_job
+    from benchmarks.tables import fastest_runtime, load, serving, students, training, trust, whole_job
 
     tables = {
         "training": training.report,
         "whole-job": whole_job.report,
         "serving": serving.report,
+        "fastest-runtime": fastest_runtime.report,
+        "load": load.report,
         "students": students.report_students,
         "bulk": students.report_bulk,
         "trust": trust.report,
@@ -33,7 +35,7 @@ def main() -> None:
         "--cases", nargs="+", metavar="EXAMPLE,ENCODER", type=lambda case: case.split(","), default=CASES
     )
     parser.add_argument("--precision", choices=("float32", "bfloat16"), help="of training's table, for both")
-    parser.add_argument("--sets", nargs="+", default=whole_job.SETS, help="of the whole job")
+    parser.add_argument("--sets", nargs="+", help="of the whole job and the fastest runtime")
     parser.add_argument("--encoder", default="MiniLM", help="of the whole job, for both")
     parser.add_argument("--seeds", type=int, default=1, help="how often Bertline does each whole job")
     arguments = parser.parse_args()

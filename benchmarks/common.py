@@ -105,11 +105,16 @@ def token_arrays(rows: TokenRows) -> dict[str, np.ndarray]:
 
 
 def run_peer(
-    python: str, command: str, encoder: Path, rows: TokenRows | None = None, **arguments: Any
+    python: str,
+    command: str,
+    encoder: Path,
+    rows: TokenRows | None = None,
+    script: str = "peer.py",
+    **arguments: Any,
 ) -> dict[str, Any]:
-    """Runs a command of peer.py, and returns its arrays and, under "finished", its measurements."""
+    """Runs a command of the script, and returns its arrays and, under "finished", its measurements."""
     tokens = token_arrays(rows) if rows else {}
-    with peer_command(python, command, encoder, **tokens, **arguments) as command_line:
+    with peer_command(python, command, encoder, script, **tokens, **arguments) as command_line:
         finished = measure(command_line)
         return dict(np.load(command_line[-1])) | {"finished": finished}
 

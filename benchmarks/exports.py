@@ -10,9 +10,9 @@ import onnxruntime
 
 from benchmarks.common import run_peer
 from models.export import huggingface, onnx_graph
-from models.export.onnx_operations import INPUTS
 from models.export.portable import PortableModel
 from models.export.tokenizer_files import write_tokenizer
+from models.inference.onnx_model import INPUTS
 from registry.versions import find_version
 
 _TEXTS = [

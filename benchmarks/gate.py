@@ -28,10 +28,10 @@ from evaluation.evaluated_model import EvaluatedModel, PushedModel
 from evaluation.model_outputs import ModelOutputs
 from evaluation.settings import GateSettings
 from models.hardware import detect_hardware
+from models.inference.decoders import Predictions
 from models.preparation import PreparedDataset
 from models.settings import FAST_ENCODER, TrainingSettings
 from models.split import Split
-from models.tasks.base import Predictions
 from models.tasks.head import head_outputs
 from models.tasks.serving_graph import to_dense, to_numpy
 from models.tasks.tagging.task import Tagging

@@ -1,4 +1,4 @@
-"""Public sets that have no example settings, and that played no part in choosing the defaults.
+"""Public sets that have no example settings.
 
 Each function takes the data folder and a folder to write in, and returns the settings of `bertline run`.
 """
@@ -27,6 +27,22 @@ def _tweeteval(name: str) -> Callable[[Path, Path], dict[str, Any]]:
     )
 
 
+def _clinc150(data: Path, work: Path) -> dict[str, Any]:
+    splits = json.loads((data / "clinc150" / "data_full.json").read_text())
+    rows = (
+        [{"text": text, "label": label} for text, label in splits[key]] for key in ("train", "val", "test")
+    )
+    return _write_splits(work, rows)
+
+
+def _snips(data: Path, work: Path) -> dict[str, Any]:
+    def rows(folder: Path) -> Iterable[dict[str, Any]]:
+        lines = _parallel_lines(folder / "seq.in", folder / "label")
+        return ({"text": text, "label": label} for text, label in lines)
+
+    return _write_splits(work, (rows(data / "snips" / split) for split in ("train", "valid", "test")))
+
+
 def _atis(data: Path, work: Path) -> dict[str, Any]:
     def rows(folder: Path) -> Iterable[dict[str, Any]]:
         lines = _parallel_lines(folder / "seq.in", folder / "seq.out")
@@ -47,4 +63,11 @@ def _write_splits(work: Path, splits: Iterable[Iterable[dict[str, Any]]]) -> dic
     return {setting: str(path) for setting, path in paths.items()}
 
 
-OTHER_SETS = {"sick": _sick, "emotion": _tweeteval("emotion"), "irony": _tweeteval("irony"), "atis": _atis}
+OTHER_SETS = {
+    "sick": _sick,
+    "emotion": _tweeteval("emotion"),
+    "irony": _tweeteval("irony"),
+    "atis": _atis,
+    "snips": _snips,
+    "clinc150": _clinc150,
+}

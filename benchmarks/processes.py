@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import subprocess
 import sysconfig
 import tempfile
@@ -84,7 +85,7 @@ def _time(inputs: Sequence[Any]) -> float:
 
 @contextlib.contextmanager
 def peer_command(
-    python: str, command: str, encoder: Path, script: str = "peer.py", **data: Any
+    python: str, command: str, encoder: Path, script: str = "peer.py", /, **data: Any
 ) -> Iterator[list[str]]:
     """Yields the command that runs the script on `data`. Its last argument is the output file."""
     with tempfile.TemporaryDirectory() as folder:
@@ -111,3 +112,16 @@ class PausedPeer:
         peak = peak_gigabytes(self._process.pid)
         self._process.kill()
         return peak
+
+
+@contextlib.contextmanager
+def running_server(command: Sequence[object]) -> Iterator[tuple[str, psutil.Process]]:
+    """Yields the address that the command prints once it listens, and its process."""
+    with psutil.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield (
+                next(match[0] for line in process.stderr if (match := re.search(r"http://\S+", line))),
+                process,
+            )
+        finally:
+            process.terminate()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import tempfile
 from pathlib import Path
@@ -14,11 +13,14 @@ import numpy as np
 from common.console import Console
 from common.errors import InputError
 from common.storage import local_folder
+from models.inference.decoders import Predictions
+from models.inference.model import DEFAULT_SIGNATURE, all_layers_signature
 from preprocessing.datasets.dataset import read_dataset, read_held_out
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY
 from preprocessing.labels.base import Rows, take_rows
 from preprocessing.settings import DataSettings
+from registry.records import Manifest
 from registry.versions import find_version, read_verified
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ _MIN_TOKENIZER_AGREEMENT = 0.995
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     source, output = find_version(arguments.model), Path(arguments.output).absolute()
-    read_verified(source)
+    manifest = read_verified(source)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {output} exists already. Name a new or empty folder.")
     try:
@@ -45,9 +47,9 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
 
         model, staged = PortableModel.from_version(version), Path(scratch.name, "export")
         config = model.task.head.transformers_config(model.validation)
-        rows = _test_rows(model, arguments.test_data)
+        rows = _test_rows(model, manifest, arguments.test_data)
         onnx_file = _write(model, arguments.format, staged, config)
-        findings, reason = _compare(model, onnx_file, staged, rows, arguments)
+        findings, reason = _compare(model, manifest.settings, onnx_file, staged, rows, arguments)
         if not reason:
             staged.rename(output)
     summary = {"status": "rejected" if reason else "written", "reasons": [reason] if reason else []}
@@ -61,11 +63,11 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
     return 3 if reason else 0
 
 
-def _test_rows(model: PortableModel, test_data: str | None) -> Rows:
+def _test_rows(model: PortableModel, manifest: Manifest, test_data: str | None) -> Rows:
     """Returns a sample of the test rows that the model was not trained on, read from the current files."""
     from evaluation.evaluated_model import EvaluatedModel
 
-    recorded = model.manifest.settings | {"slices": (), "unlabelled_data": None}
+    recorded = manifest.settings | {"slices": (), "unlabelled_data": None}
     label_reader = model.task.label_reader
     names = [name for name in DataSettings.model_fields if name in recorded]
     settings = DataSettings(**{name: recorded[name] for name in names})
@@ -77,7 +79,7 @@ def _test_rows(model: PortableModel, test_data: str | None) -> Rows:
         except InputError as error:
             raise InputError(f"The model's data cannot be read, so give --test-data FILE. {error}") from error
     rows = table.to_pydict()
-    is_seen = EvaluatedModel.on_disk(model.source.path, model.manifest).has_seen(rows)
+    is_seen = EvaluatedModel.on_disk(model.source.path, manifest).has_seen(rows)
     unseen = take_rows(rows, np.flatnonzero(~is_seen))
     if not unseen[LABEL]:
         raise InputError("The model was trained on every test row. Give other rows with --test-data FILE.")
@@ -107,16 +109,27 @@ def _write(model: PortableModel, export_format: str, folder: Path, config: dict[
 
 
 def _compare(
-    model: PortableModel, onnx_file: Path, folder: Path, rows: Rows, arguments: argparse.Namespace
+    model: PortableModel,
+    settings: dict[str, Any],
+    onnx_file: Path,
+    folder: Path,
+    rows: Rows,
+    arguments: argparse.Namespace,
 ) -> tuple[dict[str, Any], str | None]:
     """Returns the metrics of the export and of the SavedModel, and any reason to reject the export."""
     from models.export import parity
     from models.inference import predictor
 
-    settings, version = model.manifest.settings, str(model.source.path)
+    version = str(model.source.path)
+
+    def call_all_layers(texts: Rows, signature: str) -> Predictions:
+        # An export has no early exits.
+        name = all_layers_signature(model.manifest) if signature == DEFAULT_SIGNATURE else signature
+        return predictor.predict_many(version, texts, name)
+
     metrics = model.task.with_positive_class(settings.get("positive_class")).metrics
-    expected = metrics.predict(functools.partial(predictor.predict_many, version), rows)
-    exported = metrics.predict(parity.OnnxModel(model, onnx_file).predict, rows)
+    expected = metrics.predict(call_all_layers, rows)
+    exported = metrics.predict(parity.OnnxServingGraph(model, onnx_file).predict, rows)
     texts = {name: rows[name] for name in model.manifest.inputs}
     prompt = model.task.objective.subword_options.prompt
     agreement = parity.tokenizer_agreement(version, folder / "tokenizer.json", texts, prompt)

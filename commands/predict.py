@@ -6,21 +6,22 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from common.console import Console
 from common.errors import InputError
 from common.storage import local_folder
-from registry.records import Manifest
-from registry.versions import MODEL_FILES, find_version, read_verified
+from models.inference.chunks import split_into_chunks
+from models.inference.explanation import explain
+from models.inference.model import RUNTIME_FILES, LoadedModel
+from registry.versions import find_version, read_verified
 
 _BATCH_LINES = 256
 
 
 def main(arguments: argparse.Namespace, console: Console) -> int:
     stored_version = find_version(arguments.model)
-    manifest = read_verified(stored_version, MODEL_FILES)
+    manifest = read_verified(stored_version, RUNTIME_FILES)
     if bool(arguments.input) != bool(arguments.output) or (arguments.input and arguments.texts):
         raise InputError("Give either texts, or both --input FILE and --output FILE.")
     with console.temporary_log(), local_folder(stored_version) as version:
@@ -30,23 +31,22 @@ def main(arguments: argparse.Namespace, console: Console) -> int:
             count = score_file(version, manifest, arguments)
             console.say(f"Scored {count:,} rows into {arguments.output}")
         elif arguments.json_requests:
-            _serve_requests(str(stored_version), version, manifest, console)
+            model = LoadedModel(str(version), manifest, arguments.runtime)
+            _serve_requests(str(stored_version), model, console)
         else:
             rows = _input_rows(arguments.texts, len(manifest.inputs))
-            for prediction in _predictions(version, manifest, rows, arguments.explain):
+            model = LoadedModel(str(version), manifest, arguments.runtime)
+            for prediction in _predictions(model, rows, arguments.explain):
                 console.result(json.dumps(prediction, ensure_ascii=False))
     return 0
 
 
-def _serve_requests(name: str, version: Path, manifest: Manifest, console: Console) -> None:
+def _serve_requests(name: str, model: LoadedModel, console: Console) -> None:
     """Serves `bertline.load`: describes the model, and then prints predictions for each line of JSON."""
-    from models.inference.predictor import load
-
-    load(str(version))
-    console.result(json.dumps({"version": name, "inputs": manifest.inputs}))
+    console.result(json.dumps({"version": name, "inputs": model.manifest.inputs}))
     for request in map(json.loads, sys.stdin):
         rows = ([text.encode(errors="replace") for text in row] for row in request["rows"])
-        for prediction in _predictions(version, manifest, rows, request["explain"]):
+        for prediction in _predictions(model, rows, request["explain"]):
             console.result(json.dumps(prediction))
 
 
@@ -71,19 +71,15 @@ def _split_line(number: int, line: bytes, row_size: int) -> list[bytes]:
 
 
 def _predictions(
-    version: Path, manifest: Manifest, rows: Iterator[Sequence[bytes]], with_explanations: bool
+    model: LoadedModel, rows: Iterator[Sequence[bytes]], with_explanations: bool
 ) -> Iterator[dict[str, Any]]:
-    from models.inference.explanation import explain
-    from models.inference.predictor import predict, split_into_chunks
-    from models.tasks import task_for
-
-    task, inputs, max_length = task_for(manifest), manifest.inputs, manifest.tokens.max_length
+    inputs = model.manifest.inputs
     for batch in itertools.batched(rows, _BATCH_LINES, strict=False):
         chunks = split_into_chunks(dict(zip(inputs, zip(*batch, strict=True), strict=True)))
-        outputs = (predict(str(version), chunk) for chunk, _ in chunks)
-        predictions = itertools.chain.from_iterable(map(task.head.to_json_rows, outputs))
+        outputs = (model.predict(chunk) for chunk, _ in chunks)
+        predictions = itertools.chain.from_iterable(map(model.decoder.to_json_rows, outputs))
         for row, prediction in zip(batch, predictions, strict=True):
             texts = {name: text.decode(errors="replace") for name, text in zip(inputs, row, strict=True)}
             if with_explanations:
-                prediction["explanation"] = explain(task, str(version), texts, max_length)
+                prediction["explanation"] = explain(model, texts)
             yield {**texts, **prediction}

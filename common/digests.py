@@ -32,11 +32,7 @@ _EXCLUDED = (
     "pipeline/scheduling",
     # The `doctor`, `export` and `predict` commands
     "models/export/huggingface.py",
-    "models/export/onnx_graph.py",
-    "models/export/onnx_operations.py",
     "models/export/parity.py",
-    "models/export/portable.py",
-    "models/export/tokenizer_files.py",
     "models/inference/explanation.py",
     "models/toy_jobs.py",
     "pipeline/beam/bulk_predict.py",

@@ -1,5 +1,6 @@
 """LiveModel: outputs the version that is being served, which may not be the last one blessed."""
 
+import functools
 import os
 from collections.abc import Sequence
 
@@ -13,8 +14,9 @@ from common.storage import copy_folder, exists, local_folder
 from components import artifacts
 from components.scoring import score_on_beam
 from evaluation.evaluated_model import EvaluatedModel
-from models.inference.predictor import concatenate_predictions
-from models.tasks.base import Predictions
+from models.inference import predictor
+from models.inference.chunks import concatenate_predictions
+from models.inference.decoders import Predictions
 from preprocessing.label_names import LabelMap
 from preprocessing.labels.base import Rows
 from registry.records import CandidateManifest, Manifest
@@ -67,6 +69,7 @@ def load_model[M: CandidateManifest](
     """Returns the model in `folder`, which predicts on Beam."""
 
     def call_signature(texts: Rows, signature: str) -> Predictions:
-        return concatenate_predictions(score_on_beam(folder, texts, beam_args, scratch, signature))
+        predict = functools.partial(predictor.predict, folder, signature=signature)
+        return concatenate_predictions(score_on_beam(predict, texts, beam_args, scratch))
 
     return EvaluatedModel.load(manifest, folder, call_signature, LabelMap(label_map))

@@ -15,6 +15,7 @@ from components import artifacts
 from components.artifacts import BeamPipeline
 from components.beam_map import beam_args_of
 from components.live_model import load_live, load_model, model_folder
+from components.onnx_model import write_onnx_model
 from components.review import baseline_predictions
 from evaluation.comparison import Comparison
 from evaluation.model_outputs import ModelOutputs
@@ -45,6 +46,7 @@ def Predict(
     model: InputArtifact[Model],
     live: InputArtifact[Model],
     scores: OutputArtifact[Examples],
+    onnx_model: OutputArtifact[Model],
     data_settings: Parameter[str],
     config: Parameter[str],
     digest: Parameter[str],
@@ -73,6 +75,7 @@ def Predict(
             copy_folder(str(teacher.path), copy)
             outputs.teacher = load_model(teacher.manifest, copy, beam_args, scores.uri, {}).predict(rows)
     outputs.baseline = baseline_predictions(examples.uri, manifest, outputs.comparison)
+    write_onnx_model(onnx_model.uri, folder, manifest, examples.uri, outputs.comparison)
 
     artifacts.write(scores.uri, artifacts.PREDICTIONS, outputs.to_bytes())
     artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, _row_scores(outputs.comparison))

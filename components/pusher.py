@@ -1,16 +1,21 @@
-"""An atomic executor for TFX's Pusher. The standard one copies straight into the serving folder."""
+"""TFX's Pusher with an atomic executor. The standard one copies straight into the serving folder."""
 
 import json
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from tfx import types
-from tfx.components.pusher import executor
+from tfx.components.pusher import component, executor
+from tfx.dsl.components.base import base_component, executor_spec
+from tfx.types import standard_artifacts
+from tfx.types.component_spec import ChannelParameter
+from tfx.types.standard_component_specs import PusherSpec
 
 from common import integrity
 from common.storage import atomic_write, read_file_or_none, storage_path
 from components import artifacts
 from components.artifacts import Artifacts
+from components.onnx_model import read_onnx_model
 from evaluation.model_card import model_card
 from registry.push_check import check_in_fresh_process
 from registry.records import CandidateManifest, Decision, Evaluation, Manifest
@@ -48,10 +53,12 @@ class Executor(executor.Executor):
             withdrawn = {
                 key: digest for key, digest in serving.withdrawn().items() if digest != candidate.material
             }
+            onnx, files = read_onnx_model(input_dict["onnx_model"][0].uri)
             additions = verdict.to_json() | {"settings": config["settings"], "withdrawn": withdrawn}
+            additions["onnx"] = onnx
             manifest = Manifest(**candidate.to_json() | additions)
             labels = artifacts.read(blessing, artifacts.LABELS)
-            files = {MODEL_CARD: model_card(manifest).encode(), LABEL_RECORD: labels}
+            files |= {MODEL_CARD: model_card(manifest).encode(), LABEL_RECORD: labels}
             version = serving.push(
                 storage_path(model), manifest, over=live_version, files=files, check=check_in_fresh_process
             )
@@ -75,3 +82,18 @@ class Executor(executor.Executor):
             self._MarkNotPushed(pushed)
         else:
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
+
+
+class Spec(PusherSpec):
+    INPUTS: ClassVar = PusherSpec.INPUTS | {"onnx_model": ChannelParameter(type=standard_artifacts.Model)}
+
+
+class Pusher(component.Pusher):
+    SPEC_CLASS = Spec
+    EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(Executor)
+
+    def __init__(self, config: dict[str, Any], **inputs: types.Channel) -> None:
+        pushed_model = types.Channel(type=standard_artifacts.PushedModel)
+        spec = Spec(custom_config=json.dumps(config, sort_keys=True), pushed_model=pushed_model, **inputs)
+        # The parent's constructor is skipped because it always builds the standard PusherSpec.
+        base_component.BaseComponent.__init__(self, spec)

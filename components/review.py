@@ -11,7 +11,7 @@ from evaluation.comparison import Comparison
 from evaluation.model_outputs import ModelOutputs
 from evaluation.review import ReportContents
 from evaluation.tfidf_baseline import MAX_BASELINE_ROWS, has_baseline, tfidf_predictions
-from models.tasks.base import Predictions
+from models.inference.decoders import Predictions
 from preprocessing.datasets.sampling import sample_rows
 from registry.records import JobProfile
 from registry.serving_folder import DETAILS, SUSPECT_LABELS

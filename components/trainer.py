@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import os
+import time
 from collections.abc import Sequence
 from typing import TypeGuard
 
@@ -20,6 +21,7 @@ from components import artifacts
 from components.live_model import read_live_manifest
 from components.transformed import Digests, TransformedSplit
 from evaluation.suspect_labels import find_suspects
+from models.early_exit.fitting import with_exits
 from models.encoders.checkpoint import (
     ENCODER_FOLDER,
     VersionCheckpoint,
@@ -84,18 +86,20 @@ def run_fn(arguments: FnArgs) -> None:
     weights = _warm_start_weights(profile, parent, arguments.base_model) if parent else None
     job = Job.of(checkpoint, task, layout.max_length, splits, settings, weights)
     # These settings affect only the export, so runs that differ in them share their training checkpoints.
-    export_defaults = {"target_precision": None, "serving_precision": "float32"}
+    export_defaults = {"target_precision": None, "serving_precision": "float32", "early_exit": True}
     _, resume_digest = _training_digests(profile, settings.model_copy(update=export_defaults), *digests)
     checkpoints, job_id = arguments.custom_config["checkpoints"], digest_of(resume_digest, parent_id)[:16]
     job_folders = JobPaths(os.path.join(checkpoints, job_id), arguments.model_run_dir)
     trained = multi_worker.run_as_chief(job, job_folders) if multi_worker.role() else job.run(job_folders)
 
-    thresholds = task.objective.fit_thresholds(
-        trained.best.outputs, trained.best.targets, trained.best.validation
-    )
-    best = dataclasses.replace(trained.best, validation=trained.best.validation | thresholds)
+    best, early_exit, started = trained.best, None, time.perf_counter()
+    if settings.early_exit:
+        best, early_exit = with_exits(job.backbone, best, *splits[:2])
+    seconds = round(trained.summary["seconds"] + time.perf_counter() - started, 1)
+    thresholds = task.objective.fit_thresholds(best.outputs, best.targets, best.validation)
+    best = dataclasses.replace(best, validation=best.validation | thresholds)
     transform, dtype = SavedTransform(arguments.transform_graph_path), tf.as_dtype(settings.serving_precision)
-    write_saved_model(folder, job.backbone, best, layout, transform, profile.inputs, dtype)
+    write_saved_model(folder, job.backbone, best, layout, transform, profile.inputs, dtype, early_exit)
 
     # The earlier versions whose weights this model started from. It has seen their training rows too.
     ancestors = [str(checkpoint.path)] if _was_trained_on_labels(checkpoint) else []
@@ -108,7 +112,8 @@ def run_fn(arguments: FnArgs) -> None:
     files |= {f"{ENCODER_FOLDER}/{name}": content for name, content in encoder.items()}
     for name, content in files.items():
         artifacts.write(folder, name, content)
-    summary = trained.summary | {"validation": best.validation}
+    summary = trained.summary | {"validation": best.validation, "seconds": seconds}
+    summary |= {"pooling": job.backbone.pooling, "early_exit": early_exit}
     manifest = CandidateManifest(
         **profile.to_json(),
         format_version=FORMAT_VERSION,

@@ -9,8 +9,9 @@ from evaluation.gate import Evidence, apply_rules
 from evaluation.model_outputs import ModelOutputs
 from evaluation.paired import PairedComparison
 from evaluation.settings import GateSettings
+from models.inference.decoders import Predictions
 from models.tasks import task_for
-from models.tasks.base import Predictions, Task
+from models.tasks.base import Task
 from preprocessing.labels.base import Rows
 from registry.records import CandidateManifest, Evaluation, GateResult, Manifest
 

@@ -11,7 +11,8 @@ import numpy as np
 from evaluation.evaluated_model import EvaluatedModel
 from evaluation.gate import CLASS
 from evaluation.paired import PairedComparison
-from models.tasks.base import Predictions, Task
+from models.inference.decoders import Predictions
+from models.tasks.base import Task
 from preprocessing.datasets.near_copies import distinct_rows
 from preprocessing.features import LABEL, NEAR_COPY_KEY, SLICE_PREFIX, TEXT_COLUMNS
 from preprocessing.label_names import label_key

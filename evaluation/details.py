@@ -8,7 +8,8 @@ import numpy as np
 import scipy.stats
 
 from evaluation.comparison import Comparison
-from models.tasks.base import PredictionRecord, f1, rounded
+from models.inference.decoders import rounded
+from models.tasks.base import PredictionRecord, f1
 from models.tasks.calibration import reliability_diagram
 from preprocessing.features import KEY, LABEL, TEXT_COLUMNS
 from preprocessing.label_names import label_key

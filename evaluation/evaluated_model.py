@@ -12,8 +12,9 @@ import numpy as np
 from common.storage import read_file_or_none
 from evaluation.data_gate.label_record import LabelRecord
 from models.inference import predictor
+from models.inference.decoders import Predictions
 from models.tasks import task_for
-from models.tasks.base import Predictions, SignatureCaller, Task
+from models.tasks.base import SignatureCaller, Task
 from preprocessing.features import KEY, NEAR_COPY_KEY
 from preprocessing.label_names import LabelMap, label_key
 from preprocessing.labels.base import Rows

@@ -10,7 +10,8 @@ import numpy as np
 from common.errors import InputError
 from evaluation.comparison import Comparison, OtherModel
 from evaluation.evaluated_model import EvaluatedModel, PushedModel
-from models.tasks.base import Predictions, Task
+from models.inference.decoders import Predictions
+from models.tasks.base import Task
 from preprocessing.labels.base import Rows
 
 _COMPARISON_FIELDS = ("rows", "predictions", "other", "rows_seen_in_training", "duplicate_rows")

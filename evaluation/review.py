@@ -12,7 +12,7 @@ from common.spreadsheet import write_rows
 from evaluation.comparison import Comparison
 from evaluation.details import MAX_SHOWN_ROWS, report_details, row_for_display
 from evaluation.tfidf_baseline import MAX_BASELINE_ROWS
-from models.tasks.base import Predictions
+from models.inference.decoders import Predictions
 from preprocessing.features import KEY
 from preprocessing.labels.base import Rows
 from registry.records import JobProfile

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from models.tasks.base import Predictions, Task
+from models.inference.decoders import Predictions
+from models.tasks.base import Task
 from preprocessing.features import LABEL, TEXT_COLUMNS, WORD_PATTERN
 from preprocessing.labels.base import Rows
 

@@ -49,6 +49,7 @@ class TrainingSettings(ModelSettings):
     seed: int = Field(0, ge=0, lt=2**31)
     precision: Literal["float32", "bfloat16", "float16"] | None = None
     serving_precision: Literal["float32", "bfloat16"] = "float32"
+    early_exit: bool = True
     xla: bool | None = None
     warm_start: bool = False
     checkpoint_seconds: float = Field(30, ge=0)

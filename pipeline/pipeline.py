@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable
 
 from ml_metadata.proto.metadata_store_pb2 import ConnectionConfig
-from tfx.components import ExampleValidator, Pusher, SchemaGen, StatisticsGen, Trainer
+from tfx.components import ExampleValidator, SchemaGen, StatisticsGen, Trainer
 from tfx.dsl.components.base.base_component import BaseComponent
-from tfx.dsl.components.base.executor_spec import ExecutorClassSpec
 from tfx.orchestration.pipeline import Pipeline
 from tfx.proto import trainer_pb2
 
@@ -116,17 +115,17 @@ def _create_steps(settings: Settings, inputs: Inputs, run: str) -> Steps:
         raw_examples=examples,
         findings=data_gate.outputs["findings"],
     ).with_id("evaluator")
-    push_step = Pusher(
-        model=model,
-        model_blessing=evaluator.outputs["blessing"],
-        custom_config={
+    push_step = pusher.Pusher(
+        {
             "out": settings.out,
             "settings": settings.recorded(),
             "digest": inputs.everything,
             "live": inputs.live,
             "run": run,
         },
-        custom_executor_spec=ExecutorClassSpec(pusher.Executor),
+        model=model,
+        model_blessing=evaluator.outputs["blessing"],
+        onnx_model=predict.outputs["onnx_model"],
     ).with_id("pusher")
 
     for step in (statistics, transform):

@@ -21,3 +21,5 @@ WORD_PATTERN = rf"[{UNSPACED_LETTERS}]|{_LETTER}+(?:['’]{_LETTER}+)*"
 # The bins of the histogram of row lengths, in tokens, that each model version stores.
 LENGTH_EDGES = (8, 16, 32, 64, 128, 256, 512)
 LENGTH_NAMES = (*(f"up to {edge}" for edge in LENGTH_EDGES), f"over {LENGTH_EDGES[-1]}")
+# A text that will be truncated is read only this far. 512 words of 100 four-byte characters fit within it.
+MAX_TOKENIZED_BYTES = 256 * 1024

@@ -45,6 +45,20 @@ class LearningCurves(Record):
     validation: list[tuple[int, float]]
 
 
+class Exit(Record):
+    layers: int  # how many layers come before it
+    share: float  # of the validation texts that it answers
+
+
+class EarlyExit(Record):
+    threshold: float  # the confidence from which an exit answers
+    exits: list[Exit]
+    # The results on the validation split.
+    rows: int
+    mean_layers: float
+    changed: int  # how many answers differ from those of all layers
+
+
 class TrainingSummary(Record):
     hardware: str
     resumed_from_step: int
@@ -58,6 +72,8 @@ class TrainingSummary(Record):
     second_opinion_seconds: float | None = None  # the time taken by the out-of-fold predictions
     curves: list[LearningCurves] = []
     seconds: float | None = None
+    pooling: str | None = None  # None up to release 0.3
+    early_exit: EarlyExit | None = None
     warm_started_from: int | None  # a version number
 
 
@@ -122,6 +138,14 @@ class Evaluation(Record):
     confusions: Confusions | None = None  # None up to release 0.3
 
 
+class OnnxRuntimeMatch(Record):
+    """How the ONNX model that is stored with a version compares with its SavedModel, on test rows."""
+
+    precision: Literal["int8", "float32"]
+    rows: int
+    score_change: float  # in the mean of the row scores that the gate uses
+
+
 def _old_positive_class(fields: dict[str, Any]) -> str | None:
     """Returns the positive class that releases up to 0.3 used but did not store."""
     is_binary = fields["task"] == "classification" and len(fields["labels"]) == 2
@@ -133,6 +157,7 @@ class Manifest(Evaluation, CandidateManifest):
 
     positive_class: str | None = Field(default_factory=_old_positive_class)
     settings: dict[str, Any]  # the result of `Settings.recorded`
+    onnx: OnnxRuntimeMatch | None = None
     withdrawn: dict[str, str]  # the `material` of each `model_id` that has been rolled back
     restored_from: int | None = None  # the version that a rollback copied
     version: int = 0

@@ -79,6 +79,7 @@ class ServingFolder:
             with local_folder(source) as model:
                 shutil.copytree(model, staged, ignore=shutil.ignore_patterns(".*"))
             for name, content in (files or {}).items():
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 (staged / name).write_bytes(content)
             _write_manifest(staged, manifest.model_copy(), version)
             if check:

@@ -20,6 +20,8 @@ LABEL_RECORD = "assets.extra/label_record.npz"
 SUSPECTS = "assets.extra/suspects.json"
 # The files that a model server loads.
 MODEL_FILES = (GRAPH, "variables/")
+# The same model for ONNX Runtime, if it matched the SavedModel.
+ONNX_FOLDER, ONNX_MODEL, ONNX_TOKENIZER = "assets.extra/onnx", "model.onnx", "tokenizer.json"
 
 
 class DamagedVersion(DamagedFile):
@@ -83,7 +85,10 @@ def version_at(path: StoragePath) -> StoragePath | None:
     """Returns `path` if it is a version, the live version if it is a serving or output folder, or None."""
     if (path / GRAPH).exists() or (path.name.isdecimal() and (path / MANIFEST).exists()):
         return path
-    serving = path if path.name == "serving" and not list_folder(path / "serving") else path / "serving"
+    # A serving folder may have any name, since containers mount or copy it to paths such as /models.
+    holds_versions = any((path / str(number) / MANIFEST).exists() for number in folder_numbers(path))
+    is_serving = (holds_versions or path.name == "serving") and not list_folder(path / "serving")
+    serving = path if is_serving else path / "serving"
     live = max(version_numbers(serving), default=None)
     return None if live is None else serving / str(live)
 

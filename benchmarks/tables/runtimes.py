@@ -46,3 +46,30 @@ def saved_model(path: Path) -> Callable[[Rows], Any]:
         return model.signatures["serving_default"](**dict(zip(TEXT_COLUMNS, columns, strict=False)))
 
     return run
+
+
+def stored_runtime(path: Path) -> Callable[[Rows], Any]:
+    from models.inference.model import load_once
+
+    model = load_once(str(path), "auto")
+    return lambda rows: model.predict(_columns(rows))
+
+
+def over_http(url: str) -> Callable[[Rows], Any]:
+    import http.client
+    import urllib.parse
+
+    import orjson
+
+    address = urllib.parse.urlsplit(url)
+    connection = http.client.HTTPConnection(address.netloc)
+
+    def run(rows: Rows) -> Any:
+        connection.request("POST", f"{address.path}:predict", orjson.dumps({"inputs": _columns(rows)}))
+        return orjson.loads(connection.getresponse().read())["outputs"]
+
+    return run
+
+
+def _columns(rows: Rows) -> dict[str, Sequence[str]]:
+    return dict(zip(TEXT_COLUMNS, zip(*rows, strict=True), strict=False))

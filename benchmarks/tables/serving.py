@@ -10,8 +10,10 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
+import onnx
 import tensorflow as tf
 import tokenizers
+from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
 from benchmarks.common import ENCODERS, Case, print_row, run_peer
@@ -20,6 +22,7 @@ from benchmarks.tables import runtimes
 from benchmarks.tables.runtimes import Rows
 from models.export.saved_model import write_saved_model
 from models.hardware import detect_hardware
+from models.preparation import PreparedDataset
 from models.training.learner import Learner
 from models.training.loop import Candidate
 
@@ -66,7 +69,7 @@ def sample(case: Case) -> Rows:
     return list(zip(*texts, strict=True))[: 32 * batches]
 
 
-def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Path, Path]:
+def peer_files(case: PreparedDataset, encoder: str, folder: Path, python: str) -> tuple[Path, Path]:
     model, rules = folder.parent / f"peer-{encoder}.onnx", folder / "peer-tokenizer.json"
     if not model.exists():
         if encoder in _PUBLISHED:
@@ -81,6 +84,14 @@ def peer_files(case: Case, encoder: str, folder: Path, python: str) -> tuple[Pat
     )
     tokenizer.save(str(rules))
     return model, rules
+
+
+def in_int8(peer: Path) -> Path:
+    """Returns the peer after ONNX Runtime's dynamic quantization, which covers its fused attention too."""
+    if not (path := peer.with_stem(f"{peer.stem}-int8")).exists():
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        quantize_dynamic(peer, path, ["MatMul", "Attention"], extra_options=options)
+    return path
 
 
 def compare(

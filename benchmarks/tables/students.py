@@ -5,9 +5,6 @@ import csv
 import json
 from pathlib import Path
 
-import onnx
-from onnxruntime.quantization import quantize_dynamic
-
 from benchmarks.common import Case, print_row
 from benchmarks.processes import BERTLINE, Contestant, measure
 from benchmarks.scale import write_rows
@@ -18,16 +15,14 @@ _BULK_ROWS, _CALL_ROWS, _CALLS = 100_000, 2048, 5
 
 
 def report_students(arguments: argparse.Namespace) -> None:
-    case, teacher = Case("banking77", arguments.data), whole_job.banking_model(arguments)
+    case, teacher = Case("banking77", arguments.data), whole_job.trained_model("banking77", arguments)
     student = teacher.with_name("student")
     if not student.exists():
         whole_job.run("banking77", arguments, student.name, f"--teacher={teacher}")
     peer, tokenizer = serving.peer_files(case, "MiniLM", teacher, arguments.peer)
-    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    quantize_dynamic(peer, peer.with_stem("peer-int8"), ["MatMul", "Attention"], extra_options=options)
     builds = {
         "the peer": (runtimes.onnx_runtime, peer, tokenizer),
-        "the peer, int8": (runtimes.onnx_runtime, peer.with_stem("peer-int8"), tokenizer),
+        "the peer, int8": (runtimes.onnx_runtime, serving.in_int8(peer), tokenizer),
     }
     accuracies = {}
     for name, out in (("teacher", teacher), ("student", student)):
@@ -56,7 +51,7 @@ def report_students(arguments: argparse.Namespace) -> None:
 
 def report_bulk(arguments: argparse.Namespace) -> None:
     """Compares bulk `predict` with large direct calls to the SavedModel, timed before and after it."""
-    teacher, table = whole_job.banking_model(arguments), Path(arguments.work, "bulk.csv")
+    teacher, table = whole_job.trained_model("banking77", arguments), Path(arguments.work, "bulk.csv")
     write_rows(arguments.data / "banking77" / "train.csv", table, _BULK_ROWS)
     with table.open(newline="") as file:
         rows = [(row["text"],) for row in csv.DictReader(file)][: _CALLS * _CALL_ROWS]

@@ -12,8 +12,8 @@ from benchmarks.common import print_row
 from benchmarks.tables import whole_job
 from models.inference import predictor
 from models.inference.explanation import explain
-from models.tasks import task_for
-from registry.versions import find_version, read_manifest
+from models.inference.model import load_once
+from registry.versions import find_version
 
 _PLANTED_FRACTION, _TOP_SUSPECTS = 0.05, 100
 _EXPLAINED_TEXTS, _DELETED_WORDS = 200, 2
@@ -23,7 +23,7 @@ def report(arguments: argparse.Namespace) -> None:
     print_row("Trust", "Result", heading=True)
     print_row("Suspects", _suspects(arguments))
     # Only the target differs, so this run reuses the earlier training checkpoint and only exports again.
-    out = whole_job.banking_model(arguments)
+    out = whole_job.trained_model("banking77", arguments)
     _, summary = whole_job.run("banking77", arguments, out.name, "--set=target_precision=0.98", again=True)
     print_row("Abstaining", next(reason for reason in summary["reasons"] if "target" in reason))
     print_row(
@@ -58,9 +58,9 @@ def _suspects(arguments: argparse.Namespace) -> str:
 
 
 def _explanations(model: str, rows: list[dict[str, Any]]) -> str:
-    manifest, rng, drops = read_manifest(Path(model)), random.Random(0), []
+    rng, drops = random.Random(0), []
     for row in rng.sample(rows, _EXPLAINED_TEXTS):
-        words = explain(task_for(manifest), model, {"text": row["text"]}, manifest.tokens.max_length)
+        words = explain(load_once(model, "auto"), {"text": row["text"]})
         variants = [row["text"]]
         for chosen in (words[:_DELETED_WORDS], rng.sample(words, min(_DELETED_WORDS, len(words)))):
             deleted = {offset for word in chosen for offset in range(word["start"], word["end"])}

@@ -16,7 +16,7 @@ from models.preparation import PreparedDataset, text_columns
 from preprocessing.features import LABEL
 from preprocessing.labels.spans import spans_in
 
-SETS = ("banking77", "sst2", "stsb", "toxic", *OTHER_SETS)
+SETS = ("banking77", "sst2", "stsb", "toxic", "sick", "emotion", "irony", "atis")
 # The peer's learning rates and epochs: the defaults of transformers' Trainer, and its best on Banking77.
 _RECIPES = ((5e-5, 3), (2e-4, 5))
 _METRICS = {"classification": "accuracy", "regression": "pearson", "multilabel": "micro_f1", "tagging": "f1"}
@@ -27,13 +27,13 @@ def report(arguments: argparse.Namespace) -> None:
     columns = ("Bertline", *recipes, "Difference", "Ratio", "Fixed cost", "Peak GB: ours, theirs")
     print_row("Set, metric", *columns, heading=True)
     encoder = ENCODERS.get(arguments.encoder, arguments.encoder)
-    for name in arguments.sets:
+    for name in arguments.sets or SETS:
         runs = [
             run(name, arguments, f"{name}-{seed}", f"--encoder={encoder}", f"--set=seed={seed}")
             for seed in range(arguments.seeds)
         ]
-        settings = settings_of(_options(name, arguments), encoder)
-        prepared, metric = PreparedDataset(dataset_of(settings), settings), _METRICS[settings.task]
+        prepared = prepare(name, arguments, encoder)
+        metric = _METRICS[prepared.settings.task]
         peers = [_run_recipe(prepared, arguments.peer, *recipe) for recipe in _RECIPES]
         best = max(peers, key=lambda peer: peer["score"])
         score = np.mean([summary["metrics"][metric] for _, summary in runs])
@@ -48,6 +48,11 @@ def report(arguments: argparse.Namespace) -> None:
             f"{max(finished.gigabytes for finished, _ in runs):.1f}, {best['finished'].gigabytes:.1f}",
         )
     print(f"\nThe peer is {best['versions']}.")
+
+
+def prepare(name: str, arguments: argparse.Namespace, encoder: str) -> PreparedDataset:
+    settings = settings_of(_options(name, arguments), encoder)
+    return PreparedDataset(dataset_of(settings), settings)
 
 
 def _options(name: str, arguments: argparse.Namespace) -> list[str]:
@@ -69,11 +74,11 @@ def run(
     return finished, json.loads(finished.output)
 
 
-def banking_model(arguments: argparse.Namespace) -> Path:
-    """Returns the output folder of the first Banking77 run, and does that run if it is missing."""
-    out = Path(arguments.work, "banking77-0").absolute()
+def trained_model(name: str, arguments: argparse.Namespace) -> Path:
+    """Returns the output folder of a set's first run on MiniLM, and does that run if it is missing."""
+    out = Path(arguments.work, f"{name}-0").absolute()
     if not out.exists():
-        run("banking77", arguments, out.name)
+        run(name, arguments, out.name, f"--encoder={ENCODERS['MiniLM']}")
     return out
 
 

@@ -39,7 +39,10 @@ def build_parser() -> argparse.ArgumentParser:
     predict.add_argument("--text", metavar="COLUMN", action="append", default=[], help=_TEXT_HELP)
     predict.add_argument("--explain", action="store_true", help="list the words behind each prediction")
     predict.add_argument("--json-requests", action="store_true", help=argparse.SUPPRESS)
+    _add_runtime(predict)
     _add_set(predict)
+
+    _add_serve_options(command("serve", "serve the live version over HTTP, with TF Serving's REST API"))
 
     evaluate = command("evaluate", "score a version on a labelled file, and write a report")
     evaluate.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
@@ -117,6 +120,28 @@ def build_parser() -> argparse.ArgumentParser:
     step.add_argument("--json_serialized_inputs_spec_args", required=True)
     step.add_argument("--in-training-job", action="store_true")
     return parser
+
+
+def _add_serve_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL_HELP)
+    add("--port", metavar="PORT", type=int, default=8501, help="default: %(default)s; 0 takes a free one")
+    add("--host", metavar="ADDRESS", default="127.0.0.1", help="default: %(default)s, this machine only")
+    add("--name", metavar="NAME", help="the model's name in URLs (default: the output folder's)")
+    add("--log", metavar="FOLDER", help="keep each text and its prediction there (default: keep nothing)")
+    add("--token-file", metavar="FILE", help="holds a bearer token to require (default: $BERTLINE_TOKEN)")
+    add("--max-bytes", metavar="N", type=int, default=2**20, help="of a request (default: %(default)s)")
+    add("--max-queue", metavar="N", type=int, default=256, help="waiting requests (default: %(default)s)")
+    _add_runtime(parser)
+
+
+def _add_runtime(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--runtime",
+        choices=("auto", "saved-model"),
+        default="auto",
+        help="auto (default) uses ONNX Runtime if the version has a model for it that matches its SavedModel",
+    )
 
 
 def _add_kubeflow_actions(parser: argparse.ArgumentParser) -> None:

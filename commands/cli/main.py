@@ -16,6 +16,7 @@ from pipeline import environment
 # A command's module has a `main(arguments, console)` that returns the exit status. It is `commands.NAME`,
 # except for these.
 _OTHER_MODULES = {
+    "serve": "commands.server.command",
     "tune": "commands.tune.command",
     "worker-pool": "commands.worker_pool",
     "step": "pipeline.kubeflow.step",

@@ -365,13 +365,32 @@ class _Google(_Pretrained):
         return found[0]
 
 
-class VersionCheckpoint(Checkpoint):
+class ExportedCheckpoint(Checkpoint):
+    """The encoder in a SavedModel that Trainer exported."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        super().__init__(name, path / ENCODER_FOLDER / "config.json")
+        self.path, self.vocabulary = path, vocabulary.read_vocabulary(self.folder)
+
+    def files(self) -> list[Path]:
+        return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])
+
+    def check_weights(self) -> None:
+        for _ in _read_exported(str(self.path)):
+            pass
+
+    def weights(self, head: str | None = None) -> Arrays:
+        keep_head = head is not None and head == self.config["bertline"]["head"]
+        stored = _read_exported(str(self.path))
+        return {name: value for name, value in stored if keep_head or not name.startswith("head/")}
+
+
+class VersionCheckpoint(ExportedCheckpoint):
     """A model that Bertline pushed, used as an encoder, a teacher or the source of an export."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.manifest = read_verified(path)
-        super().__init__(name, path / ENCODER_FOLDER / "config.json")
-        self.path, self.vocabulary = path, vocabulary.read_vocabulary(self.folder)
+        super().__init__(name, path)
         self.embeds_texts = self.config["bertline"]["embeds_texts"]
         options, inherited = self.manifest.task_options, self.config["bertline"].get("pooling", "mean")
         self.sentence_modules = SentenceModules(
@@ -381,19 +400,10 @@ class VersionCheckpoint(Checkpoint):
             projections=stored_projections(options),
         )
 
-    def files(self) -> list[Path]:
-        return sorted([*self.folder.iterdir(), *(self.path / "variables").iterdir()])
-
     def check_weights(self) -> None:
         # Where the manifest has checksums, `read_verified` has already compared the files with them.
         if not self.manifest.files:
-            for _ in _read_exported(str(self.path)):
-                pass
-
-    def weights(self, head: str | None = None) -> Arrays:
-        keep_head = head is not None and head == self.config["bertline"]["head"]
-        stored = _read_exported(str(self.path))
-        return {name: value for name, value in stored if keep_head or not name.startswith("head/")}
+            super().check_weights()
 
 
 def encoder_files(source: Checkpoint, layers: int, head: str | None, embeds_texts: bool) -> dict[str, bytes]:

@@ -47,11 +47,14 @@ def encode(
 
     The layers compute in `dtype`. Leave out `dropout` only if no gradient will be taken.
     """
-    ops = _TensorFlowOperations(architecture, weights, batch, dropout, dtype)
-    start = cached_layers or CachedLayers(
-        0, embed(ops, architecture, batch.token_ids, batch.positions, batch.segment_ids)
-    )
+    ops = TensorFlowOperations(architecture, weights, batch, dropout, dtype)
+    start = cached_layers or embeddings(architecture, weights, batch)
     return tf.cast(run_layers(ops, architecture, start.hidden, start.layers, output_positions), tf.float32)
+
+
+def embeddings(architecture: Architecture, weights: Weights, batch: PackedBatch) -> CachedLayers:
+    ops = TensorFlowLayers(architecture, weights)
+    return CachedLayers(0, embed(ops, architecture, batch.token_ids, batch.positions, batch.segment_ids))
 
 
 class TensorFlowLayers:
@@ -101,7 +104,7 @@ class TensorFlowLayers:
         return tf.nn.bias_add(logits, self._weights[f"{name}/bias"])
 
 
-class _TensorFlowOperations(TensorFlowLayers):
+class TensorFlowOperations(TensorFlowLayers):
     """Implements `operations.Operations` for one batch."""
 
     def __init__(

@@ -13,7 +13,7 @@ from models.encoders.operations import Layers, Operations
 
 
 def embed[Tensor](
-    ops: Operations[Tensor],
+    ops: Layers[Tensor],
     architecture: Architecture,
     token_ids: Tensor,
     positions: Tensor,
@@ -32,7 +32,7 @@ def embed[Tensor](
     return _norm(ops, architecture, "norm", hidden)
 
 
-def _with_neighbours[Tensor](ops: Operations[Tensor], words: Tensor, positions: Tensor) -> Tensor:
+def _with_neighbours[Tensor](ops: Layers[Tensor], words: Tensor, positions: Tensor) -> Tensor:
     """Returns each token's vector between the next token's and the previous one's, or zeros at the ends."""
     # A token at position 0 begins a sequence, so it and the token before it are not neighbours.
     has_previous = ops.gather(ops.constant(np.array([[0.0], [1.0]])), ops.minimum(positions, 1))
@@ -40,7 +40,7 @@ def _with_neighbours[Tensor](ops: Operations[Tensor], words: Tensor, positions: 
     return ops.concatenate([following, words, ops.multiply(ops.roll(words, 1), has_previous)])
 
 
-def _norm[Tensor](ops: Operations[Tensor], architecture: Architecture, name: str, inputs: Tensor) -> Tensor:
+def _norm[Tensor](ops: Layers[Tensor], architecture: Architecture, name: str, inputs: Tensor) -> Tensor:
     return ops.affine(name, inputs) if architecture.affine_norms else ops.layer_norm(name, inputs)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -16,34 +17,53 @@ from onnx import TensorProto, helper, numpy_helper
 from models.encoders.architecture import WORD_EMBEDDINGS, Architecture
 from models.encoders.checkpoint import Arrays
 from models.encoders.transformer import embed, run_layers
+from models.inference.onnx_model import INPUTS
 
-INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_OPSET, _IR_VERSION = 17, 8
+_IR_VERSION = 8
 _END = 2**62  # a slice that stops here runs to the end of its axis
 # A protocol buffer is limited to 2 GB, so larger weights go in a separate file.
-_MAX_INLINE_BYTES = 1_900_000_000
+MAX_INLINE_BYTES = 1_900_000_000
 
 
 class Graph:
     """An ONNX graph under construction. It implements `operations.Operations`, with names as tensors."""
 
+    opsets: Sequence[tuple[str, int]] = (("", 17),)
+
     def __init__(self, architecture: Architecture, weights: Arrays) -> None:
-        self._architecture, self.weights, op = architecture, dict(weights), self.op
+        self._architecture, self.weights = architecture, dict(weights)
+        self._begin("")
+        self.use_mask("attention_mask")
+
+    def _begin(self, prefix: str) -> None:
+        self._prefix = prefix  # keeps a subgraph's names apart from those around it
         self._nodes: list[Any] = []
         self._declared_shapes: list[Any] = []
         self._constants: Arrays = {}
-        flat_mask = op("Reshape", "attention_mask", [-1])
+
+    def subgraph(self) -> Self:
+        """Returns an empty graph that can read this one's tensors, for a branch of an If."""
+        graph = copy.copy(self)
+        graph._begin(f"{self._prefix}{len(self._nodes)}.")
+        # Each subgraph takes a node's number for itself.
+        self.op("Identity", 0)
+        return graph
+
+    def use_mask(self, mask: str) -> None:
+        """Makes the layers that follow work on the rows of this attention mask."""
+        self.mask, op = mask, self.op
+        flat_mask = op("Reshape", mask, [-1])
         # For the mask [[1, 1, 0], [1, 0, 0]], `_real_indices` is [0, 1, 3]: where the real tokens are in the
-        # flattened batch. `_grid` is [[0, 1, 1], [2, 2, 2]]: which real token to put in each padded position.
+        # flattened batch. `grid` is [[0, 1, 1], [2, 2, 2]]: which real token to put in each padded position.
         self._real_indices = op("Reshape", op("NonZero", flat_mask), [-1])
         token_numbers = op("Max", op("Sub", op("CumSum", flat_mask, 0), 1), 0)
-        self._grid = op("Reshape", token_numbers, op("Shape", "attention_mask"))
-        self._mask = op("Cast", "attention_mask", to=TensorProto.FLOAT)
-        self._padding_bias = op("Mul", op("Sub", self._mask, 1.0), 1e30)
+        self.grid = op("Reshape", token_numbers, op("Shape", mask))
+        self._float_mask = op("Cast", mask, to=TensorProto.FLOAT)
+        self._padding_bias = op("Mul", op("Sub", self._float_mask, 1.0), 1e30)
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
         """Adds a node and returns its output's name. Each input is a tensor's name or a constant."""
-        output, names = f"{kind}_{len(self._nodes)}", []
+        output, names = f"{self._prefix}{kind}_{len(self._nodes)}", []
         for index, value in enumerate(inputs):
             names.append(value if isinstance(value, str) else f"{output}_{index}")
             if not isinstance(value, str):
@@ -52,31 +72,41 @@ class Graph:
         self._nodes.append(helper.make_node(kind, names, [output], output, **attributes))
         return output
 
+    def to_proto(self, inputs: Sequence[Any], result: str, name: str, shape: list[str | int] | None) -> Any:
+        """Returns the GraphProto, whose one output has this name and shape."""
+        nodes = [*self._nodes, helper.make_node("Identity", [result], [self._prefix + name])]
+        outputs = [helper.make_tensor_value_info(self._prefix + name, TensorProto.FLOAT, shape)]
+        proto = helper.make_graph(nodes, "bertline", inputs, outputs, value_info=self._declared_shapes)
+        proto.initializer.extend(
+            numpy_helper.from_array(value, key) for key, value in self._constants.items()
+        )
+        return proto
+
     def save(self, path: Path, result: str, output_name: str, shape: list[str | int]) -> None:
-        nodes = [*self._nodes, helper.make_node("Identity", [result], [output_name])]
-        describe = helper.make_tensor_value_info
-        inputs = [describe(name, TensorProto.INT64, ["batch", "tokens"]) for name in INPUTS]
-        outputs = [describe(output_name, TensorProto.FLOAT, shape)]
+        inputs = [
+            helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "tokens"]) for name in INPUTS
+        ]
         proto = helper.make_model(
-            helper.make_graph(nodes, "bertline", inputs, outputs, value_info=self._declared_shapes),
-            opset_imports=[helper.make_opsetid("", _OPSET)],
+            self.to_proto(inputs, result, output_name, shape),
+            opset_imports=[helper.make_opsetid(*opset) for opset in self.opsets],
             ir_version=_IR_VERSION,
         )
-        for name, value in self._constants.items():
-            proto.graph.initializer.append(numpy_helper.from_array(value, name))
-        is_large = sum(value.nbytes for value in self._constants.values()) > _MAX_INLINE_BYTES
+        is_large = sum(value.nbytes for value in self._constants.values()) > MAX_INLINE_BYTES
         onnx.save(proto, str(path), save_as_external_data=is_large, location=f"{path.name}.data")
 
-    def encode(self) -> str:
-        """Returns the encoder's output for the real tokens, as [real tokens, width]."""
-        positions = self.op("CumSum", "attention_mask", 1, exclusive=1)
-        inputs = map(self._unpad, ("input_ids", positions, "token_type_ids"))
-        hidden = run_layers(self, self._architecture, embed(self, self._architecture, *inputs))
-        return self.op("Flatten", hidden, axis=2)
+    def embed(self) -> str:
+        """Returns the embeddings of the real tokens, as [real tokens, width]."""
+        positions = self.op("CumSum", self.mask, 1, exclusive=1)
+        return embed(self, self._architecture, *map(self.unpad, ("input_ids", positions, "token_type_ids")))
+
+    def run_layers(self, hidden: str, first_layer: int = 0, layers: int | None = None) -> str:
+        """Returns the real tokens' vectors after `layers` layers in all, or after the whole encoder."""
+        architecture = self._architecture if layers is None else self._architecture.lowest_layers(layers)
+        return self.op("Flatten", run_layers(self, architecture, hidden, first_layer), axis=2)
 
     def pad(self, values: str) -> str:
         """Returns the real tokens' vectors as [batch, tokens, width]."""
-        return self.gather(values, self._grid)
+        return self.gather(values, self.grid)
 
     def pool(self, kind: str, padded: str) -> str:
         op = self.op
@@ -84,13 +114,19 @@ class Graph:
             return op("Gather", padded, 0, axis=1)
         if kind == "max":
             masked = op("Add", padded, op("Unsqueeze", self._padding_bias, [2]))
-            return op("ReduceMax", masked, axes=[1], keepdims=0)
-        token_weights = op("Unsqueeze", op("Div", self._mask, op("ReduceSum", self._mask, [1])), [1])
+            return self.row_max(masked)
+        token_weights = op(
+            "Unsqueeze", op("Div", self._float_mask, op("ReduceSum", self._float_mask, [1])), [1]
+        )
         return op("Squeeze", op("MatMul", token_weights, padded), [1])
 
     def weight(self, name: str) -> str:
-        self._constants[name] = self.weights[name]
-        return name
+        return self.initializer(name, self.weights[name])
+
+    def initializer(self, name: str, values: np.ndarray) -> str:
+        """Returns a constant that keeps its dtype, and is stored once however often it is asked for."""
+        self._constants[self._prefix + name] = values
+        return self._prefix + name
 
     def constant(self, values: np.ndarray) -> str:
         return self.op("Identity", values)
@@ -132,6 +168,12 @@ class Graph:
     def split(self, values: str, sizes: list[int]) -> list[str]:
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [self.op("Slice", values, [start], [end], [-1]) for start, end in bounds]
+
+    def softmax(self, logits: str) -> str:
+        return self.op("Softmax", logits, axis=-1)
+
+    def row_max(self, values: str) -> str:
+        return self.op("ReduceMax", values, axes=[1], keepdims=0)
 
     def cos(self, values: str) -> str:
         return self.op("Cos", values)
@@ -178,18 +220,18 @@ class Graph:
     residual_dropout = to_compute_dtype = dropout
 
     def attention_grid(self, layers: int) -> _PaddedAttention:
-        return _PaddedAttention(self, self._architecture, self._grid, self._real_indices, self._padding_bias)
+        return _PaddedAttention(self, self._architecture, self.grid, self._real_indices, self._padding_bias)
 
     def start_layers(self, hidden: str, layers: int) -> str:
         return self.as_one_sequence(hidden, self._architecture.width)
 
-    def _unpad(self, padded: str) -> str:
+    def unpad(self, padded: str) -> str:
         return self.gather(self.op("Reshape", padded, [-1]), self._real_indices)
 
     def as_one_sequence(self, values: str, width: int) -> str:
         """Returns [1, real tokens, width]. ONNX Runtime fuses bias, sum and norm only at a known rank 3."""
         result = self.op("Reshape", values, [1, -1, width])
-        shape = helper.make_tensor_value_info(result, TensorProto.FLOAT, [1, "real", width])
+        shape = helper.make_tensor_value_info(result, TensorProto.FLOAT, [1, f"{self._prefix}real", width])
         self._declared_shapes.append(shape)
         return result
 
@@ -206,7 +248,7 @@ class _PaddedAttention:
         heads, head = architecture.heads, np.arange(architecture.heads)
         token_starts = op("Unsqueeze", op("Mul", grid, 3 * heads), [1])
         self._qkv_indices = [op("Add", token_starts, (part * heads + head)[:, None]) for part in range(3)]
-        self._length = length = op("Shape", "attention_mask", start=1)
+        self._length = length = op("Shape", graph.mask, start=1)
         real = op("Unsqueeze", real_indices, [1])
         sequence_heads = op("Add", op("Mul", op("Div", real, length), heads), head)
         self._unpad_indices = op("Add", op("Mul", sequence_heads, length), op("Mod", real, length))
@@ -258,6 +300,6 @@ class _PaddedAttention:
         if position_scores:
             scores = op("Add", scores, position_scores)
         scores = op("Add", op("Mul", scores, architecture.attention_scale), attention_bias)
-        context = op("MatMul", op("Softmax", scores, axis=-1), value)
+        context = op("MatMul", self._graph.softmax(scores), value)
         context = op("Gather", op("Flatten", context, axis=3), self._unpad_indices)
         return self._graph.as_one_sequence(context, architecture.attention_width)

@@ -9,10 +9,11 @@ import onnxruntime
 import tensorflow as tf
 import tokenizers
 
-from models.export.onnx_operations import INPUTS
 from models.export.portable import PortableModel
 from models.inference import predictor
-from models.tasks.base import Predictions
+from models.inference.chunks import concatenate_predictions, split_into_chunks
+from models.inference.decoders import Predictions
+from models.inference.onnx_model import INPUTS
 from models.tasks.serving_graph import ServingGraph, to_dense, to_numpy
 from models.training.backbones import EncoderBackbone
 from preprocessing.batching.packing import padded
@@ -21,7 +22,7 @@ from preprocessing.tokenization.sequences import Layout, Sequences
 from preprocessing.tokenization.tokenizer import Tokenizer
 
 
-class OnnxModel(ServingGraph):
+class OnnxServingGraph(ServingGraph):
     """A serving graph in which ONNX Runtime computes the encoder and the head."""
 
     def __init__(self, model: PortableModel, path: Path) -> None:
@@ -38,9 +39,9 @@ class OnnxModel(ServingGraph):
         head = self._model.task.head
         functions = {"serving_default": functools.partial(head.serve, self), **head.extra_signatures(self)}
         function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
-        return predictor.concatenate_predictions(
+        return concatenate_predictions(
             to_numpy(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
-            for chunk, _ in predictor.split_into_chunks(texts)
+            for chunk, _ in split_into_chunks(texts)
         )
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from models.encoders.checkpoint import Arrays, VersionCheckpoint, exported_weights
+from models.encoders.checkpoint import Arrays, ExportedCheckpoint, VersionCheckpoint, exported_weights
 from models.tasks import task_for
 from models.tasks.base import Task
 from models.tasks.head import is_trainable
-from registry.records import Manifest
+from registry.records import CandidateManifest
 
 
 class ExportedHead(NamedTuple):
@@ -34,18 +34,23 @@ _HEADS = {
 class PortableModel:
     """A model whose feature standardization and calibration are folded into the head's dense layers."""
 
-    source: VersionCheckpoint
-    manifest: Manifest
+    source: ExportedCheckpoint
+    manifest: CandidateManifest
     task: Task
     weights: Arrays
+    trained_pooling: str
 
     @classmethod
     def from_version(cls, version: Path) -> Self:
         source = VersionCheckpoint(str(version), version)
-        manifest = source.manifest
-        task, stored = task_for(manifest), exported_weights(str(version))
+        pooling = task_for(source.manifest).pooling(source.manifest.settings["pooling"], source)
+        return cls.of(source, source.manifest, pooling)
+
+    @classmethod
+    def of(cls, source: ExportedCheckpoint, manifest: CandidateManifest, pooling: str) -> Self:
+        task, stored = task_for(manifest), exported_weights(str(source.path))
         weights = {name: value for name, value in stored.items() if is_trainable(name)}
-        model = cls(source, manifest, task, weights)
+        model = cls(source, manifest, task, weights, pooling)
         if layers := model.dense_layers:
             first, last = layers[0], layers[-1]
             weights[f"{first}/kernel"] = kernel = weights[f"{first}/kernel"] * stored["head/gain"]
@@ -70,8 +75,15 @@ class PortableModel:
     @property
     def pooling(self) -> str | None:
         """The kind of pooling, or None if the head reads every token."""
-        pooling = self.task.pooling(self.manifest.settings["pooling"], self.source)
-        return pooling if self.head.is_pooled else None
+        return self.trained_pooling if self.head.is_pooled else None
+
+    @property
+    def output_width(self) -> int:
+        if self.head.kind == "dense":
+            return len(self.weights["head/output/bias"])
+        if self.head.kind == "masked_lm":
+            return self.source.architecture.vocabulary_size
+        return self.task.objective.embedding_width(self.source.architecture)
 
     @property
     def dense_layers(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Writes the SavedModel, which takes raw text."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,14 +10,17 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from common.storage import make_folder
+from models.early_exit.graph import EarlyExitGraph
 from models.encoders.architecture import is_kernel, layer_number
 from models.export.serving_check import WARMUP_FILE
+from models.inference.model import ALL_LAYERS_SIGNATURE
 from models.tasks.base import Metrics
 from models.tasks.serving_graph import Results, ServingGraph, Texts, on_cpu, to_dense
 from models.training.backbones import EncoderBackbone
 from models.training.loop import Candidate
 from preprocessing.features import TEXT_COLUMNS
 from preprocessing.tokenization.sequences import Layout, TokenizedTexts
+from registry.records import EarlyExit
 
 # These are invented, since the warm-up file ships with the model. They also exercise Unicode handling.
 _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MASK] me with this, please? " * 8)
@@ -25,6 +29,7 @@ _WARMUP_TEXTS = ("ÉCOLE café, 東京 and a plain sentence.", "", "Can you [MAS
 class TrainedTask(NamedTuple):
     backbone: EncoderBackbone
     validation: Metrics
+    early_exit: EarlyExit | None = None
 
 
 def write_saved_model(
@@ -35,9 +40,10 @@ def write_saved_model(
     transform: Callable[[Texts], list[TokenizedTexts]],
     inputs: Sequence[str],
     dtype: tf.DType = tf.float32,
+    early_exit: EarlyExit | None = None,
 ) -> None:
     """Writes a SavedModel for one task, whose encoder layers compute in `dtype`."""
-    tasks = {backbone.task.name: TrainedTask(backbone, model.validation)}
+    tasks = {backbone.task.name: TrainedTask(backbone, model.validation, early_exit)}
     write_tasks(folder, tasks, model.weights, layout, transform, inputs, dtype)
 
 
@@ -64,7 +70,14 @@ def write_tasks(
         }
     first = next(iter(tasks.values()))
     graph = ServingGraph(first.backbone, weights | rounded, first.validation, layout, transform, dtype)
-    heads = [(name, task.backbone.task.head, graph.for_task(*task)) for name, task in tasks.items()]
+    heads, extra_signatures = [], []
+    for name, (backbone, validation, early_exit) in tasks.items():
+        head, full = backbone.task.head, graph.for_task(backbone, validation)
+        heads.append((name, head, EarlyExitGraph(full, head, early_exit) if early_exit else full))
+        functions = head.extra_signatures(full)
+        if early_exit:
+            functions[ALL_LAYERS_SIGNATURE] = functools.partial(head.serve, full)
+        extra_signatures.append((name, functions))
     specs = {name: tf.TensorSpec([None], tf.string, name) for name in inputs}
 
     @tf.function(input_signature=[specs], autograph=False)
@@ -106,8 +119,8 @@ def write_tasks(
         "tokenize": signature(on_cpu(tokenize), inputs),
         "embed": signature(on_cpu(graph.embed), TEXT_COLUMNS[:1]),
     }
-    for name, head, task_graph in heads:
-        for key, function in _prefixed(name, head.extra_signatures(task_graph)).items():
+    for name, functions in extra_signatures:
+        for key, function in _prefixed(name, functions).items():
             signatures[key] = signature(on_cpu(function), inputs, name)
     module = tf.Module()
     module.weights, module.rounded, module.transform = weights, rounded, transform

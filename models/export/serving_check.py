@@ -32,9 +32,9 @@ _TOLERANCE = 1e-2
 _BFLOAT16_TOLERANCE = 0.1
 
 
-def _saved_graph(folder: str) -> Any:
-    """Returns a SavedModel's GraphDef without loading its ops. TensorFlow has no documented API for this."""
-    return saved_model_utils.get_meta_graph_def(folder, "serve").graph_def
+def meta_graph(folder: str) -> Any:
+    """Returns a SavedModel's MetaGraphDef without loading its ops. TensorFlow documents no API for it."""
+    return saved_model_utils.get_meta_graph_def(folder, "serve")
 
 
 def _op_names(graph: Any) -> set[str]:
@@ -53,7 +53,7 @@ def _missing_ops(names: Collection[str]) -> list[str]:
 
 def check(folder: str) -> str | None:
     """Returns a description of the first problem found, or None."""
-    if missing := _missing_ops(_op_names(_saved_graph(folder))):
+    if missing := _missing_ops(_op_names(meta_graph(folder).graph_def)):
         return f"stock TF Serving lacks the ops {', '.join(missing)}"
     import tensorflow_text  # noqa: F401 - registers the ops that a server has linked in
 

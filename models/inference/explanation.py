@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from common.errors import InputError
-from models.inference import predictor
-from models.tasks.base import Task
+from models.inference.model import LoadedModel, all_layers_signature
 from preprocessing.features import WORD_PATTERN
 
 # In a text with more words than this, neighbouring words are left out together.
@@ -19,8 +18,11 @@ _MAX_WINDOWED_CHARACTERS = 100_000
 _WORDS = re.compile(rf"{WORD_PATTERN}|[^\w\s]+")
 
 
-def explain(task: Task, folder: str, texts: Mapping[str, str], max_length: int) -> list[dict[str, Any]]:
+def explain(model: LoadedModel, texts: Mapping[str, str]) -> list[dict[str, Any]]:
     """Returns the spans of one row's texts with their weights, the most important first."""
+    from models.tasks import task_for
+
+    task, max_length = task_for(model.manifest), model.manifest.tokens.max_length
     if not task.uses_windows:
         texts = {name: text[: _MAX_CHARACTERS_PER_TOKEN * max_length] for name, text in texts.items()}
     elif max(map(len, texts.values())) > _MAX_WINDOWED_CHARACTERS:
@@ -34,7 +36,9 @@ def explain(task: Task, folder: str, texts: Mapping[str, str], max_length: int) 
     variants = {name: [text] * (len(spans) + 1) for name, text in texts.items()}
     for row, (name, start, end) in enumerate(spans, 1):
         variants[name][row] = f"{texts[name][:start]} {texts[name][end:]}"
-    original_score, *occluded_scores = task.head.explanation_score(predictor.predict(folder, variants))
+    # Rounding to int8, or leaving at another exit, would change a score by more than most words do.
+    predictions = model.saved_model.predict(variants, all_layers_signature(model.manifest))
+    original_score, *occluded_scores = task.head.explanation_score(predictions)
     weighted_spans = [
         {
             "input": name,

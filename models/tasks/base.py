@@ -12,11 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from common.errors import InputError
+from models.early_exit.cascade import ConfidenceOps
 from models.encoders.architecture import Architecture
 from models.encoders.blocks import Dropout, Weights
 from models.encoders.checkpoint import Checkpoint
 from models.encoders.operations import Layers
 from models.encoders.pooling import EncodeTokens
+from models.inference.decoders import Decoder, Predictions
 from models.metric_specs import MetricSpec
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
@@ -32,8 +34,6 @@ from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.subwords import AS_PRETRAINED
 from preprocessing.tokenization.tokenizer import Tokenizer
 
-# The outputs of a SavedModel signature as arrays, with strings decoded. The first dimension is the batch.
-type Predictions = Mapping[str, np.ndarray]
 # Calls the named signature of the model that is being evaluated.
 type SignatureCaller = Callable[[Rows, str], Predictions]
 type Metrics = dict[str, Any]
@@ -142,14 +142,18 @@ class Objective(abc.ABC):
         raise NotImplementedError
 
 
-class ServingHead(abc.ABC):
+class ServingHead(Decoder):
     """The part of a task that turns the trained head's outputs into the predictions that a user gets."""
 
     chunk_tokens = 8192  # the most tokens that the exported encoder processes at once
     transformers_class = ""  # the suffix of the model's class in transformers, such as ForMaskedLM
+    answer_output = ""  # the output that early exit must leave unchanged, if the task has `exit_confidence`
+    # However easy the validation texts are, an unfamiliar text needs this confidence to take an exit.
+    min_exit_confidence = 0.0
 
     def __init__(self, objective: Objective) -> None:
-        self.objective, self.labels, self.options = objective, objective.labels, objective.options
+        super().__init__(objective.labels, objective.options)
+        self.objective = objective
 
     def inputs(self, text_columns: int) -> Sequence[str]:
         """Returns the input names of `serving_default`."""
@@ -163,16 +167,16 @@ class ServingHead(abc.ABC):
         """Returns what `serve` would make of these outputs. Suspect labels and the baseline need this."""
         raise NotImplementedError
 
+    def exit_confidence(self, ops: ConfidenceOps, logits: Any, validation: Mapping[str, Any]) -> Any:
+        """Returns a number for each row that rises as its calibrated logits leave less doubt."""
+        raise NotImplementedError
+
     def predict_long_text(self, predict: Callable[[Rows], Predictions], row: Rows) -> Predictions:
         """Returns the predictions for one very long row. A task may call `predict` on parts of it."""
         return predict(row)
 
     def extra_signatures(self, graph: ServingGraph) -> dict[str, Callable[[Texts], Results]]:
         return {}
-
-    def output_scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
-        """Returns the scale and shift that turn head outputs into calibrated logits or the label's units."""
-        return 1 / validation.get("temperature", 1.0), 0.0
 
     def output_labels(self) -> Sequence[str]:
         """Returns the class or tag of each output, if the outputs have such names."""
@@ -185,23 +189,6 @@ class ServingHead(abc.ABC):
     def check_transformers_class(self) -> None:
         """Raises InputError if `transformers_class` would misread the outputs. ONNX has no such limit."""
         return
-
-    @abc.abstractmethod
-    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
-        """Returns each row's prediction as the JSON object that `bertline predict` prints."""
-
-    def to_columns(self, predictions: Predictions) -> dict[str, list[Any]]:
-        """Returns the columns that bulk prediction adds to a table."""
-        rows = self.to_json_rows(predictions)
-        return {f"predicted_{key}": [row[key] for row in rows] for key in rows[0] if key != "probabilities"}
-
-    def explanation_score(self, predictions: Predictions) -> np.ndarray:
-        """Returns how strongly each row supports the first row's prediction, for `--explain`."""
-        raise InputError("--explain works for classification, multilabel and regression.")
-
-    def importance(self, weight: float) -> float:
-        """Returns the key that ranks a word, given how much `explanation_score` falls without it."""
-        return weight
 
 
 class TaskMetrics(abc.ABC):
@@ -369,15 +356,6 @@ def balance_empty_rows(is_empty: np.ndarray) -> np.ndarray:
     """Returns row weights that keep predicting nothing from beating a useful model on mostly empty labels."""
     fraction = is_empty.mean()
     return np.where(is_empty, 1 - fraction, fraction) if 0.5 < fraction < 1 else np.ones(len(is_empty))
-
-
-def rounded(values: np.ndarray) -> Any:
-    return values.astype(np.float64).round(6).tolist()
-
-
-def as_records(fields: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    """Returns a dict for each row, given the values of each field."""
-    return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
 
 def f1(true_positives: Any, predicted: Any, true: Any) -> Any:

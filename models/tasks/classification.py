@@ -9,13 +9,14 @@ import scipy.special
 import tensorflow as tf
 
 from common.errors import InputError
+from models.early_exit.cascade import ConfidenceOps
+from models.inference.decoders import ClassificationDecoder, Predictions, rounded
 from models.metric_specs import METRIC_SPECS, POSITIVE_CLASS_METRICS
 from models.tasks import base
-from models.tasks.base import Metrics, PredictionRecord, Predictions, as_records, rounded
+from models.tasks.base import Metrics, PredictionRecord
 from models.tasks.calibration import abstention_threshold, calibrate, calibration_error, precision_curve
 from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledHead, PooledObjective, PooledTask
-from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename, Rows
@@ -75,36 +76,12 @@ class ClassificationObjective(PooledObjective):
         return likelihoods
 
 
-class ClassificationHead(PooledHead):
-    problem_type = "single_label_classification"
+class ClassificationHead(ClassificationDecoder, PooledHead):
+    problem_type, answer_output = "single_label_classification", "label"
+    min_exit_confidence = 0.8
 
-    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        probabilities = tf.nn.softmax(outputs / validation["temperature"])
-        labels, score = tf.constant(self.labels), tf.reduce_max(probabilities, axis=1)
-        return {
-            "label": tf.gather(labels, tf.argmax(probabilities, axis=1)),
-            "score": score,
-            "labels": tf.tile(labels[None], [tf.shape(outputs)[0], 1]),
-            "probabilities": probabilities,
-            **({"abstain": score < validation["abstain_below"]} if "abstain_below" in validation else {}),
-        }
-
-    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
-        by_class = [dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])]
-        return as_records(self._fields(predictions) | {"probabilities": by_class})
-
-    def to_columns(self, predictions: Predictions) -> dict[str, list[Any]]:
-        return {f"predicted_{name}": values for name, values in self._fields(predictions).items()}
-
-    def explanation_score(self, predictions: Predictions) -> np.ndarray:
-        """Returns the log odds of the first row's class, since a probability near 1 hardly moves."""
-        probabilities = np.maximum(predictions["probabilities"].astype(float), 1e-30)
-        predicted = probabilities[0].argmax()
-        return np.asarray(np.log(probabilities[:, predicted] / np.delete(probabilities, predicted, 1).sum(1)))
-
-    def _fields(self, predictions: Predictions) -> dict[str, list[Any]]:
-        fields = {"label": predictions["label"].tolist(), "score": rounded(predictions["score"])}
-        return fields | ({"abstain": predictions["abstain"].tolist()} if "abstain" in predictions else {})
+    def exit_confidence(self, ops: ConfidenceOps, logits: Any, validation: Mapping[str, Any]) -> Any:
+        return ops.row_max(ops.softmax(logits))
 
 
 class ClassificationMetrics(base.TaskMetrics):

@@ -22,11 +22,12 @@ from models.encoders.sentence_modules import (
     projection_specs,
     stored_projections,
 )
+from models.inference.decoders import EmbeddingDecoder, Predictions
 from models.metric_specs import METRIC_SPECS
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
 from models.tasks import base
-from models.tasks.base import Metrics, Options, Predictions, SignatureCaller, rounded
+from models.tasks.base import Metrics, Options, SignatureCaller
 from models.tasks.head import HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import PackedBatch, TokenRows
@@ -104,7 +105,7 @@ class EmbeddingObjective(base.Objective):
         return {"loss": float(np.concatenate(losses).mean()), "recall": float(np.mean(ranks == 1))}
 
 
-class EmbeddingHead(base.ServingHead):
+class EmbeddingHead(EmbeddingDecoder, base.ServingHead):
     def inputs(self, text_columns: int) -> Sequence[str]:
         return TEXT_COLUMNS[:1]
 
@@ -114,9 +115,6 @@ class EmbeddingHead(base.ServingHead):
     def transformers_config(self, validation: Metrics) -> dict[str, Any]:
         prompt = self.objective.subword_options.prompt
         return super().transformers_config(validation) | ({"prompt": prompt} if prompt else {})
-
-    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
-        return [{"embedding": vector} for vector in rounded(predictions["embedding"])]
 
 
 class EmbeddingMetrics(base.TaskMetrics):

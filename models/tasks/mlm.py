@@ -13,11 +13,12 @@ from models.encoders.blocks import Dropout, Weights, dense
 from models.encoders.checkpoint import Checkpoint
 from models.encoders.forward import TensorFlowLayers
 from models.encoders.transformer import masked_lm_logits
+from models.inference.decoders import Predictions, as_records, rounded
 from models.metric_specs import METRIC_SPECS
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
 from models.tasks import base
-from models.tasks.base import Metrics, Options, Predictions, SignatureCaller, as_records, rounded
+from models.tasks.base import Metrics, Options, SignatureCaller
 from models.tasks.head import INITIAL_STDDEV, HeadWeights
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.masking import MASKED_TOKEN, NEXT_SENTENCE, draw_masks

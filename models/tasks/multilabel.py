@@ -9,13 +9,14 @@ import numpy as np
 import scipy.special
 import tensorflow as tf
 
+from models.early_exit.cascade import ConfidenceOps
+from models.inference.decoders import MultilabelDecoder, Predictions, selected_labels
 from models.metric_specs import METRIC_SPECS
 from models.tasks import base
-from models.tasks.base import Metrics, PredictionRecord, Predictions, balance_empty_rows, f1, rounded
+from models.tasks.base import Metrics, PredictionRecord, balance_empty_rows, f1
 from models.tasks.calibration import binary_temperature
 from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledHead, PooledObjective, PooledTask
-from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.label_names import label_key
 from preprocessing.labels.base import Rename, Rows
@@ -76,32 +77,15 @@ class MultilabelObjective(PooledObjective):
         return likelihoods
 
 
-class MultilabelHead(PooledHead):
-    problem_type = "multi_label_classification"
+class MultilabelHead(MultilabelDecoder, PooledHead):
+    problem_type, answer_output = "multi_label_classification", "selected"
+    min_exit_confidence = 1.0
 
-    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        probabilities = tf.sigmoid(outputs * self.output_scaling(validation)[0])
-        labels, thresholds = (
-            tf.tile(tf.constant([values]), [tf.shape(outputs)[0], 1])
-            for values in (self.labels, validation["thresholds"])
-        )
-        return {
-            "labels": labels,
-            "probabilities": probabilities,
-            "thresholds": thresholds,
-            "selected": probabilities >= thresholds,
-        }
-
-    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
-        by_label = [dict(zip(self.labels, row, strict=True)) for row in rounded(predictions["probabilities"])]
-        rows = zip(_selected(predictions), by_label, strict=True)
-        return [{"labels": labels, "probabilities": probabilities} for labels, probabilities in rows]
-
-    def explanation_score(self, predictions: Predictions) -> np.ndarray:
-        """Returns the summed log odds of the first row's labels, or of its likeliest if none is selected."""
-        probabilities, selected = predictions["probabilities"].astype(float), predictions["selected"][0]
-        columns = selected if selected.any() else [probabilities[0].argmax()]
-        return np.asarray(scipy.special.logit(np.clip(probabilities[:, columns], 1e-30, 1 - 1e-7)).sum(1))
+    def exit_confidence(self, ops: ConfidenceOps, logits: Any, validation: Mapping[str, Any]) -> Any:
+        """Returns the squared distance from its threshold of the logit that is nearest to one."""
+        thresholds = scipy.special.logit(np.clip(validation["thresholds"], 1e-12, 1 - 1e-12))
+        margins = ops.add(logits, ops.constant(-thresholds))
+        return ops.multiply(ops.row_max(ops.multiply(margins, ops.multiply(margins, -1.0))), -1.0)
 
 
 class MultilabelMetrics(base.TaskMetrics):
@@ -110,7 +94,7 @@ class MultilabelMetrics(base.TaskMetrics):
     trivial_model = "the best constant answer"
 
     def row_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
-        return _row_f1(*_matrices(_selected(predictions), rows))
+        return _row_f1(*_matrices(selected_labels(predictions), rows))
 
     def trivial_scores(self, predictions: Predictions, rows: Rows) -> np.ndarray:
         counts = collections.Counter(name for names in _true_labels(rows) for name in names)
@@ -128,10 +112,10 @@ class MultilabelMetrics(base.TaskMetrics):
         return {**predictions, "labels": np.broadcast_to(names, selected.shape), "selected": selected}
 
     def compute(self, predictions: Predictions, rows: Rows) -> dict[str, float]:
-        return _f1_metrics(*_matrices(_selected(predictions), rows))
+        return _f1_metrics(*_matrices(selected_labels(predictions), rows))
 
     def format_prediction(self, predictions: Predictions, rows: Rows) -> list[str]:
-        return [" | ".join(sorted(selected)) for selected in _selected(predictions)]
+        return [" | ".join(sorted(selected)) for selected in selected_labels(predictions)]
 
     def format_label(self, rows: Rows) -> list[str]:
         return [" | ".join(sorted(names)) for names in _true_labels(rows)]
@@ -183,12 +167,6 @@ def _multi_hot(label_sets: Sequence[Sequence[str]], names: Sequence[str]) -> np.
     for row, labels in enumerate(label_sets):
         matrix[row, [column_of[key] for key in map(label_key, labels) if key in column_of]] = True
     return matrix
-
-
-def _selected(predictions: Predictions) -> list[list[str]]:
-    """Returns each row's selected labels, the likeliest first."""
-    rows = zip(*(predictions[name] for name in ("labels", "selected", "probabilities")), strict=True)
-    return [labels[selected][np.argsort(-scores[selected])].tolist() for labels, selected, scores in rows]
 
 
 def _row_f1(predicted: np.ndarray, true: np.ndarray) -> np.ndarray:

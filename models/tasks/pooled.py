@@ -1,6 +1,5 @@
 """The base classes of the tasks that make one prediction for each text or pair of texts."""
 
-import abc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,12 +11,13 @@ from common.errors import InputError
 from models.encoders.architecture import Architecture
 from models.encoders.checkpoint import Checkpoint
 from models.encoders.pooling import EncodeTokens, pool, pool_pair_separately
+from models.inference.decoders import NumPyOps, Predictions
 from models.settings import ModelSettings, TrainingSettings
 from models.split import Split
 from models.tasks import base
-from models.tasks.base import Metrics, Options, Predictions, label_id_maps
+from models.tasks.base import Metrics, Options, label_id_maps
 from models.tasks.head import HeadWeights, new_head
-from models.tasks.serving_graph import Results, ServingGraph, Texts, to_numpy
+from models.tasks.serving_graph import Results, ServingGraph, TensorOps, Texts
 from preprocessing.batching.packing import PackedBatch, TokenRows
 from preprocessing.tokenization.sequences import Layout, Sequences, TokenizedTexts
 
@@ -68,14 +68,10 @@ class PooledHead(base.ServingHead):
                 outputs = graph.outputs(sequences)
             return {"outputs": tf.ensure_shape(outputs, [None, self.objective.width])}
 
-        return self.decode(graph.in_chunks(serve_chunk, texts)["outputs"], graph.validation)
-
-    @abc.abstractmethod
-    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        """Returns the outputs of `serving_default`, given those of the head."""
+        return self.decode(TensorOps(), graph.in_chunks(serve_chunk, texts)["outputs"], graph.validation)
 
     def predictions(self, outputs: np.ndarray, validation: Metrics) -> Predictions:
-        return to_numpy(self.decode(tf.constant(outputs, tf.float32), validation))
+        return self.decode(NumPyOps(), outputs.astype(np.float32), validation)
 
     def output_labels(self) -> Sequence[str]:
         return self.labels

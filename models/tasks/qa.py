@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from models.inference.decoders import Predictions, as_records, rounded
 from models.metric_specs import METRIC_SPECS
 from models.split import Split
 from models.tasks import base
-from models.tasks.base import Metrics, Predictions, as_records, f1, rounded
+from models.tasks.base import Metrics, f1
 from models.tasks.calibration import binary_temperature, reliability_diagram
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from preprocessing.batching.packing import TokenRows

@@ -1,17 +1,17 @@
 """Regression: a number for each text or pair of texts, in the units of the label."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from models.inference.decoders import Predictions, RegressionDecoder, rounded
 from models.metric_specs import METRIC_SPECS
 from models.tasks import base
-from models.tasks.base import Metrics, Predictions, rounded
+from models.tasks.base import Metrics
 from models.tasks.label_noise import Likelihoods
 from models.tasks.pooled import PooledHead, PooledObjective, PooledTask
-from models.tasks.serving_graph import Results
 from preprocessing.features import LABEL
 from preprocessing.labels.base import Rows
 from preprocessing.labels.by_task import label_reader_for
@@ -55,24 +55,8 @@ class RegressionObjective(PooledObjective):
         return likelihoods
 
 
-class RegressionHead(PooledHead):
+class RegressionHead(RegressionDecoder, PooledHead):
     problem_type = "regression"
-
-    def decode(self, outputs: tf.Tensor, validation: Mapping[str, Any]) -> Results:
-        scale, shift = self.output_scaling(validation)
-        return {"value": outputs[:, 0] * scale + shift}
-
-    def output_scaling(self, validation: Mapping[str, Any]) -> tuple[float, float]:
-        return self.options["spread"], self.options["mean"]
-
-    def to_json_rows(self, predictions: Predictions) -> list[dict[str, Any]]:
-        return [{"value": float(f"{value:.7g}")} for value in predictions["value"]]
-
-    def explanation_score(self, predictions: Predictions) -> np.ndarray:
-        return predictions["value"].astype(float)
-
-    def importance(self, weight: float) -> float:
-        return abs(weight)
 
 
 class RegressionMetrics(base.TaskMetrics):

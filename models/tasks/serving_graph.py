@@ -69,6 +69,21 @@ def to_numpy(outputs: Mapping[str, tf.Tensor]) -> dict[str, np.ndarray]:
     return {name: to_array(values) for name, values in outputs.items()}
 
 
+class TensorOps:
+    """Implements `decoders.ArrayOps`."""
+
+    softmax, sigmoid = staticmethod(tf.nn.softmax), staticmethod(tf.sigmoid)
+
+    def row_max(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(values, 1)
+
+    def name_of_max(self, names: Sequence[str], values: tf.Tensor) -> tf.Tensor:
+        return tf.gather(names, tf.argmax(values, 1))
+
+    def in_each_row(self, constants: Sequence[Any], like: tf.Tensor) -> tf.Tensor:
+        return tf.tile(tf.constant([constants]), [tf.shape(like)[0], 1])
+
+
 class ServingGraph:
     """The tokenizer, encoder and head as TensorFlow ops. `validation` holds the fitted thresholds."""
 
@@ -82,6 +97,7 @@ class ServingGraph:
         dtype: tf.DType = tf.float32,
     ) -> None:
         self.layout, self.validation, self._backbone, self._weights = layout, validation, backbone, weights
+        self._dtype = dtype
         # As tf.functions, the tokenizer and the encoder are stored once, however many signatures call them.
         self._transform = tf.function(on_cpu(transform), autograph=False, reduce_retracing=True)
         self._encode = tf.function(

@@ -1,6 +1,7 @@
 """Makes predictions for a file on Beam, keeping its columns and row order."""
 
 import argparse
+import functools
 import heapq
 import itertools
 import json
@@ -14,8 +15,11 @@ from common.errors import InputError
 from common.progress import log, progress
 from common.spreadsheet import write_rows
 from common.storage import copy_folder, is_remote, scratch_folder
+from models.inference.explanation import explain
+from models.inference.model import LoadedModel, decoder_for, load_once, predict_with
 from pipeline.beam.settings import listen_on_loopback_only
 from pipeline.settings import PredictSettings, parse_assignments, validated
+from preprocessing.labels.by_task import label_reader_for
 from preprocessing.reading.columns import find_column, text_columns
 from preprocessing.reading.rows import Table
 from registry.records import Manifest
@@ -33,14 +37,12 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
         raise InputError(f"--output {output}: the name must end in one of {', '.join(_DELIMITERS)}.")
     if output.resolve() == Path(arguments.input).resolve():
         raise InputError("--output names the input file. Give another name.")
-    from models.tasks import task_for
-
-    task, text_count = task_for(manifest), len(manifest.inputs)
+    label_reader, text_count = label_reader_for(manifest.task), len(manifest.inputs)
     recorded_columns = manifest.data.columns.text[:text_count]
     training_columns = [name for name in recorded_columns if not name.isdecimal()]
     # A column called "text" is found anyway, and asking for it would make a .txt file parse as a table.
     expected_columns = [] if training_columns == ["text"] else training_columns
-    table = task.label_reader.read(arguments.input, settings, arguments.text or expected_columns)
+    table = label_reader.read(arguments.input, settings, arguments.text or expected_columns)
     if table.skipped:
         first = table.skipped[0]
         raise InputError(
@@ -64,11 +66,10 @@ def score_file(version: Path, manifest: Manifest, arguments: argparse.Namespace)
                 name: table.columns[column].to_pylist()
                 for name, column in zip(manifest.inputs, columns, strict=True)
             }
-            outputs: Iterator[Columns] = map(
-                task.head.to_columns, _predict_on_beam(version, texts, settings, scratch.name)
-            )
+            predictions = _predict_on_beam(version, arguments.runtime, texts, settings, scratch.name)
+            outputs: Iterator[Columns] = map(decoder_for(manifest).to_columns, predictions)
             if arguments.explain:
-                outputs = _with_explanations(outputs, version, manifest, texts)
+                outputs = _with_explanations(outputs, load_once(str(version), arguments.runtime), texts)
             for chunk_index, chunk in enumerate(_join_input_columns(table, outputs)):
                 rows = zip(*chunk.values(), strict=True)
                 if delimiter:
@@ -97,18 +98,13 @@ def _join_input_columns(table: Table, chunks: Iterator[Columns]) -> Iterator[Col
         yield chunk
 
 
-def _with_explanations(
-    chunks: Iterator[Columns], version: Path, manifest: Manifest, texts: Columns
-) -> Iterator[Columns]:
-    from models.inference.explanation import explain
-    from models.tasks import task_for
-
-    task, total = task_for(manifest), len(texts["text"])
+def _with_explanations(chunks: Iterator[Columns], model: LoadedModel, texts: Columns) -> Iterator[Columns]:
+    total = len(texts["text"])
 
     def top_words(row: int) -> list[dict[str, Any]]:
         progress("explaining", row + 1, total)
         row_texts = {name: column[row] for name, column in texts.items()}
-        return explain(task, str(version), row_texts, manifest.tokens.max_length)[:_EXPLANATION_WORDS]
+        return explain(model, row_texts)[:_EXPLANATION_WORDS]
 
     def longest_text(row: int) -> int:
         return max(len(column[row]) for column in texts.values())
@@ -126,16 +122,22 @@ def _with_explanations(
         yield chunk | {"explanation": list(itertools.islice(explanations, len(next(iter(chunk.values())))))}
 
 
-def _predict_on_beam(version: Path, texts: Columns, settings: PredictSettings, scratch: str) -> Iterator[Any]:
+def _predict_on_beam(
+    version: Path, runtime: str, texts: Columns, settings: PredictSettings, scratch: str
+) -> Iterator[Any]:
     from components.scoring import score_on_beam
+
+    def score(model: str, folder: str) -> Iterator[Any]:
+        predict = functools.partial(predict_with, model, runtime)
+        return score_on_beam(predict, texts, settings.beam_options(), folder)
 
     listen_on_loopback_only()
     if not settings.scratch:
-        yield from score_on_beam(str(version), texts, settings.beam_options(), os.path.abspath(scratch))
+        yield from score(str(version), os.path.abspath(scratch))
         return
     # Workers on other machines read the model and the rows from this folder.
     parent = settings.scratch if is_remote(settings.scratch) else os.path.abspath(settings.scratch)
     with scratch_folder(parent) as shared_folder:
         model = os.path.join(shared_folder, "model")
         copy_folder(str(version), model)
-        yield from score_on_beam(model, texts, settings.beam_options(), shared_folder)
+        yield from score(model, shared_folder)

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from preprocessing.features import MAX_TOKENIZED_BYTES
 from preprocessing.tokenization import added_tokens, subwords, words
 from preprocessing.tokenization.code_points import encode, prefix_sums, utf8_sizes
 from preprocessing.tokenization.sequences import Layout, TokenizedTexts
 from preprocessing.tokenization.vocabulary import Vocabulary
-
-# A text that will be truncated is read only this far. 512 words of 100 four-byte characters fit within it.
-MAX_BYTES = 256 * 1024
 
 
 class Tokenizer:
@@ -30,9 +28,9 @@ class Tokenizer:
         offsets: bool = False,
         options: subwords.SubwordOptions = subwords.AS_PRETRAINED,
     ) -> TokenizedTexts:
-        """Returns each text's tokens, without special tokens. Unless `unlimited`, it cuts at MAX_BYTES."""
+        """Returns each text's tokens, without special tokens. Unless `unlimited`, it cuts long texts."""
         split = subwords.build_splitter(self.vocabulary, options)
-        texts = texts if unlimited else tf.strings.substr(texts, 0, MAX_BYTES)
+        texts = texts if unlimited else tf.strings.substr(texts, 0, MAX_TOKENIZED_BYTES)
         texts = tf.strings.join([options.prompt, texts]) if options.prompt else texts
         characters = words.split_words(self.vocabulary, texts, offsets)
         character_count = tf.size(characters.code_points, tf.int64)

@@ -13,7 +13,7 @@ import pytest
 
 from models.inference import predictor
 from models.inference.explanation import explain
-from models.tasks import task_for
+from models.inference.model import load_once
 from registry.versions import read_manifest
 from tests.browser import opened
 from tests.cli import Started, bertline, run, steps_run
@@ -127,9 +127,9 @@ def test_the_export_abstains_below_its_threshold(job, tmp_path):
 
 
 def test_deleting_the_top_words_costs_far_more_than_deleting_others(job):
-    task, generator, drops = task_for(job.manifest), random.Random(0), []
+    generator, drops = random.Random(0), []
     for text in (f"=<i> {text}" for text, _ in messages(40, seed=7)):
-        words = explain(task, job.model, {"text": text}, 64)
+        words = explain(load_once(job.model, "auto"), {"text": text})
         variants = [text]
         for deleted_words in (words[:3], generator.sample(words, 3)):
             deleted = {position for word in deleted_words for position in range(word["start"], word["end"])}

@@ -14,9 +14,10 @@ from tokenizers import Truncation, models, normalizers, pre_tokenizers, processo
 from common.errors import InputError
 from models.encoders.checkpoint import open_checkpoint
 from models.export import tokenizer_files
+from preprocessing.features import MAX_TOKENIZED_BYTES
 from preprocessing.tokenization.characters import PLACEHOLDER
 from preprocessing.tokenization.token_profile import profile_tokens
-from preprocessing.tokenization.tokenizer import MAX_BYTES, Tokenizer
+from preprocessing.tokenization.tokenizer import Tokenizer
 from preprocessing.tokenization.vocabulary import read_vocabulary
 from tests.models.encoders.references import load_reference
 from tests.models.export.toy_classifiers import portable_model
@@ -176,7 +177,7 @@ def test_invalid_bytes_are_dropped_and_a_huge_text_is_read_in_part(encoder):
     assert (
         tokenize(tf.constant([b"re\xfffund \xc3"])).to_list() == tokenize(tf.constant(["refund"])).to_list()
     )
-    assert tokenize(tf.constant(["a " * MAX_BYTES])).row_lengths() == [MAX_BYTES // 2]
+    assert tokenize(tf.constant(["a " * MAX_TOKENIZED_BYTES])).row_lengths() == [MAX_TOKENIZED_BYTES // 2]
 
 
 @pytest.mark.parametrize(("words", "lower_case"), [(["word"], True), (["word", "Word"], False)])

@@ -7,6 +7,7 @@ import pytest
 from common.errors import InputError
 from models.encoders.checkpoint import open_checkpoint
 from models.inference import predictor
+from models.inference.chunks import split_into_chunks
 from registry.serving_folder import LiveVersionChanged, ServingFolder
 from registry.versions import find_version
 from tests import FIXTURES
@@ -114,7 +115,7 @@ def test_a_long_text_is_tagged_in_segments_and_does_not_pad_other_rows(tmp_path)
     shutil.unpack_archive(STORED_FOLDER.with_name("format-1-tagging.tar.xz"), tmp_path)
     model, sentence = str(find_version(str(tmp_path / "tagging"))), "why is my parcel so é "
     texts = [sentence] * 300 + [sentence * 30_000] + [sentence] * 300
-    assert [len(chunk["text"]) for chunk, _ in predictor.split_into_chunks({"text": texts})] == [300, 1, 300]
+    assert [len(chunk["text"]) for chunk, _ in split_into_chunks({"text": texts})] == [300, 1, 300]
     outputs = predictor.predict_many(model, {"text": texts})
     assert {len(starts) for starts in outputs["starts"][:300]} == {1}
     starts = outputs["starts"][300][outputs["entities"][300] == "parcel"]

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from models.inference.decoders import Predictions
 from models.metric_specs import METRIC_SPECS
 from models.tasks import base
-from models.tasks.base import PredictionRecord, Predictions, f1
+from models.tasks.base import PredictionRecord, f1
 from preprocessing.features import LABEL
 from preprocessing.formats.tagged_words import Span
 from preprocessing.label_names import label_key

@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from common.errors import InputError
+from models.inference.decoders import Predictions, as_records, rounded
 from models.split import Split
 from models.tasks import base, trained_head
-from models.tasks.base import Metrics, Predictions, as_records, f1, rounded
+from models.tasks.base import Metrics, f1
 from models.tasks.calibration import calibrate
 from models.tasks.serving_graph import Results, ServingGraph, Texts
 from models.tasks.tagging.decoding import Entities, decode_entities

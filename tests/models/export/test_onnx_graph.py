@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 from models.export.onnx_graph import write_onnx
-from models.export.onnx_operations import INPUTS
+from models.inference.onnx_model import INPUTS
 from tests.models.encoders.references import CHECKPOINTS, load_reference
 from tests.models.export.toy_classifiers import portable_model
 

@@ -34,8 +34,8 @@ LABELS = ["billing", "bug", "delivery"]
 
 
 def portable_model(checkpoint, task, weights, pooling="mean"):
-    manifest = toy_manifest(settings={"pooling": pooling}, tokens={"max_length": 12})
-    return PortableModel(checkpoint, manifest, TASKS[task](dict.fromkeys(LABELS, 1)), weights)
+    manifest = toy_manifest(tokens={"max_length": 12})
+    return PortableModel(checkpoint, manifest, TASKS[task](dict.fromkeys(LABELS, 1)), weights, pooling)
 
 
 def toy_classifier(name):

@@ -15,10 +15,12 @@ import tensorflow as tf
 
 from models.encoders.checkpoint import exported_weights, open_checkpoint
 from models.inference import predictor
+from models.inference.chunks import concatenate_predictions
 from models.tasks import TASKS, task_for
 from registry.versions import read_manifest
 from tests.browser import opened
 from tests.cli import Started, run
+from tests.commands.server.running import serving
 from tests.models.tasks.cases import CASES
 from tests.toys import write_encoder, write_roberta
 
@@ -100,6 +102,20 @@ def test_predict_prints_the_expected_json(job):
     job.case.check(json.loads(command("predict", job.folder / "out", *job.case.texts)))
 
 
+def test_serve_gives_the_saved_model_s_outputs(job):
+    columns = {name: [*job.case.texts, "", "my [MASK] refund é😀"] for name in job.manifest.inputs}
+    with serving(job.model) as server:
+        outputs = server.predict(inputs=columns).json()["outputs"]
+    expected = predictor.predict(job.model, columns)
+    outputs = outputs if len(expected) > 1 else dict.fromkeys(expected, outputs)
+    assert outputs.keys() == expected.keys()
+    for name, values in expected.items():
+        if values.dtype.kind == "f":
+            np.testing.assert_allclose(outputs[name], values, rtol=1e-4, atol=1e-4)
+        else:
+            assert outputs[name] == values.tolist()
+
+
 def test_predict_scores_a_file_in_the_training_format(job):
     command("predict", job.model, "--input", job.data, "--output", job.folder / "scored.csv")
     rows = list(csv.DictReader((job.folder / "scored.csv").open(newline="")))
@@ -111,11 +127,11 @@ def test_any_text_gets_the_same_prediction_alone_and_in_a_batch(job):
     texts = [b"", b" ", b"\xff\xfe late [MASK] \xc3", b"refund [MASK] " * 1000]
     texts += [job.case.texts[-1], *[b"my crash"] * 40]
     batched = predictor.predict(job.model, dict.fromkeys(inputs, texts))
-    alone = predictor.concatenate_predictions(
+    alone = concatenate_predictions(
         predictor.predict(job.model, {name: [text] for name in inputs}) for text in texts
     )
     assert batched.keys() == alone.keys()
-    for name, values in predictor.concatenate_predictions([batched]).items():
+    for name, values in concatenate_predictions([batched]).items():
         assert len(values) == len(texts)
         for row, expected in zip(map(np.asarray, values), map(np.asarray, alone[name]), strict=True):
             assert row.shape == expected.shape, name

@@ -1,0 +1,1 @@
+"""`bertline serve`: an HTTP server with TF Serving's REST API."""
