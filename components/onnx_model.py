@@ -7,7 +7,7 @@ from pathlib import Path
 from common.progress import log
 from common.storage import copy_folder, is_remote
 from components import artifacts
-from evaluation.comparison import Comparison
+from evaluation.model_outputs import ModelOutputs
 from evaluation.onnx_match import CALIBRATION_ROWS, has_onnx_model, write_matching_model
 from preprocessing.datasets.sampling import sample_rows
 from registry.records import CandidateManifest, OnnxRuntimeMatch
@@ -18,10 +18,10 @@ _FILES = (ONNX_MODEL, ONNX_TOKENIZER)
 
 
 def write_onnx_model(
-    uri: str, candidate: str, manifest: CandidateManifest, examples: str, comparison: Comparison
+    uri: str, candidate: str, manifest: CandidateManifest, examples: str, outputs: ModelOutputs
 ) -> None:
     artifacts.write_json(uri, _MATCH, None)
-    if not has_onnx_model(manifest, comparison.task):
+    if not has_onnx_model(manifest, outputs.comparison.task):
         return
     sample = sample_rows(manifest.data.rows["validation"], CALIBRATION_ROWS)
     texts = artifacts.read_strings(examples, "validation", manifest.inputs, sample)
@@ -29,8 +29,7 @@ def write_onnx_model(
         if is_remote(candidate):
             copy_folder(candidate, candidate := f"{scratch}/candidate")
         try:
-            rows, expected = comparison.rows, comparison.predictions
-            match = write_matching_model(Path(candidate), manifest, texts, rows, expected, Path(scratch))
+            match = write_matching_model(Path(candidate), manifest, texts, outputs, Path(scratch))
         # The SavedModel is complete without it, so this must not keep a good model from being pushed.
         except Exception as error:
             traceback.print_exception(error)

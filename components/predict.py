@@ -75,7 +75,7 @@ def Predict(
             copy_folder(str(teacher.path), copy)
             outputs.teacher = load_model(teacher.manifest, copy, beam_args, scores.uri, {}).predict(rows)
     outputs.baseline = baseline_predictions(examples.uri, manifest, outputs.comparison)
-    write_onnx_model(onnx_model.uri, folder, manifest, examples.uri, outputs.comparison)
+    write_onnx_model(onnx_model.uri, folder, manifest, examples.uri, outputs)
 
     artifacts.write(scores.uri, artifacts.PREDICTIONS, outputs.to_bytes())
     artifacts.write_examples(artifacts.split_folder(scores.uri, "test"), 0, _row_scores(outputs.comparison))

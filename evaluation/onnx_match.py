@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from common.progress import log
+from evaluation.model_outputs import ModelOutputs
 from models.encoders.checkpoint import ExportedCheckpoint
 from models.export.onnx_graph import write_onnx
 from models.export.onnx_operations import MAX_INLINE_BYTES
@@ -18,6 +19,7 @@ from models.inference.chunks import concatenate_predictions, split_into_chunks
 from models.inference.decoders import DECODERS, Predictions
 from models.inference.onnx_model import OnnxModel
 from models.tasks.base import Task
+from models.tasks.calibration import count_informative_rows
 from preprocessing.batching.packing import PackedBatch, TokenRows
 from preprocessing.labels.base import Rows, take_rows
 from registry.records import CandidateManifest, OnnxRuntimeMatch
@@ -39,54 +41,66 @@ def has_onnx_model(manifest: CandidateManifest, task: Task) -> bool:
 
 
 def write_matching_model(
-    candidate: Path,
-    manifest: CandidateManifest,
-    calibration_texts: Rows,
-    test_rows: Rows,
-    expected: Predictions,
-    folder: Path,
+    candidate: Path, manifest: CandidateManifest, calibration_texts: Rows, outputs: ModelOutputs, folder: Path
 ) -> OnnxRuntimeMatch | None:
     """Writes the model in int8 or else in float32, and says which. None means that neither matches."""
-    source = ExportedCheckpoint(str(candidate), candidate)
+    source, path = ExportedCheckpoint(str(candidate), candidate), folder / ONNX_MODEL
     model = PortableModel.of(source, manifest, manifest.training.pooling or "mean")
-    metrics, count = model.task.metrics, len(test_rows["text"])
-    if manifest.task != "embedding" and count > _MAX_ROWS:
-        sample = np.random.default_rng(0).permutation(count)[:_MAX_ROWS]
-        test_rows, count = take_rows(test_rows, sample), _MAX_ROWS
-        expected = {name: values[sample] for name, values in expected.items()}
+    rows, expected = outputs.comparison.rows, outputs.comparison.predictions
+    # Embeddings are ranked against all the other rows, so a sample would change their scores.
+    is_embedding, count = manifest.task == "embedding", len(rows["text"])
+    if count > _MAX_ROWS and not is_embedding:
+        sample, count = np.random.default_rng(0).permutation(count)[:_MAX_ROWS], _MAX_ROWS
+        rows, expected = take_rows(rows, sample), {name: values[sample] for name, values in expected.items()}
+    answers = expected.get(model.task.head.answer_output)
+    informative_rows = count if answers is None else count_informative_rows(answers)
     write_tokenizer(model, folder)
 
-    def predict() -> tuple[Predictions, np.ndarray]:
-        """Returns the written model's predictions, and how much they change each row's score."""
-        onnx = OnnxModel(str(folder), manifest)
-        predictions = metrics.predict(
-            lambda texts, _: concatenate_predictions(
-                onnx.predict(part) for part, _ in split_into_chunks(texts)
-            ),
-            test_rows,
-        )
-        return predictions, metrics.row_scores(predictions, test_rows) - metrics.row_scores(
-            expected, test_rows
-        )
-
     # Embeddings are stored, and compared with those of other servers, so they stay in float32.
-    if count >= _MIN_INT8_ROWS and manifest.task != "embedding":
+    if informative_rows >= _MIN_INT8_ROWS and not is_embedding:
         ranges = input_ranges(source.architecture, model.weights, _batches(candidate, calibration_texts))
-        write_onnx(
-            model, folder / ONNX_MODEL, QuantizedGraph(source.architecture, model.weights, ranges), True
-        )
-        _, changes = predict()
-        if changes.mean() >= -_MAX_SCORE_DROP and np.abs(changes).mean() <= _MAX_MEAN_CHANGE:
+        write_onnx(model, path, QuantizedGraph(source.architecture, model.weights, ranges), with_exits=True)
+        written = _WrittenModel(model, folder)
+        changes = written.score_changes(rows, expected, written.predict(rows))
+        drop, churn = -changes.sum() / informative_rows, np.abs(changes).sum() / informative_rows
+        if drop <= _MAX_SCORE_DROP and churn <= _MAX_MEAN_CHANGE and written.passes(outputs.must_pass):
             return OnnxRuntimeMatch(precision="int8", rows=count, score_change=changes.mean())
-        log.info("int8 changes the test score by %+.1f points, so it is not used", 100 * changes.mean())
+        log.info("int8 changes too many answers, so it is not used")
     if sum(values.nbytes for values in model.weights.values()) > MAX_INLINE_BYTES:
         return None
-    write_onnx(model, folder / ONNX_MODEL, with_exits=True)
-    predictions, changes = predict()
-    if _differing_share(expected, predictions) <= _MAX_DIFFERING_SHARE:
-        return OnnxRuntimeMatch(precision="float32", rows=count, score_change=changes.mean())
+    write_onnx(model, path, with_exits=True)
+    written = _WrittenModel(model, folder)
+    predictions = written.predict(rows)
+    if _differing_share(expected, predictions) <= _MAX_DIFFERING_SHARE and written.passes(outputs.must_pass):
+        change = written.score_changes(rows, expected, predictions).mean()
+        return OnnxRuntimeMatch(precision="float32", rows=count, score_change=change)
     log.info("ONNX Runtime's predictions differ from the SavedModel's, so it is not used")
     return None
+
+
+class _WrittenModel:
+    def __init__(self, model: PortableModel, folder: Path) -> None:
+        self._metrics, self._onnx = model.task.metrics, OnnxModel(str(folder), model.manifest)
+
+    def predict(self, rows: Rows) -> Predictions:
+        def call(texts: Rows, _signature: str) -> Predictions:
+            return concatenate_predictions(self._onnx.predict(chunk) for chunk, _ in split_into_chunks(texts))
+
+        return self._metrics.predict(call, rows)
+
+    def score_changes(self, rows: Rows, expected: Predictions, actual: Predictions) -> np.ndarray:
+        return np.asarray(self._metrics.row_scores(actual, rows) - self._metrics.row_scores(expected, rows))
+
+    def passes(self, must_pass: tuple[Rows, Predictions] | None) -> bool:
+        """Returns whether it passes each must-pass example that the SavedModel passes."""
+        if not must_pass:
+            return True
+        rows, expected = must_pass
+        before, after = (
+            self._metrics.row_scores(predictions, rows) >= self._metrics.passing_score
+            for predictions in (expected, self.predict(rows))
+        )
+        return bool(after[before].all())
 
 
 def _differing_share(expected: Predictions, actual: Predictions) -> float:

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from bertline.api.process import InputError, Process
 
@@ -13,10 +13,10 @@ from bertline.api.process import InputError, Process
 class Model:
     """One version of a model. It does not follow pushes and rollbacks; call `load` again for that."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], runtime: str = "auto") -> None:
         self.path = os.path.expanduser(path)
         """The version's folder."""
-        self._lock = threading.Lock()
+        self._runtime, self._lock = runtime, threading.Lock()
         self._start()
 
     def predict(self, texts: Iterable[str | Sequence[str]], *, explain: bool = False) -> list[dict[str, Any]]:
@@ -43,14 +43,15 @@ class Model:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
-        return type(self), (self.path,)
+    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
+        return type(self), (self.path, self._runtime)
 
     def __repr__(self) -> str:
         return f"Model({self.path!r})"
 
     def _start(self) -> None:
-        self._process = Process(["predict", "--json-requests", "--", self.path], own_session=True)
+        options = ["--json-requests", f"--runtime={self._runtime}"]
+        self._process = Process(["predict", *options, "--", self.path], own_session=True)
         self._owner = os.getpid()
         self._stop = weakref.finalize(self, _stop_if_owner, self._process, self._owner)
         [description] = self._exchange(None, replies=1)
@@ -76,9 +77,9 @@ class Model:
             raise
 
 
-def load(model: str | os.PathLike[str]) -> Model:
-    """Loads an output folder's live version, or one version's folder."""
-    return Model(model)
+def load(model: str | os.PathLike[str], runtime: Literal["auto", "saved-model"] = "auto") -> Model:
+    """Loads an output folder's live version, or one version's folder, by default in its fastest runtime."""
+    return Model(model, runtime)
 
 
 def _stop_if_owner(process: Process, owner: int) -> None:

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import os
+import re
 from http import HTTPStatus
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from commands.server.rest import Refusal
 from common.errors import InputError
 
 TOKEN_VARIABLE = "BERTLINE_TOKEN"
+_HOST_PORT = re.compile(r":\d+$")
 
 
 def read_token(token_file: str | None) -> str | None:
@@ -38,7 +40,9 @@ def require_access(request: Request, token: str | None, is_local: bool) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), token.encode()):
             raise Refusal("Send the header 'Authorization: Bearer TOKEN'.", HTTPStatus.UNAUTHORIZED)
-    elif is_local and not is_loopback(request.url.hostname or ""):
+    elif is_local and not is_loopback(
+        _HOST_PORT.sub("", request.headers.get("host", "")).strip("[]").lower()
+    ):
         # Otherwise a web page could reach the server, by pointing its own domain at 127.0.0.1.
         message = "Without a token, this server answers only requests for localhost or a loopback address."
         raise Refusal(message, HTTPStatus.FORBIDDEN)

@@ -12,6 +12,7 @@ from models.early_exit.cascade import exit_scope
 from models.early_exit.tensorflow_stage import ExitOps, TensorFlowStage
 from models.split import Split
 from models.tasks.base import Objective
+from models.tasks.calibration import count_informative_rows
 from models.tasks.head import HeadWeights, standardizing_weights
 from models.training.backbones import EncoderBackbone
 from models.training.linear_fit import LinearFit
@@ -41,7 +42,7 @@ def with_exits(
         return head.predictions(outputs, model.validation)[head.answer_output].reshape(len(outputs), -1)
 
     full_answers = answers(model.outputs)
-    if (informative_rows := _informative_rows(full_answers)) < _MIN_VALIDATION_ROWS:
+    if (informative_rows := count_informative_rows(full_answers)) < _MIN_VALIDATION_ROWS:
         return model, None
     depths = sorted({layers * stage // _STAGES for stage in range(_STAGES)})
     weights, logits = _fit_heads(backbone, model.weights, depths, training, validation)
@@ -69,15 +70,6 @@ def with_exits(
     )
     exit_weights = {name: value for index in kept for name, value in weights[index].items()}
     return dataclasses.replace(model, weights=model.weights | exit_weights, outputs=outputs), early_exit
-
-
-def _informative_rows(answers: np.ndarray) -> int:
-    """Returns the number of rows, or fewer if one answer dominates.
-
-    If 1% of the texts are positive, changing 0.5% of all answers could lose half of the positives.
-    """
-    _, counts = np.unique(answers.astype(str), axis=0, return_counts=True)
-    return min(len(answers), 2 * int(len(answers) - counts.max()))
 
 
 def choose_exits(

@@ -1,4 +1,4 @@
-"""Temperature scaling, calibration error, and the confidence below which a classifier abstains."""
+"""Temperature scaling, calibration error, and the choice of thresholds on confidence."""
 
 from collections.abc import Callable
 
@@ -77,3 +77,12 @@ def abstention_threshold(confidence: np.ndarray, correct: np.ndarray, target: fl
         return 2.0
     # The threshold lies halfway to the next confidence, since training and the export round differently.
     return float(np.mean(thresholds[passing[-1] : passing[-1] + 2]))
+
+
+def count_informative_rows(answers: np.ndarray) -> int:
+    """Returns the number of rows against which to count changed answers. It is lower if one answer dominates.
+
+    If 1% of the texts are positive, changing 0.5% of all answers could lose half of the positives.
+    """
+    _, counts = np.unique(answers.astype(str), axis=0, return_counts=True)
+    return min(len(answers), 2 * int(len(answers) - counts.max()))

@@ -21,7 +21,7 @@ def code_copy(tmp_path_factory):
         ("commands/cli/arguments.py", False),
         ("common/console.py", False),
         ("evaluation/model_card.py", False),
-        ("models/export/onnx_graph.py", False),
+        ("models/export/huggingface.py", False),
         ("pipeline/report/page.py", False),
         ("pipeline/scheduling/cron.py", False),
         ("components/trainer.py", True),

@@ -89,6 +89,11 @@ def test_predict_gives_the_same_answers_without_importing_tensorflow(out, server
     ] == pytest.approx(served["score"][-1], abs=1e-5)
 
 
+def test_an_export_has_all_layers_and_no_exits(out, tmp_path):
+    finished = Started("export", out, "--format", "huggingface", "--output", tmp_path / "hf", "--json").wait()
+    assert json.loads(finished.stdout)["largest_difference"] < 1e-4
+
+
 @pytest.mark.parametrize(
     "body",
     [
