@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import sys
 import time
 import weakref
 from pathlib import Path
@@ -37,7 +39,7 @@ class LiveVersion:
         # The status of the versions that were replaced or did not load.
         self._ended: dict[int, dict[str, Any]] = {}
         self._failed_identity: object = None
-        self._retry_at = 0.0
+        self._retry_at, self._has_just_loaded = 0.0, True
 
     def statuses(self) -> list[dict[str, Any]]:
         number = self.current.number
@@ -57,6 +59,10 @@ class LiveVersion:
                 last_error = str(error)
 
     def refresh(self) -> None:
+        # This waits until the next look, by when the requests for the old version have finished.
+        if self._has_just_loaded:
+            self._has_just_loaded = False
+            _release_memory()
         if not (version := version_at(self._path)) or (identity := _identity(version)) == self._identity:
             return
         is_retry, previous = identity == self._failed_identity, self.current.number
@@ -75,12 +81,18 @@ class LiveVersion:
             return
         self._end(previous)
         log.info("Now serving version %d (%s).", self.current.number, self.current.model.runtime)
-        # A loaded SavedModel holds reference cycles, so only the collector frees the one before.
-        gc.collect()
+        self._has_just_loaded = True
 
     def _end(self, number: int, error: str = "") -> None:
         ended = self._ended | {number: version_status(number, "END", error)}
         self._ended = dict(sorted(ended.items())[-_REMEMBERED_VERSIONS:])
+
+
+def _release_memory() -> None:
+    # A loaded SavedModel holds reference cycles, and glibc keeps freed memory unless it is told not to.
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _identity(version: StoragePath) -> object:

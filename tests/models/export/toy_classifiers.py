@@ -35,7 +35,8 @@ LABELS = ["billing", "bug", "delivery"]
 
 def portable_model(checkpoint, task, weights, pooling="mean"):
     manifest = toy_manifest(tokens={"max_length": 12})
-    return PortableModel(checkpoint, manifest, TASKS[task](dict.fromkeys(LABELS, 1)), weights, pooling)
+    task = TASKS[task](dict.fromkeys(LABELS, 1))
+    return PortableModel(checkpoint, manifest, task, weights, task.pooling(pooling, checkpoint))
 
 
 def toy_classifier(name):

@@ -106,6 +106,9 @@ def test_serve_gives_the_saved_model_s_outputs(job):
     columns = {name: [*job.case.texts, "", "my [MASK] refund é😀"] for name in job.manifest.inputs}
     with serving(job.model) as server:
         outputs = server.predict(inputs=columns).json()["outputs"]
+        # The classifier's case reads windows, which only the SavedModel does.
+        has_onnx_model = job.manifest.task in ("multilabel", "regression", "embedding")
+        assert ("ONNX Runtime, float32" in server.process.stderr) == has_onnx_model
     expected = predictor.predict(job.model, columns)
     outputs = outputs if len(expected) > 1 else dict.fromkeys(expected, outputs)
     assert outputs.keys() == expected.keys()

@@ -79,6 +79,7 @@ def test_pushed_then_unchanged_then_rejected(target, tmp_path, encoder, bucket, 
     assert summary["report"]["type"]["schemaTitle"] == "system.HTML"
     assert "<h1>Pushed</h1>" in cluster.path(summary["report"]).read_text()
     np.testing.assert_array_equal(probabilities(out), local_run[1])
+    assert ServingFolder(out).manifest(1).onnx.precision == "float32"
 
     second = succeeded(cluster.run(spec))
     assert list(second) == ["survey"] and second["survey"]["survey"]["metadata"]["status"] == "unchanged"
