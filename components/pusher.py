@@ -18,7 +18,7 @@ from components.artifacts import Artifacts
 from components.onnx_model import read_onnx_model
 from evaluation.model_card import model_card
 from registry.push_check import check_in_fresh_process
-from registry.records import CandidateManifest, Decision, Evaluation, Manifest
+from registry.records import CandidateManifest, Decision, Evaluation, Manifest, OnnxRuntimeMatch
 from registry.serving_folder import DAMAGED_DIGEST_PREFIX, DETAILS, SUSPECT_LABELS, ServingFolder
 from registry.versions import LABEL_RECORD, MANIFEST, MODEL_CARD
 
@@ -38,13 +38,11 @@ class Executor(executor.Executor):
             with atomic_write(run_folder / SUSPECT_LABELS) as file:
                 file.write(suspects)
 
-        version = None
+        version, (onnx, files) = None, read_onnx_model(input_dict["onnx_model"][0].uri)
         live_is_intact = not config["live"].startswith(DAMAGED_DIGEST_PREFIX)
         if not self.CheckBlessing(input_dict):
             status, reasons = "rejected", gate.faults
-        elif (
-            live_version and live_is_intact and serving.manifest(live_version).model_id == candidate.model_id
-        ):
+        elif live_version and live_is_intact and _is_same(serving.manifest(live_version), candidate, onnx):
             status, reasons = "unchanged", ["The candidate is the model that is live already."]
         else:
             status = "pushed"
@@ -53,7 +51,6 @@ class Executor(executor.Executor):
             withdrawn = {
                 key: digest for key, digest in serving.withdrawn().items() if digest != candidate.material
             }
-            onnx, files = read_onnx_model(input_dict["onnx_model"][0].uri)
             additions = verdict.to_json() | {"settings": config["settings"], "withdrawn": withdrawn}
             additions["onnx"] = onnx
             manifest = Manifest(**candidate.to_json() | additions)
@@ -82,6 +79,12 @@ class Executor(executor.Executor):
             self._MarkNotPushed(pushed)
         else:
             self._MarkPushed(pushed, str(serving.folder(version)), str(version))
+
+
+def _is_same(live: Manifest, candidate: CandidateManifest, onnx: OnnxRuntimeMatch | None) -> bool:
+    """A live model is pushed again if its int8 form no longer matches, as after a new must-pass example."""
+    was_int8, is_int8 = (match and match.precision == "int8" for match in (live.onnx, onnx))
+    return live.model_id == candidate.model_id and bool(is_int8 or not was_int8)
 
 
 class Spec(PusherSpec):

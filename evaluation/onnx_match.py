@@ -56,8 +56,8 @@ def write_matching_model(
     informative_rows = count if answers is None else count_informative_rows(answers)
     write_tokenizer(model, folder)
 
-    # Embeddings are stored, and compared with those of other servers, so they stay in float32.
-    if informative_rows >= _MIN_INT8_ROWS and not is_embedding:
+    # Embeddings are stored, and compared with those of other servers. Abstention needs exact probabilities.
+    if informative_rows >= _MIN_INT8_ROWS and not is_embedding and "abstain" not in expected:
         ranges = input_ranges(source.architecture, model.weights, _batches(candidate, calibration_texts))
         write_onnx(model, path, QuantizedGraph(source.architecture, model.weights, ranges), with_exits=True)
         written = _WrittenModel(model, folder)

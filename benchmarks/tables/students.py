@@ -15,10 +15,12 @@ _BULK_ROWS, _CALL_ROWS, _CALLS = 100_000, 2048, 5
 
 
 def report_students(arguments: argparse.Namespace) -> None:
-    case, teacher = Case("banking77", arguments.data), whole_job.trained_model("banking77", arguments)
-    student = teacher.with_name("student")
-    if not student.exists():
-        whole_job.run("banking77", arguments, student.name, f"--teacher={teacher}")
+    case = Case("banking77", arguments.data)
+    teacher, student = (Path(arguments.work, name).absolute() for name in ("teacher", "student"))
+    # The exports have no early exits, so the SavedModels that they are compared with get none.
+    for out, options in ((teacher, []), (student, [f"--teacher={teacher}"])):
+        if not out.exists():
+            whole_job.run("banking77", arguments, out.name, "--set=early_exit=false", *options)
     peer, tokenizer = serving.peer_files(case, "MiniLM", teacher, arguments.peer)
     builds = {
         "the peer": (runtimes.onnx_runtime, peer, tokenizer),
@@ -59,7 +61,8 @@ def report_bulk(arguments: argparse.Namespace) -> None:
     signature = Contestant(runtimes.saved_model, find_version(str(teacher)))
     signature.seconds([rows[:64]])
     before = signature.seconds(calls)
-    bulk = measure([BERTLINE, "predict", teacher, "--input", table, "--output", table.with_stem("scored")])
+    files = ["--input", table, "--output", table.with_stem("scored")]
+    bulk = measure([BERTLINE, "predict", teacher, "--runtime=saved-model", *files])
     rates = _BULK_ROWS / bulk.seconds, 2 * len(rows) / (before + signature.seconds(calls))
     print_row("Bulk scoring", "Whole command, rows/s", "The signature", "Share", "Peak GB", heading=True)
     cells = (*(f"{rate:.0f}" for rate in rates), f"{rates[0] / rates[1]:.0%}", f"{bulk.gigabytes:.1f}")

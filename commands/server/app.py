@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-import logging
+import functools
 import re
 import time
-from collections.abc import AsyncIterator
+import traceback
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
@@ -23,6 +24,7 @@ from commands.server.live_version import LiveVersion, Served
 from commands.server.request_log import RequestLog
 from commands.server.rest import Columns, Refusal
 from common.errors import InputError
+from common.integrity import DamagedFile
 from common.progress import log
 from models.inference.model import DEFAULT_SIGNATURE
 
@@ -53,7 +55,7 @@ class ServerSettings:
 class Server:
     def __init__(self, live: LiveVersion, settings: ServerSettings, request_log: RequestLog | None) -> None:
         self._live, self._settings, self._request_log = live, settings, request_log
-        self._metrics = metrics.Metrics()
+        self._metrics, self._loading = metrics.Metrics(), asyncio.Lock()
         self._batcher = Batcher(settings.max_queue, self._metrics.batch_rows.observe)
         self._metrics.waiting.set_function(lambda: self._batcher.waiting)
         self._metrics.version.set_function(lambda: live.current.number)
@@ -77,11 +79,15 @@ class Server:
             response = await self._route(request)
         except Refusal as refusal:
             response = _json({"error": str(refusal)}, refusal.status, _REFUSAL_HEADERS.get(refusal.status))
+        except DamagedFile as error:
+            log.error("%s", error)
+            response = _json({"error": "The model's files are damaged."}, HTTPStatus.INTERNAL_SERVER_ERROR)
         except InputError as error:
             response = _json({"error": str(error)}, HTTPStatus.BAD_REQUEST)
         except Exception as error:
-            logging.exception("A request failed.")
-            log.error("A request failed with %s.", type(error).__name__)
+            # The error's message is left out, since it may quote the request.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("A request failed with %s:\n%s", type(error).__name__, frames)
             response = _json({"error": "The model failed."}, HTTPStatus.INTERNAL_SERVER_ERROR)
         if request.method == "POST":
             self._metrics.requests.labels(int(response.status_code)).inc()
@@ -108,7 +114,7 @@ class Server:
             raise Refusal(f"Servable not found for request: {wanted}", HTTPStatus.NOT_FOUND)
         if action == ":predict":
             return await self._predict(request, served)
-        signatures = await asyncio.to_thread(lambda: served.model.signature_definitions)
+        signatures = await self._with_tensorflow(lambda: served.model.signature_definitions)
         return _json(rest.metadata(name, served.number, signatures))
 
     def _status(self, name: str, version: int | None) -> Response:
@@ -124,8 +130,8 @@ class Server:
         model, parsed = served.model, rest.PredictRequest(await self._body(request))
         signature = parsed.signature
         is_default = signature == DEFAULT_SIGNATURE
-        # Another signature may have to load the SavedModel first.
-        names = model.inputs(signature) if is_default else await asyncio.to_thread(model.inputs, signature)
+        find_inputs = functools.partial(model.inputs, signature)
+        names = find_inputs() if is_default else await self._with_tensorflow(find_inputs)
         if not names:
             raise Refusal(f'Serving signature name: "{signature}" not found in signature def')
         texts = parsed.columns(names)
@@ -137,6 +143,11 @@ class Server:
             self._metrics.log_failures.inc(not is_logged)
         headers = {"Bertline-Version": str(served.number)}
         return Response(parsed.response(predictions), headers=headers, media_type="application/json")
+
+    async def _with_tensorflow[Result](self, function: Callable[[], Result]) -> Result:
+        """Runs a function that may load the SavedModel. Calls take turns, so that it is loaded only once."""
+        async with self._loading:
+            return await asyncio.to_thread(function)
 
     async def _body(self, request: Request) -> bytes:
         limit, body = self._settings.max_bytes, bytearray()

@@ -37,6 +37,9 @@ def with_exits(
     head, layers = backbone.task.head, backbone.architecture.layers
     if not head.answer_output or backbone.task.uses_windows or backbone.task.is_bi_encoder:
         return model, None
+    # An exit is less sure than all layers, so the model would abstain more often.
+    if backbone.task.options.get("target_precision"):
+        return model, None
 
     def answers(outputs: np.ndarray) -> np.ndarray:
         return head.predictions(outputs, model.validation)[head.answer_output].reshape(len(outputs), -1)

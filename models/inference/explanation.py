@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from common.errors import InputError
+from models.inference.chunks import concatenate_predictions
 from models.inference.model import LoadedModel, all_layers_signature
 from preprocessing.features import WORD_PATTERN
 
@@ -38,7 +39,10 @@ def explain(model: LoadedModel, texts: Mapping[str, str]) -> list[dict[str, Any]
         variants[name][row] = f"{texts[name][:start]} {texts[name][end:]}"
     # Rounding to int8, or leaving at another exit, would change a score by more than most words do.
     predictions = model.saved_model.predict(variants, all_layers_signature(model.manifest))
-    original_score, *occluded_scores = task.head.explanation_score(predictions)
+    # The first row chooses the class to explain, so it is the prediction that the user sees.
+    shown = model.predict({name: [text] for name, text in texts.items()})
+    scores = task.head.explanation_score(concatenate_predictions([shown, predictions]))
+    _, original_score, *occluded_scores = scores
     weighted_spans = [
         {
             "input": name,

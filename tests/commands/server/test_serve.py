@@ -14,13 +14,17 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy as copy_of
 
 import httpx
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from evaluation import onnx_match
 from models.inference import predictor
+from models.inference.explanation import explain
+from models.inference.model import load_once
 from registry.serving_folder import ServingFolder
 from registry.versions import read_manifest
 from tests import FIXTURES
@@ -49,6 +53,10 @@ def server(out):
 def copy(out, tmp_path):
     shutil.copytree(out / "serving", tmp_path / "tickets" / "serving")
     return ServingFolder(tmp_path / "tickets")
+
+
+def allow_no_change():
+    onnx_match._MAX_MEAN_CHANGE = -1
 
 
 def push_again(folder, **changes):
@@ -87,6 +95,22 @@ def test_predict_gives_the_same_answers_without_importing_tensorflow(out, server
     assert json.loads((tmp_path / "scored.jsonl").read_text().splitlines()[-1])[
         "predicted_score"
     ] == pytest.approx(served["score"][-1], abs=1e-5)
+
+
+def test_explain_supports_the_class_that_is_shown(out):
+    model = load_once(str(out / "serving" / "1"), "auto")
+    text = {"text": "refund invoice parcel"}
+    assert explain(model, text)[0]["text"] != "parcel"
+    as_delivery = copy_of(model)
+    as_delivery.predict = lambda _: model.predict({"text": ["parcel"]})
+    assert explain(as_delivery, text)[0]["text"] == "parcel"
+
+
+def test_a_live_int8_model_that_no_longer_matches_is_pushed_again(out, copy, encoder):
+    options = ["--data", out.parent / "data.csv", "--encoder", encoder, "--freeze-encoder", "--out", copy.out]
+    assert Started("run", *options, prepare=allow_no_change).wait().returncode == 0
+    assert copy.manifest(2).model_id == copy.manifest(1).model_id
+    assert copy.manifest(2).onnx.precision == "float32"
 
 
 def test_an_export_has_all_layers_and_no_exits(out, tmp_path):
