@@ -41,8 +41,11 @@ def write_onnx_model(
             artifacts.write_json(uri, _MATCH, match.to_json())
 
 
-def read_onnx_model(uri: str) -> tuple[OnnxRuntimeMatch | None, dict[str, bytes]]:
-    """Returns the result of the check, and the files to add to the version."""
-    if not (match := artifacts.read_json(uri, _MATCH)):
-        return None, {}
-    return OnnxRuntimeMatch(**match), {f"{ONNX_FOLDER}/{name}": artifacts.read(uri, name) for name in _FILES}
+def read_onnx_match(uri: str) -> OnnxRuntimeMatch | None:
+    match = artifacts.read_json(uri, _MATCH)
+    return OnnxRuntimeMatch(**match) if match else None
+
+
+def read_onnx_files(uri: str) -> dict[str, bytes]:
+    """Returns the files to add to the version."""
+    return {f"{ONNX_FOLDER}/{name}": artifacts.read(uri, name) for name in _FILES}

@@ -15,7 +15,7 @@ from common import integrity
 from common.storage import atomic_write, read_file_or_none, storage_path
 from components import artifacts
 from components.artifacts import Artifacts
-from components.onnx_model import read_onnx_model
+from components.onnx_model import read_onnx_files, read_onnx_match
 from evaluation.model_card import model_card
 from registry.push_check import check_in_fresh_process
 from registry.records import CandidateManifest, Decision, Evaluation, Manifest, OnnxRuntimeMatch
@@ -38,7 +38,8 @@ class Executor(executor.Executor):
             with atomic_write(run_folder / SUSPECT_LABELS) as file:
                 file.write(suspects)
 
-        version, (onnx, files) = None, read_onnx_model(input_dict["onnx_model"][0].uri)
+        version, onnx_uri = None, input_dict["onnx_model"][0].uri
+        onnx = read_onnx_match(onnx_uri)
         live_is_intact = not config["live"].startswith(DAMAGED_DIGEST_PREFIX)
         if not self.CheckBlessing(input_dict):
             status, reasons = "rejected", gate.faults
@@ -55,7 +56,8 @@ class Executor(executor.Executor):
             additions["onnx"] = onnx
             manifest = Manifest(**candidate.to_json() | additions)
             labels = artifacts.read(blessing, artifacts.LABELS)
-            files |= {MODEL_CARD: model_card(manifest).encode(), LABEL_RECORD: labels}
+            files = {MODEL_CARD: model_card(manifest).encode(), LABEL_RECORD: labels}
+            files |= read_onnx_files(onnx_uri) if onnx else {}
             version = serving.push(
                 storage_path(model), manifest, over=live_version, files=files, check=check_in_fresh_process
             )

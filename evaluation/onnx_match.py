@@ -15,7 +15,7 @@ from models.export.portable import PortableModel
 from models.export.quantization import QuantizedGraph, input_ranges
 from models.export.tokenizer_files import write_tokenizer
 from models.inference import predictor
-from models.inference.chunks import concatenate_predictions, split_into_chunks
+from models.inference.chunks import predict_in_chunks
 from models.inference.decoders import DECODERS, Predictions
 from models.inference.onnx_model import OnnxModel
 from models.tasks.base import Task
@@ -83,10 +83,7 @@ class _WrittenModel:
         self._metrics, self._onnx = model.task.metrics, OnnxModel(str(folder), model.manifest)
 
     def predict(self, rows: Rows) -> Predictions:
-        def call(texts: Rows, _signature: str) -> Predictions:
-            return concatenate_predictions(self._onnx.predict(chunk) for chunk, _ in split_into_chunks(texts))
-
-        return self._metrics.predict(call, rows)
+        return self._metrics.predict(lambda texts, _: predict_in_chunks(self._onnx.predict, texts), rows)
 
     def score_changes(self, rows: Rows, expected: Predictions, actual: Predictions) -> np.ndarray:
         return np.asarray(self._metrics.row_scores(actual, rows) - self._metrics.row_scores(expected, rows))

@@ -9,7 +9,7 @@ from benchmarks.common import ENCODERS, print_row
 from benchmarks.processes import BERTLINE, Contestant, measure, running_server
 from benchmarks.tables import runtimes, serving, whole_job
 from models.inference import predictor
-from models.inference.chunks import concatenate_predictions, split_into_chunks
+from models.inference.chunks import predict_in_chunks
 from models.inference.model import LoadedModel, all_layers_signature, load_once
 from models.tasks import task_for
 from preprocessing.labels.base import Rows
@@ -63,5 +63,5 @@ def _scores(model: LoadedModel, test: Rows) -> list[float]:
     """Returns the mean row score of the SavedModel with all layers, and of the runtime that is served."""
     metrics, texts = task_for(model.manifest).metrics, {name: test[name] for name in model.manifest.inputs}
     all_layers = predictor.predict_many(model.folder, texts, all_layers_signature(model.manifest))
-    served = concatenate_predictions(model.predict(chunk) for chunk, _ in split_into_chunks(texts))
+    served = predict_in_chunks(model.predict, texts)
     return [float(metrics.row_scores(predictions, test).mean()) for predictions in (all_layers, served)]

@@ -147,10 +147,9 @@ def _mean_vectors(
         stage = TensorFlowStage(backbone.architecture, weights, batch)
         return [(stage := stage.after(depth)).mean() for depth in depths]
 
-    order, parts = np.argsort(np.diff(rows.row_splits), kind="stable"), []
-    batch_numbers = np.cumsum(rows.lengths(order)) // _BATCH_TOKENS
-    batches = np.split(order, np.flatnonzero(np.diff(batch_numbers)) + 1)
+    batches, parts = rows.groups_by_length(_BATCH_TOKENS), []
     for done, indices in enumerate(batches, 1):
         parts.append(means(rows.pack(indices)))
         progress("early exit", done, len(batches))
-    return [np.concatenate(vectors)[np.argsort(order)] for vectors in zip(*parts, strict=True)]
+    places = np.argsort(np.concatenate(batches))
+    return [np.concatenate(vectors)[places] for vectors in zip(*parts, strict=True)]

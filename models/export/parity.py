@@ -11,7 +11,7 @@ import tokenizers
 
 from models.export.portable import PortableModel
 from models.inference import predictor
-from models.inference.chunks import concatenate_predictions, split_into_chunks
+from models.inference.chunks import TextColumns, predict_in_chunks
 from models.inference.decoders import Predictions
 from models.inference.onnx_model import INPUTS
 from models.tasks.serving_graph import ServingGraph, to_dense, to_numpy
@@ -39,10 +39,11 @@ class OnnxServingGraph(ServingGraph):
         head = self._model.task.head
         functions = {"serving_default": functools.partial(head.serve, self), **head.extra_signatures(self)}
         function = tf.function(functions[signature], autograph=False, reduce_retracing=True)
-        return concatenate_predictions(
-            to_numpy(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
-            for chunk, _ in split_into_chunks(texts)
-        )
+
+        def predict_chunk(chunk: TextColumns) -> Predictions:
+            return to_numpy(to_dense(function({name: tf.constant(column) for name, column in chunk.items()})))
+
+        return predict_in_chunks(predict_chunk, texts)
 
     def vectors(self, sequences: Sequences) -> tf.Tensor:
         token_ids = tf.cast(sequences.token_ids, tf.int64)

@@ -1,6 +1,6 @@
 """Splits many texts into chunks that fit in memory, and joins the chunks' predictions."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,10 @@ def split_into_chunks(texts: Mapping[str, Sequence[Any]]) -> Iterator[tuple[dict
         end = start + max(int(np.sum(padded_sizes <= _CHUNK_CHARACTERS)), 1)
         yield {name: column[start:end] for name, column in texts.items()}, end
         start = end
+
+
+def predict_in_chunks(predict: Callable[[TextColumns], Predictions], texts: TextColumns) -> Predictions:
+    return concatenate_predictions(predict(chunk) for chunk, _ in split_into_chunks(texts))
 
 
 def concatenate_predictions(chunks: Iterable[Predictions]) -> Predictions:

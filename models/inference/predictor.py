@@ -14,7 +14,7 @@ from google.protobuf import json_format
 from common.errors import InputError
 from common.storage import read_file
 from models.export.serving_check import meta_graph
-from models.inference.chunks import TextColumns, concatenate_predictions, split_into_chunks
+from models.inference.chunks import TextColumns, predict_in_chunks
 from models.inference.decoders import Predictions
 from models.tasks import task_for
 from models.tasks.base import LONG_TEXT_CHARACTERS
@@ -82,7 +82,7 @@ def signature_definitions(folder: str) -> dict[str, Any]:
 
 def predict_many(folder: str, texts: TextColumns, signature: str = "serving_default") -> Predictions:
     """Returns the predictions for any number of rows, computed in chunks."""
-    return concatenate_predictions(predict(folder, chunk, signature) for chunk, _ in split_into_chunks(texts))
+    return predict_in_chunks(functools.partial(predict, folder, signature=signature), texts)
 
 
 def latency_ms(folder: str, texts: TextColumns) -> float:

@@ -45,9 +45,8 @@ class LayerCache:
         all_tokens = dataclasses.replace(rows, output_positions=np.ones(token_count, bool))
         states = np.empty((token_count, self.backbone.architecture.width), self.backbone.dtype.as_numpy_dtype)
         # Rows are grouped by length, to keep padding in attention low.
-        order = np.argsort(np.diff(rows.row_splits), kind="stable")
-        block_numbers, done = np.cumsum(rows.lengths(order)) // _BLOCK_TOKENS, 0
-        for block in np.split(order, np.flatnonzero(np.diff(block_numbers)) + 1):
+        done = 0
+        for block in rows.groups_by_length(_BLOCK_TOKENS):
             tokens = ragged_indices(rows.row_splits, block)
             states[tokens] = self._learner.features(all_tokens, block)
             done += len(tokens)

@@ -99,6 +99,11 @@ class TokenRows:
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         return np.asarray(self.row_splits[indices + 1] - self.row_splits[indices])
 
+    def groups_by_length(self, tokens: int) -> list[np.ndarray]:
+        """Returns the indices of all rows, shortest first, in groups of about this many tokens."""
+        order = np.argsort(np.diff(self.row_splits), kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(np.cumsum(self.lengths(order)) // tokens)) + 1)
+
     @functools.cached_property
     def output_splits(self) -> np.ndarray:
         """The row splits of the head's outputs: row `i` has those from entry `i` up to entry `i + 1`."""
